@@ -62,6 +62,8 @@ def boot(settings: Settings, folder: Path) -> tuple[Decoder, Capacity]:
     prompt = tokenizer.instruct.start() + tokenizer.instruct.audio_encoder.encode_streaming_tokens()
     decoder = Decoder(engine, prompt, _pieces(tokenizer, config.model_config.get_vocab_size()))
     capacity = _capacity(engine, settings)
+    if config.use_v2_model_runner:
+        engine.collective_rpc(lambda worker: worker.model_runner.model_state.load_kernels())
     _warm_up(decoder, 1 if current_platform.is_cpu() else capacity["max_streams"])
     return decoder, capacity
 
@@ -92,7 +94,11 @@ def engine_args(settings: Settings, folder: Path) -> dict[str, Any]:
             "cudagraph_mode": "FULL_DECODE_ONLY",
             "cudagraph_capture_sizes": _graph_sizes(requests),
         } | overrides.get("compilation_config", {})
-        if settings.max_model_len <= _UNSPLIT_CONTEXT_TOKENS:
+        if "attention_backend" not in overrides:
+            # The encoder asks four queries of each long cache, which fill little of a tile in
+            # FlashAttention. Triton's tiles are small.
+            defaults["attention_config"] = {"backend": "TRITON_ATTN"}
+        elif settings.max_model_len <= _UNSPLIT_CONTEXT_TOKENS:
             defaults["attention_config"] = {"flash_attn_max_num_splits_for_cuda_graph": 1}
     return defaults | overrides | FIXED_ARGS
 
@@ -124,10 +130,11 @@ def _sessions_at_most(overrides: dict[str, Any]) -> int:
 
 
 def _graph_sizes(requests: int) -> list[int]:
-    """About two sizes for each doubling, so that a batch is padded by a third at most."""
-    sizes = {1, 2, 4, 8, requests}
-    for power in range(4, requests.bit_length()):
-        sizes |= {1 << power, 3 << (power - 1)}
+    """Padding is nearly free up to 64 rows, where a step only waits for the weights. Past that,
+    four sizes for each doubling keep it under a fifth of a batch."""
+    sizes = {1, 2, 4, 8, 16, 24, 32, 48, requests}
+    for power in range(6, requests.bit_length()):
+        sizes.update(range(1 << power, 2 << power, 1 << (power - 2)))
     return sorted(size for size in sizes if size <= requests)
 
 
@@ -154,7 +161,7 @@ def _capacity(engine: Any, settings: Settings) -> Capacity:
 
 
 def _warm_up(decoder: Decoder, max_streams: int) -> None:
-    """Load the kernels of a range of batch sizes: the streams end one after another."""
+    """Take each path of a real turn once. The streams end one after another."""
     for stream_id in range(min(max_streams, _WARM_STREAMS)):
         tokens = 1 + stream_id % (framing.MIN_MODEL_LEN - framing.OVERHEAD_TOKENS)
         decoder.apply(Command.AUDIO, stream_id, bytes(2 * tokens * framing.TOKEN_SAMPLES))

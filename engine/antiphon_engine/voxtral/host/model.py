@@ -27,6 +27,17 @@ class StreamingState(DefaultModelState):
         self._stem = Stem(self.model.whisper_encoder)
         self._audio: dict[str, StreamAudio] = {}
 
+    @torch.inference_mode()
+    def load_kernels(self) -> None:
+        """The stem and the logits run outside the CUDA graphs, where cuBLAS picks a kernel for
+        each batch size. Loading one stalls every stream, so none is left for the first crowd."""
+        width = self.model_config.get_hidden_size()
+        hidden = torch.zeros(self.max_num_reqs, width, dtype=self.dtype, device=self.device)
+        for rows in range(self.max_num_reqs, 0, -1):
+            self._stem.embed([(_SILENCE, 1, rows)])
+            # Reading a value waits for the GPU, so that pinned buffers do not pile up.
+            self.model.compute_logits(hidden[:rows])[0, 0].item()
+
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         super().add_request(req_index, new_req_data)
         self._audio[new_req_data.req_id] = audio_of(new_req_data.sampling_params)
