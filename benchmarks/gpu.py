@@ -45,8 +45,11 @@ def narrow_down(levels, load):
 
 def overload(rig, args, ours):
     yield from (None, None)
-    places = int(ours.metric("antiphon_max_sessions"))
-    rig.load(ours, places * 3 // 2, args.seconds, places=places)
+    # The server has room for levels that it cannot hold. Silent sessions take that room up.
+    most = int(ours.metric("antiphon_max_sessions"))
+    places = min(most, args.overload_places)
+    with ours.silent_sessions(most - places):
+        rig.load(ours, places * 3 // 2, args.seconds, places=places)
     rig.record(server=ours.name, refusals=ours.metric("antiphon_refusals_total"))
 
 
@@ -67,16 +70,15 @@ def long_stream(rig, args, ours):
     yield
     unbroken.wait()
     yield
-    for server in (unbroken, ours):
-        rig.long_stream(server, 600)
+    rig.long_stream(unbroken, 600)
 
 
-def steps(rig, args, ours, label="steps", **vllm_args):
+def steps(rig, args, ours):
     command = [sys.executable, ROOT / "benchmarks/gpu_steps.py", rig.checkpoint("full")]
-    command += [json.dumps(random_weights(4) | args.vllm_args | vllm_args), "1", "24"]
+    command += [json.dumps(random_weights(20) | args.vllm_args), "1", "16", "64", "128"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | VLLM_ENV}
     with (
-        (rig.out / f"{label}.log").open("w") as kernels,
+        (rig.out / "steps.log").open("w") as kernels,
         subprocess.Popen(command, stderr=kernels, text=True, **pipes) as profiler,
     ):
         yield
@@ -84,7 +86,7 @@ def steps(rig, args, ours, label="steps", **vllm_args):
         yield
         for line in profiler.communicate("\n", timeout=60)[0].splitlines():
             if line.startswith("{"):
-                rig.record(part=label, **json.loads(line))
+                rig.record(part="steps", **json.loads(line))
 
 
 def equality(rig, args, ours):
@@ -142,8 +144,9 @@ def parse_args(argv=None):
     parser.add_argument("--streams", type=int, nargs="*", default=[1, 4, 64, 320, 448])
     parser.add_argument("--vad-streams", type=int, nargs="*", default=[256, 336])
     parser.add_argument("--stock-streams", type=int, nargs="*", default=[1, 8, 12])
-    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--workers", type=int, default=6)
     parser.add_argument("--places", type=int, help="--max-sessions; 0 leaves it to the server")
+    parser.add_argument("--overload-places", type=int, default=352)
     parser.add_argument("--kv-gib", type=float, default=64)
     parser.add_argument("--stock-kv-gib", type=float, default=12)
     parser.add_argument("--vllm-args", type=json.loads, default={})

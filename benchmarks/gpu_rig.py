@@ -9,11 +9,13 @@ import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 import psutil
 from websockets.asyncio.client import connect
+from websockets.sync import client as blocking
 
 from antiphon_engine.audio_files import read_audio
 
@@ -51,6 +53,7 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
+        self.socket_url = f"ws://127.0.0.1:{self.port}/v1/realtime?intent=transcription"
         self._started = time.monotonic()
         with log_path.open("w") as log:
             self.process = psutil.Popen(
@@ -79,6 +82,13 @@ class Server:
     def metric(self, name):
         lines = self.get("/metrics").splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+    @contextmanager
+    def silent_sessions(self, count):
+        with ExitStack() as sessions:
+            for _ in range(count):
+                sessions.enter_context(blocking.connect(self.socket_url, proxy=None)).recv(10)
+            yield
 
     def gpu_mib(self):
         query = "nvidia-smi --query-compute-apps=pid,used_memory --format=csv,nounits"
@@ -189,7 +199,7 @@ class Rig:
     def long_stream(self, server, seconds):
         """One turn sent as fast as it is taken. Random weights give a word in every step, so
         text arrives at the rate of steps."""
-        arrivals = asyncio.run(_send_fast(server, self.pcm(seconds, 24000).tobytes()))
+        arrivals = asyncio.run(_send_fast(server.socket_url, self.pcm(seconds, 24000).tobytes()))
         tenth = len(arrivals) // 10
 
         def step_ms(part):
@@ -219,8 +229,7 @@ def _busy_cores(server, seconds):
     return cores | {"gpu": subprocess.getoutput(query)}
 
 
-async def _send_fast(server, pcm):
-    url = f"ws://127.0.0.1:{server.port}/v1/realtime?intent=transcription"
+async def _send_fast(url, pcm):
     async with asyncio.timeout(300), connect(url, proxy=None, max_size=None) as caller:
 
         async def talk():

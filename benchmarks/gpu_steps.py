@@ -1,14 +1,17 @@
 """Where a model step's time goes, with no server: `gpu_steps.py CHECKPOINT VLLM_ARGS BATCH...`.
 
 It loads the engine, waits for a line or the end of standard input, and prints one line of JSON
-for each batch size: the step's wall time, the host's share of it, and GPU time by kind of kernel.
+for each batch size: the step's wall time, host time by phase, and GPU time by kind of kernel.
 """
 
+import gc
 import json
 import sys
 import time
 from collections import Counter
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest import mock
 
 from antiphon_engine.framing import TOKEN_SAMPLES
 from antiphon_engine.voxtral.host.environment import prepare
@@ -16,7 +19,7 @@ from antiphon_engine.voxtral.link import Command, Settings
 
 AGE_STEPS, TIMED_STEPS, PROFILED_STEPS = 40, 40, 10
 KINDS = {
-    "attention": ("flash", "attn", "reshape_and_cache"),
+    "attention": ("flash", "attn", "attention", "reduce_segments", "reshape_and_cache"),
     "matmul": ("gemm", "gemv", "nvjet", "cutlass", "splitk"),
 }
 
@@ -32,6 +35,34 @@ def run(decoder, steps):
         decoder.report(0)
 
 
+@contextmanager
+def phase_seconds(decoder):
+    """What is left of a step is the wait for the GPU. CPU time would count it, as CUDA spins."""
+    scheduler, executor = decoder.engine.scheduler, decoder.engine.model_executor
+    phases = {
+        "schedule": [(scheduler, "schedule")],
+        "launch": [(executor, "execute_model"), (executor, "sample_tokens")],
+        "collect": [(scheduler, "update_from_output"), (decoder, "report")],
+    }
+    spent_s = Counter()
+
+    def timed(phase, method):
+        def call(*args, **kwargs):
+            started = time.perf_counter()
+            result = method(*args, **kwargs)
+            spent_s[phase] += time.perf_counter() - started
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for phase, methods in phases.items():
+            for owner, name in methods:
+                wrapper = timed(phase, getattr(owner, name))
+                patches.enter_context(mock.patch.object(owner, name, wrapper))
+        yield spent_s
+
+
 def measure(decoder, batch):
     from torch.autograd import DeviceType
     from torch.profiler import profile
@@ -39,10 +70,10 @@ def measure(decoder, batch):
     for stream_id in range(batch):
         decoder.apply(Command.AUDIO, stream_id, bytes(2 * TOKEN_SAMPLES * 120))
     run(decoder, AGE_STEPS)
-    started, host_started = time.perf_counter(), time.thread_time()
-    run(decoder, TIMED_STEPS)
-    step_ms = (time.perf_counter() - started) / TIMED_STEPS * 1000
-    host_ms = (time.thread_time() - host_started) / TIMED_STEPS * 1000
+    with phase_seconds(decoder) as host_s:
+        started = time.perf_counter()
+        run(decoder, TIMED_STEPS)
+        step_ms = (time.perf_counter() - started) / TIMED_STEPS * 1000
     with profile() as trace:
         run(decoder, PROFILED_STEPS)
     for stream_id in range(batch):
@@ -60,7 +91,7 @@ def measure(decoder, batch):
     return {
         "batch": batch,
         "step_ms": round(step_ms, 2),
-        "host_ms": round(host_ms, 2),
+        "host_ms": {phase: round(s / TIMED_STEPS * 1000, 2) for phase, s in host_s.items()},
         "kernels": sum(kernel.count for kernel in kernels) // PROFILED_STEPS,
         "gpu_ms": {kind: round(ms, 2) for kind, ms in gpu_ms.items()},
     }
@@ -73,6 +104,7 @@ def main(folder, vllm_args, *batches):
 
     sizes = [int(batch) for batch in batches]
     decoder, _ = boot(Settings(folder, 1024, max(sizes), json.loads(vllm_args)), Path(folder))
+    gc.freeze()  # As the host does.
     print("ready", file=results, flush=True)
     sys.stdin.readline()
     for batch in sizes:
