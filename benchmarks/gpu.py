@@ -25,8 +25,7 @@ def baseline(rig, args, ours):
     yield
     stock.wait()
     yield
-    for streams in args.stock_streams:
-        rig.load(stock, streams, args.seconds)
+    narrow_down(args.stock_streams, lambda streams: rig.load(stock, streams, args.seconds))
 
 
 def capacity(rig, args, ours):
@@ -141,13 +140,13 @@ def parse_args(argv=None):
     parser.add_argument("--audio", required=True, help="a WAV file of speech")
     parser.add_argument("--out", required=True)
     parser.add_argument("--seconds", type=float, default=30)
-    parser.add_argument("--streams", type=int, nargs="*", default=[1, 4, 64, 320, 448])
-    parser.add_argument("--vad-streams", type=int, nargs="*", default=[256, 336])
-    parser.add_argument("--stock-streams", type=int, nargs="*", default=[1, 8, 12])
-    parser.add_argument("--workers", type=int, default=6)
+    parser.add_argument("--streams", type=int, nargs="*", default=[1, 64, 320, 512, 640, 704, 576])
+    parser.add_argument("--vad-streams", type=int, nargs="*", default=[512, 640, 432, 384])
+    parser.add_argument("--stock-streams", type=int, nargs="*", default=[1, 8, 12, 16, 4, 6])
+    parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--places", type=int, help="--max-sessions; 0 leaves it to the server")
     parser.add_argument("--overload-places", type=int, default=352)
-    parser.add_argument("--kv-gib", type=float, default=64)
+    parser.add_argument("--kv-gib", type=float, default=98)
     parser.add_argument("--stock-kv-gib", type=float, default=12)
     parser.add_argument("--vllm-args", type=json.loads, default={})
     parser.add_argument("--chat-model", help="for `compose`: a folder with a chat model's config")
