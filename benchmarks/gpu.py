@@ -3,8 +3,8 @@
     python benchmarks/gpu.py PART... --load-tool stream_load.py --audio speech.wav --out DIR
 
 Run it where Antiphon and vLLM are installed. All the servers start together and are then loaded
-one at a time, so the card must hold them all: the sizes here suit 141 GB. Each figure is added to
-DIR/results.jsonl as it comes.
+one at a time, so the card must hold them all: docs/performance.md has sets of parts that fit in
+141 GB. Each figure is added to DIR/results.jsonl as it comes.
 """
 
 import argparse
@@ -54,6 +54,7 @@ def overload(rig, args, ours):
 
 def graphs(rig, args, ours):
     vllm_args = random_weights(9, compilation_config={"cudagraph_mode": "PIECEWISE"})
+    vllm_args |= args.vllm_args
     flags = ("--max-sessions", 64, "--workers", args.workers)
     piecewise = rig.antiphon("piecewise", rig.checkpoint("full"), vllm_args, *flags)
     yield
@@ -65,7 +66,8 @@ def graphs(rig, args, ours):
 
 def long_stream(rig, args, ours):
     flags = ("--max-model-len", 8192, "--max-sessions", 4)
-    unbroken = rig.antiphon("unbroken", rig.checkpoint("full"), random_weights(2), *flags)
+    vllm_args = random_weights(2) | args.vllm_args
+    unbroken = rig.antiphon("unbroken", rig.checkpoint("full"), vllm_args, *flags)
     yield
     unbroken.wait()
     yield

@@ -32,7 +32,7 @@ def main() -> None:
     axes.axhline(500, color="grey", linestyle=":", label="Limit, 500 ms")
     for axis, ticks in (
         (axes.xaxis, [1, 2, 4, 8, 16, 32, 64, 128, 256, 512]),
-        (axes.yaxis, [100, 200, 500, 1000, 2000, 5000]),
+        (axes.yaxis, [100, 200, 300, 500, 700]),
     ):
         axis.set_ticks(ticks, map(str, ticks))
         axis.set_minor_locator(NullLocator())

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+MAX_WORKERS = 64
+
 
 @dataclass(frozen=True, slots=True)
 class Timeouts:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import math
 import signal
 import socket
 import sys
@@ -11,7 +12,8 @@ from collections.abc import Coroutine
 
 import uvloop
 
-from antiphon_server.config import Config
+from antiphon_server.config import MAX_WORKERS, Config
+from antiphon_server.engines import choose_engine
 from antiphon_server.hosting import hosted, listen, url_of
 from antiphon_server.logs import configure_logging
 from antiphon_server.open_files import allow_many_sockets
@@ -21,6 +23,9 @@ from antiphon_server.workers.front import FrontService
 from antiphon_server.workers.handover import handing_over
 
 log = logging.getLogger(__name__)
+
+# What one core carries with turn detection on, and with room to spare.
+_SESSIONS_PER_WORKER = 64
 
 
 def prepare_process(config: Config) -> None:
@@ -57,11 +62,24 @@ async def _serve(
         await _unless(signalled, service.start())
         if service.started:
             freeze_loaded_objects()
+            _suggest_workers(service)
             log.info("Ready for up to %d sessions: open %s", service.max_sessions, url_of(listener))
         await signalled.wait()
         signalled.clear()
         log.info("Shutting down; signal again to stop at once")
         await _unless(signalled, service.drain())
+
+
+def _suggest_workers(service: Service) -> None:
+    """A large GPU holds more sessions than one process can serve."""
+    needed = math.ceil(service.max_sessions / _SESSIONS_PER_WORKER)
+    # Few sessions speak without a pause, so one process gets the benefit of the doubt.
+    if needed > 2 and service.config.workers == 1 and choose_engine(service.config)[0] == "voxtral":
+        log.warning(
+            "One process may not keep up with %d sessions. If that many speak, pass --workers %d.",
+            service.max_sessions,
+            min(needed, MAX_WORKERS),
+        )
 
 
 async def _unless(signalled: asyncio.Event, work: Coroutine[None, None, None]) -> None:

@@ -361,3 +361,14 @@ async def test_a_model_that_falls_behind_refuses_new_callers_and_serves_the_admi
             async with server.open_socket() as late:
                 error = (await Caller(late).receive())["error"]
             assert (error["code"], "its model" in error["message"]) == ("server_full", True)
+
+
+@pytest.mark.parametrize(
+    ("sessions", "workers", "advice"),
+    [(128, 1, []), (346, 1, ["6."]), (346, 2, []), (5000, 1, ["64."])],
+)
+def test_a_server_too_large_for_one_process_says_how_many_workers_it_needs(
+    sessions, workers, advice
+):
+    with paced_voxtral("--max-sessions", str(sessions), "--workers", str(workers)) as server:
+        assert [line.split()[-1] for line in server.log if "pass --workers" in line] == advice

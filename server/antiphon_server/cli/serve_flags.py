@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from antiphon_engine.errors import StartupError
 from antiphon_engine.framing import MIN_MODEL_LEN
-from antiphon_server.config import Config, Timeouts
+from antiphon_server.config import MAX_WORKERS, Config, Timeouts
 
 _ENGINES = ("auto", "local", "voxtral", "minicpm", "sim")
 _SWITCH_WORDS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -122,7 +122,12 @@ _GROUPS: dict[str, tuple[_Flag, ...]] = {
         ("allow_host", _names, "NAME,...", "other names that a server with no key answers to"),
     ),
     "operation": (
-        ("workers", _whole_number(1, 64), "N", "processes that hold sessions, for voxtral or sim"),
+        (
+            "workers",
+            _whole_number(1, MAX_WORKERS),
+            "N",
+            "processes that hold sessions, for voxtral or sim",
+        ),
         ("idle_timeout", _whole_number(1), "S", "close a session that sends nothing for this long"),
         ("resume_grace", _whole_number(0), "S", "how long a dropped session waits to be resumed"),
         ("drain_timeout", _whole_number(0), "S", "how long turns may take to finish at shutdown"),

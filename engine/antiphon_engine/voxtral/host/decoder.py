@@ -12,7 +12,7 @@ from antiphon_engine.voxtral.link import Command, Report
 
 # A stream that is flushing or catching up reports this many steps at once, to spare the server.
 _CATCH_UP_STEPS = 25
-# In a crowd the server's one core is the limit, and a delta costs it as much as an append. So
+# In a crowd CPU time is the limit, and a delta costs the server as much as an append. So
 # partial text waits until there are three steps of it. Drafts and finals never wait.
 CROWD_STREAMS = 192
 CROWD_HOLD_S = 0.2
