@@ -36,7 +36,7 @@ def main() -> None:
     ):
         axis.set_ticks(ticks, map(str, ticks))
         axis.set_minor_locator(NullLocator())
-    axes.set(xlabel="Concurrent streams", ylabel="Last sample to final transcript, p95 (ms)")
+    axes.set(xlabel="Concurrent streams", ylabel="End of turn to final transcript, p95 (ms)")
     axes.grid(alpha=0.25)
     axes.legend()
     figure.savefig(DOCS / "streams.png")
