@@ -47,6 +47,13 @@ def cpu_seconds(server_process):
     return [sum(sum(process.cpu_times()[:2]) for process in group) for group in groups]
 
 
+def begin_bench(url, audio, streams, seconds, report, *, server_vad=False):
+    command = [sys.executable, "-m", "antiphon_server", "bench", "--url", url]
+    command += ["--audio", audio, "--streams", streams, "--seconds", seconds, "--json", report]
+    command += ["--server-vad"] * server_vad
+    return subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+
+
 class Server:
     def __init__(self, name, command, dialect, log_path, env=None):
         self.name, self.dialect, self.log_path = name, dialect, log_path
@@ -183,10 +190,7 @@ class Rig:
 
     def load_with_vad(self, server, streams, seconds=30):
         report = self.out / f"vad-{streams}.json"
-        command = [sys.executable, "-m", "antiphon_server", "bench", "--url", server.url]
-        command += ["--server-vad", "--streams", streams, "--seconds", seconds]
-        command += ["--audio", self.audio, "--json", report]
-        bench = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+        bench = begin_bench(server.url, self.audio, streams, seconds, report, server_vad=True)
         busy = _busy_cores(server, seconds)
         bench.wait()
         (row,) = json.loads(report.read_text())["levels"]

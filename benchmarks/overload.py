@@ -9,7 +9,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks.workers import begin_bench
+from benchmarks.gpu_rig import begin_bench
+from benchmarks.workers import SPEECH
 from tests.support.paced_voxtral import paced_voxtral
 
 SECONDS = 30
@@ -22,7 +23,7 @@ def measure(places: int, callers: int) -> str:
         tempfile.TemporaryDirectory() as folder,
     ):
         report = Path(folder, "report.json")
-        begin_bench(server.url, callers, SECONDS, report).wait()
+        begin_bench(server.url, SPEECH, callers, SECONDS, report).wait()
         [level] = json.loads(report.read_text())["levels"]
     wait_ms = level["transcript_ms"]
     return (

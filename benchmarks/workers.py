@@ -7,31 +7,24 @@ The server is the Voxtral engine, with a stand-in for vLLM that sleeps 8 ms a st
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
-from benchmarks.gpu_rig import cpu_seconds
+from benchmarks.gpu_rig import begin_bench, cpu_seconds
 from tests.support.paced_voxtral import paced_voxtral
 from tests.support.paths import FIXTURES
 
-
-def begin_bench(url: str, streams: int, seconds: float, report: Path, *flags: str):
-    command = [sys.executable, "-m", "antiphon_server", "bench", "--url", url, *flags]
-    command += ["--streams", streams, "--seconds", seconds, "--json", report]
-    command += ["--audio", FIXTURES / "capital.wav"]
-    return subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+SPEECH = FIXTURES / "capital.wav"
 
 
 def measure(workers: int, server_vad: bool, streams: int, seconds: float) -> str:
     flags = ("--workers", str(workers), "--max-sessions", str(streams))
     with paced_voxtral(*flags, step_ms=8) as server, tempfile.TemporaryDirectory() as folder:
         front, report = psutil.Process(server.process.pid), Path(folder, "report.json")
-        with begin_bench(server.url, streams, seconds, report, *["--server-vad"] * server_vad):
+        with begin_bench(server.url, SPEECH, streams, seconds, report, server_vad=server_vad):
             time.sleep(seconds * 0.3)
             before = cpu_seconds(front)
             time.sleep(window_s := seconds * 0.6)

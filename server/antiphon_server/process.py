@@ -13,7 +13,6 @@ from collections.abc import Coroutine
 import uvloop
 
 from antiphon_server.config import MAX_WORKERS, Config
-from antiphon_server.engines import choose_engine
 from antiphon_server.hosting import hosted, listen, url_of
 from antiphon_server.logs import configure_logging
 from antiphon_server.open_files import allow_many_sockets
@@ -74,7 +73,7 @@ def _suggest_workers(service: Service) -> None:
     """A large GPU holds more sessions than one process can serve."""
     needed = math.ceil(service.max_sessions / _SESSIONS_PER_WORKER)
     # Few sessions speak without a pause, so one process gets the benefit of the doubt.
-    if needed > 2 and service.config.workers == 1 and choose_engine(service.config)[0] == "voxtral":
+    if needed > 2 and service.config.workers == 1 and service.engine.info.name == "voxtral":
         log.warning(
             "One process may not keep up with %d sessions. If that many speak, pass --workers %d.",
             service.max_sessions,

@@ -161,7 +161,7 @@ def _capacity(engine: Any, settings: Settings) -> Capacity:
 
 
 def _warm_up(decoder: Decoder, max_streams: int) -> None:
-    """Take each path of a real turn once. The streams end one after another."""
+    """Run whole turns before the first caller's. They end one after another."""
     for stream_id in range(min(max_streams, _WARM_STREAMS)):
         tokens = 1 + stream_id % (framing.MIN_MODEL_LEN - framing.OVERHEAD_TOKENS)
         decoder.apply(Command.AUDIO, stream_id, bytes(2 * tokens * framing.TOKEN_SAMPLES))
