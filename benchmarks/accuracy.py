@@ -14,8 +14,8 @@ from pathlib import Path
 import jiwer
 import numpy as np
 
-from antiphon_engine.audio import Pcm, join
-from antiphon_engine.audio_files import read_audio
+from antiphon_engine.audio.files import read_audio
+from antiphon_engine.audio.pcm import Pcm, join
 from tests.support.server import COMPLETED, Caller, Server, server_process
 
 RATE_HZ = 24_000

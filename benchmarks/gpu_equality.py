@@ -6,8 +6,8 @@ from difflib import SequenceMatcher
 
 from gpu_rig import VLLM_ENV
 
-from antiphon_engine.contract import Turn
-from antiphon_engine.parts import Progress
+from antiphon_engine.contract.engine import Turn
+from antiphon_engine.contract.parts import Progress
 from antiphon_engine.voxtral.embedded import EmbeddedVoxtral
 from antiphon_engine.voxtral.served import ServedVoxtral
 

@@ -13,9 +13,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
-from antiphon_engine.framing import TOKEN_SAMPLES
-from antiphon_engine.voxtral.host.environment import prepare
-from antiphon_engine.voxtral.link import Command, Settings
+from antiphon_engine.audio.framing import TOKEN_SAMPLES
+from antiphon_engine.voxtral.decode.environment import prepare
+from antiphon_engine.voxtral.link import Command, VoxtralOptions
 
 AGE_STEPS, TIMED_STEPS, PROFILED_STEPS = 40, 40, 10
 KINDS = {
@@ -100,10 +100,10 @@ def measure(decoder, batch):
 def main(folder, vllm_args, *batches):
     results, sys.stdout = sys.stdout, sys.stderr
     prepare()
-    from antiphon_engine.voxtral.host.boot import boot
+    from antiphon_engine.voxtral.decode.boot import boot
 
     sizes = [int(batch) for batch in batches]
-    decoder, _ = boot(Settings(folder, 1024, max(sizes), json.loads(vllm_args)), Path(folder))
+    decoder, _ = boot(VoxtralOptions(folder, 1024, max(sizes), json.loads(vllm_args)), Path(folder))
     gc.freeze()  # As the host does.
     print("ready", file=results, flush=True)
     sys.stdin.readline()

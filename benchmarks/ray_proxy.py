@@ -19,9 +19,9 @@ import numpy as np
 import psutil
 from websockets.sync.client import connect
 
-from antiphon_server.bench.caller import CHUNK_BYTES, CHUNK_MS, Load
-from antiphon_server.bench.levels import run_level
-from antiphon_server.open_files import allow_many_sockets
+from antiphon_server.setup.open_files import allow_many_sockets
+from antiphon_server.tools.bench.caller import CHUNK_BYTES, CHUNK_MS, Load
+from antiphon_server.tools.bench.levels import run_level
 from tests.peers.ray.cluster import ray_cluster
 from tests.support.server import Server, server_process
 from tests.support.sim_speech import speech, words

@@ -19,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 
-from antiphon_engine.audio import join
+from antiphon_engine.audio.pcm import join
 from tests.support.server import COMPLETED, FAILED, Caller, Server
 from tests.support.sim_server import RATE_HZ, reply_text, simulating
 from tests.support.sim_speech import WORD_S, silence, speech, words

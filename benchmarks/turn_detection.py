@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, Pcm, join
-from antiphon_engine.audio_files import read_audio
-from antiphon_engine.vad import FRAME_MS, VadStream, VoiceDetector
-from antiphon_server.runner import intake
+from antiphon_engine.audio.files import read_audio
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, join
+from antiphon_engine.audio.vad import FRAME_MS, VadStream, VoiceDetector
+from antiphon_server.runtime import intake
 from tests.support.paths import librispeech
 from tests.support.server import FAILED, Server, serving
 

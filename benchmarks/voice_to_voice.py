@@ -16,14 +16,14 @@ from statistics import median
 
 import numpy as np
 
-from antiphon_engine.audio import Pcm, join, resample
+from antiphon_engine.audio.pcm import Pcm, join, resample
+from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade.clauses import ClauseSplitter
-from antiphon_engine.contract import Message, ReplyRequest, Turn
-from antiphon_engine.local.chat import EmbeddedChat
-from antiphon_engine.local.piper import PiperVoice
-from antiphon_engine.local.whisper import WhisperRecogniser
-from antiphon_engine.parts import Generated
-from antiphon_engine.vad import VoiceDetector
+from antiphon_engine.contract.engine import Message, ReplyRequest, Turn
+from antiphon_engine.contract.parts import Generated
+from antiphon_engine.piper.voice import PiperVoice
+from antiphon_engine.smollm.chat import EmbeddedChat
+from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from benchmarks.accuracy import RATE_HZ, say_live
 from tests.support.server import COMPLETED, Caller, Server, fixture, server_process
 

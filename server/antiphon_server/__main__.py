@@ -1,6 +1,6 @@
 import sys
 
-from antiphon_server.cli import main
+from antiphon_server.tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -5,24 +5,24 @@ import asyncio
 import numpy as np
 import pytest
 
-from antiphon_engine import audio, framing
-from antiphon_engine.vad import FRAME_SAMPLES, VadStream, VoiceDetector
+from antiphon_engine.audio import framing, pcm
+from antiphon_engine.audio.vad import FRAME_SAMPLES, VadStream, VoiceDetector
 from tests.support.server import fixture
 
 
 @pytest.mark.parametrize("from_hz", [8000, 22050, 24000, 44100, 48000])
 def test_resampling_does_not_depend_on_chunk_edges(from_hz):
     said = fixture("capital.wav", from_hz)
-    resampler = audio.Resampler(from_hz, 16_000)
+    resampler = pcm.Resampler(from_hz, 16_000)
     chunks = [resampler.push(chunk) for chunk in np.array_split(said, 173)]
-    whole = audio.resample(said, from_hz, 16_000)
-    np.testing.assert_array_equal(audio.join([*chunks, resampler.flush()]), whole)
+    whole = pcm.resample(said, from_hz, 16_000)
+    np.testing.assert_array_equal(pcm.join([*chunks, resampler.flush()]), whole)
     assert len(whole) == pytest.approx(len(said) * 16_000 / from_hz, abs=1)
 
 
 def test_resampling_keeps_silence_silent_and_clips_overshoot():
-    assert not audio.resample(np.zeros(2400, np.int16), 24_000, 16_000).any()
-    assert audio.resample(np.full(2400, 32767, np.int16), 24_000, 16_000).min() > 0
+    assert not pcm.resample(np.zeros(2400, np.int16), 24_000, 16_000).any()
+    assert pcm.resample(np.full(2400, 32767, np.int16), 24_000, 16_000).min() > 0
 
 
 @pytest.mark.parametrize(
@@ -33,8 +33,8 @@ def test_resampling_keeps_silence_silent_and_clips_overshoot():
     ],
 )
 def test_g711_matches_the_standards_extremes(encoding, codes, levels):
-    assert audio.decode(codes, encoding).tolist() == levels
-    assert audio.encode(np.array([-32768, 32767, 0], np.int16), encoding) == codes
+    assert pcm.decode(codes, encoding).tolist() == levels
+    assert pcm.encode(np.array([-32768, 32767, 0], np.int16), encoding) == codes
 
 
 def test_step_counts_match_those_seen_on_vllm():

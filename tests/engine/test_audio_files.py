@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from antiphon_engine.audio_files import AudioFileError, AudioTooLong, read_audio
+from antiphon_engine.audio.files import AudioFileError, AudioTooLong, read_audio
 from tests.support.audio_forms import FORMS, with_ffmpeg
 from tests.support.paths import FIXTURES, shared
 

@@ -6,13 +6,13 @@ import weakref
 import numpy as np
 import pytest
 
-from antiphon_engine.audio import join
+from antiphon_engine.audio.pcm import join
 from antiphon_engine.cascade import Cascade, Deadlines
-from antiphon_engine.contract import Draft, Transcript
-from antiphon_engine.errors import BackendError, RecogniserRestarting, StartupError
-from antiphon_engine.parts import Progress
+from antiphon_engine.contract.engine import Draft, Transcript
+from antiphon_engine.contract.errors import BackendError, RecogniserRestarting, StartupError
+from antiphon_engine.contract.parts import Progress
+from antiphon_engine.contract.turn_audio import Pause
 from antiphon_engine.sim import build_simulator
-from antiphon_engine.turn_audio import Pause
 from tests.support.engine_caller import calling, send, started
 from tests.support.scripted_parts import HANG, ScriptedRecogniser, ScriptedVoice, detector
 from tests.support.sim_speech import silence, speech, words

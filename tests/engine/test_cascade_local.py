@@ -7,12 +7,12 @@ import pytest
 import pytest_asyncio
 import soundfile
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, join
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
+from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade import Cascade, Deadlines
-from antiphon_engine.local.chat import EmbeddedChat
-from antiphon_engine.local.piper import PiperVoice
-from antiphon_engine.local.whisper import WhisperRecogniser
-from antiphon_engine.vad import VoiceDetector
+from antiphon_engine.piper.voice import PiperVoice
+from antiphon_engine.smollm.chat import EmbeddedChat
+from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from tests.support.contract_suite import LISTENING_CHECKS, REPLYING_CHECKS, Subject
 from tests.support.engine_caller import DEADLINE_S, calling, started
 from tests.support.paths import librispeech

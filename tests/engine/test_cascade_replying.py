@@ -6,7 +6,7 @@ import pytest
 
 from antiphon_engine.cascade import Cascade, Deadlines
 from antiphon_engine.cascade.clauses import MAX_CLAUSE_CHARS, ClauseSplitter
-from antiphon_engine.contract import (
+from antiphon_engine.contract.engine import (
     Failed,
     FunctionCall,
     FunctionResult,
@@ -20,8 +20,8 @@ from antiphon_engine.contract import (
     ToolCall,
     Usage,
 )
-from antiphon_engine.errors import BackendError
-from antiphon_engine.parts import GeneratedCall
+from antiphon_engine.contract.errors import BackendError
+from antiphon_engine.contract.parts import GeneratedCall
 from antiphon_engine.sim.chat import SimChat
 from tests.support.engine_caller import calling, question
 from tests.support.scripted_parts import (

@@ -4,11 +4,17 @@ from contextlib import aclosing
 
 import pytest
 
-from antiphon_engine.contract import FunctionCall, FunctionResult, Message, ReplyRequest, Usage
-from antiphon_engine.errors import ContextLengthExceeded, StartupError
-from antiphon_engine.local.chat import EmbeddedChat
-from antiphon_engine.local.prefix_cache import PrefixCache
-from antiphon_engine.parts import Finished
+from antiphon_engine.contract.engine import (
+    FunctionCall,
+    FunctionResult,
+    Message,
+    ReplyRequest,
+    Usage,
+)
+from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
+from antiphon_engine.contract.parts import Finished
+from antiphon_engine.smollm.chat import EmbeddedChat
+from antiphon_engine.smollm.prefix_cache import PrefixCache
 from tests.support.engine_caller import question, started
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from antiphon_engine.audio import join
-from antiphon_engine.errors import StartupError
-from antiphon_engine.local.piper import PiperVoice
+from antiphon_engine.audio.pcm import join
+from antiphon_engine.contract.errors import StartupError
+from antiphon_engine.piper.voice import PiperVoice
 from tests.support.engine_caller import started
 
 

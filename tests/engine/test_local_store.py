@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from huggingface_hub import constants
 
-from antiphon_engine.errors import StartupError
+from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.local import store
 from antiphon_engine.local.convert import convert_llama, convert_whisper
-from antiphon_engine.local.whisper import DEFAULT_MODEL, WhisperRecogniser
+from antiphon_engine.whisper.recogniser import DEFAULT_MODEL, WhisperRecogniser
 from tests.support.engine_caller import started
 
 WHISPER_FILES = ("config.json", "generation_config.json", "tokenizer.json", "model.safetensors")

@@ -5,14 +5,14 @@ import threading
 import numpy as np
 import pytest
 
-from antiphon_engine import framing
-from antiphon_engine.audio import LISTEN_RATE_HZ, join
-from antiphon_engine.audio_files import read_audio
-from antiphon_engine.contract import Turn
-from antiphon_engine.local.whisper import WhisperRecogniser
-from antiphon_engine.local.whisper_model import WhisperModel, without_repeated_tail
-from antiphon_engine.parts import Progress, SegmentDraft
-from antiphon_engine.vad import VoiceDetector
+from antiphon_engine.audio import framing
+from antiphon_engine.audio.files import read_audio
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
+from antiphon_engine.audio.vad import VoiceDetector
+from antiphon_engine.contract.engine import Turn
+from antiphon_engine.contract.parts import Progress, SegmentDraft
+from antiphon_engine.whisper.model import WhisperModel, without_repeated_tail
+from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from tests.support.paths import FIXTURES, shared
 
 CAPITAL = read_audio(FIXTURES / "capital.wav")

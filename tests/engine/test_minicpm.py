@@ -6,15 +6,15 @@ import socket
 import numpy as np
 import pytest
 
-from antiphon_engine.audio import NO_SAMPLES
-from antiphon_engine.errors import BackendError, StartupError
+from antiphon_engine.audio.pcm import NO_SAMPLES
+from antiphon_engine.audio.vad import VoiceDetector
+from antiphon_engine.contract.errors import BackendError, StartupError
 from antiphon_engine.minicpm import MiniCpmEngine, media
 from antiphon_engine.minicpm.context import ContextWindow
 from antiphon_engine.minicpm.pacer import LULL_S, PATIENCE_UNITS, UNIT_S, Pacer
 from antiphon_engine.minicpm.units import SILENCE, UNIT_SAMPLES, TurnUnits, Unit
 from antiphon_engine.minicpm.upstream import Address, Upstream
 from antiphon_engine.sim import build_simulator
-from antiphon_engine.vad import VoiceDetector
 from tests.support.engine_caller import started
 from tests.support.images import picture
 

@@ -5,8 +5,8 @@ from contextlib import aclosing
 import numpy as np
 import pytest
 
-from antiphon_engine.audio import join
-from antiphon_engine.contract import (
+from antiphon_engine.audio.pcm import join
+from antiphon_engine.contract.engine import (
     FunctionCall,
     FunctionResult,
     Message,
@@ -15,16 +15,16 @@ from antiphon_engine.contract import (
     Tool,
     Usage,
 )
-from antiphon_engine.errors import BackendError, ContextLengthExceeded, StartupError
-from antiphon_engine.parts import Finished, Generated, GeneratedCall
+from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded, StartupError
+from antiphon_engine.contract.parts import Finished, Generated, GeneratedCall
 from antiphon_engine.remote.chat import RemoteChat
-from antiphon_engine.remote.http import Api, Timeouts
+from antiphon_engine.remote.http import Api, HttpTimeouts
 from antiphon_engine.remote.speech import RemoteSpeech
 from tests.support.backends import MODEL, Backend, Call, Reply, Speech, tone
 from tests.support.engine_caller import question, started
 
 WEATHER = Tool("weather", "Look at the sky", {"type": "object", "properties": {}})
-IMPATIENT = Timeouts(between_outputs_s=0.2)
+IMPATIENT = HttpTimeouts(between_outputs_s=0.2)
 
 
 @pytest.fixture
@@ -168,7 +168,7 @@ async def test_a_refusal_of_the_cap_alone_does_not_fail_the_reply(backend, refus
 )
 async def test_a_fault_is_named_and_the_next_reply_works(backend, reply, code, cause):
     backend.replies += [reply, Reply("Fine", events=[delta(content="Fine"), "[DONE]"])]
-    timeouts = IMPATIENT if code == "llm_timeout" else Timeouts()
+    timeouts = IMPATIENT if code == "llm_timeout" else HttpTimeouts()
     async with chat_at(backend, timeouts=timeouts) as chat:
         with pytest.raises(BackendError) as failure:
             await collect(chat.generate(question("Hi")))
@@ -180,7 +180,7 @@ async def test_a_fault_is_named_and_the_next_reply_works(backend, reply, code, c
 
 async def test_the_first_token_has_a_deadline(backend):
     backend.replies.append(Reply("a", stall_after=0))
-    async with chat_at(backend, timeouts=Timeouts(first_output_s=1.5)) as chat:
+    async with chat_at(backend, timeouts=HttpTimeouts(first_output_s=1.5)) as chat:
         with pytest.raises(BackendError, match="deadline"):
             await anext(chat.generate(question("Hi")))
 
@@ -262,7 +262,7 @@ async def test_a_voice_that_the_server_lacks_is_replaced_and_not_asked_for_again
 )
 async def test_a_fault_of_the_voice_is_named(backend, speech, code):
     backend.default_speech = speech
-    timeouts = IMPATIENT if code == "tts_timeout" else Timeouts()
+    timeouts = IMPATIENT if code == "tts_timeout" else HttpTimeouts()
     async with voice_at(backend, timeouts=timeouts) as voice:
         with pytest.raises(BackendError) as failure:
             await collect(voice.speak("Hello there", "marin", 1))

@@ -4,10 +4,10 @@ import json
 import numpy as np
 import pytest
 
-from antiphon_engine import framing
-from antiphon_engine.audio import decode, encode, join, resample
+from antiphon_engine.audio import framing
+from antiphon_engine.audio.pcm import decode, encode, join, resample
 from antiphon_engine.cascade import Cascade
-from antiphon_engine.contract import (
+from antiphon_engine.contract.engine import (
     FunctionCall,
     FunctionResult,
     Listening,
@@ -22,12 +22,12 @@ from antiphon_engine.contract import (
     Transcript,
     Turn,
 )
-from antiphon_engine.errors import BackendError, StartupError
+from antiphon_engine.contract.errors import BackendError, StartupError
+from antiphon_engine.contract.turn_audio import VideoFrames
 from antiphon_engine.sim import build_simulator
 from antiphon_engine.sim.duplex import UNIT_SAMPLES, SimDuplex
 from antiphon_engine.sim.options import SimOptions
 from antiphon_engine.sim.recogniser import SimRecogniser
-from antiphon_engine.turn_audio import VideoFrames
 from tests.support.engine_caller import calling, question, send, started
 from tests.support.scripted_parts import ScriptedRecogniser, detector
 from tests.support.sim_speech import fixture_speech, silence, speech, words

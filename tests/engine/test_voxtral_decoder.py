@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from antiphon_engine.framing import PROMPT_TOKENS, TOKEN_SAMPLES
-from antiphon_engine.voxtral.host.decoder import CROWD_HOLD_S, CROWD_STREAMS, Decoder
+from antiphon_engine.audio.framing import PROMPT_TOKENS, TOKEN_SAMPLES
+from antiphon_engine.voxtral.decode.decoder import CROWD_HOLD_S, CROWD_STREAMS, Decoder
 from antiphon_engine.voxtral.link import Command, encode_command, take_commands
 
 CONTROL, EURO_START, EURO_END, LETTER = range(4)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from websockets.asyncio.server import serve
 
-from antiphon_engine import framing
-from antiphon_engine.contract import Turn
-from antiphon_engine.errors import BackendError, RecogniserRestarting, StartupError
+from antiphon_engine.audio import framing
+from antiphon_engine.contract.engine import Turn
+from antiphon_engine.contract.errors import BackendError, RecogniserRestarting, StartupError
 from antiphon_engine.voxtral.served import ServedVoxtral
 from tests.support.engine_caller import started
 

@@ -10,13 +10,13 @@ from unittest import mock
 import psutil
 import pytest
 
-from antiphon_engine.contract import Turn
-from antiphon_engine.errors import RecogniserRestarting, StartupError
+from antiphon_engine.contract.engine import Turn
+from antiphon_engine.contract.errors import RecogniserRestarting, StartupError
 from antiphon_engine.voxtral import TESTED_VLLM_VERSIONS, embedded, process
 from antiphon_engine.voxtral.check import check_vllm
+from antiphon_engine.voxtral.decode import checkpoint
+from antiphon_engine.voxtral.decode.environment import explain
 from antiphon_engine.voxtral.embedded import EmbeddedVoxtral
-from antiphon_engine.voxtral.host import checkpoint
-from antiphon_engine.voxtral.host.environment import explain
 from tests.support.engine_caller import started
 
 AUDIO = {

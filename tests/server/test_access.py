@@ -8,7 +8,7 @@ import pytest
 from openai import AsyncOpenAI
 from websockets.exceptions import InvalidStatus
 
-from antiphon_server.client_secrets import ClientSecrets, Grant
+from antiphon_server.http.client_secrets import ClientSecrets, Grant
 from tests.support.server import serving
 
 KEY = "correct-horse"

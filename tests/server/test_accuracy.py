@@ -2,7 +2,7 @@
 
 import pytest
 
-from antiphon_engine.audio_files import read_audio
+from antiphon_engine.audio.files import read_audio
 from benchmarks import accuracy
 from tests.support.paths import librispeech
 from tests.support.server import server_process

@@ -7,8 +7,9 @@ import time
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from antiphon_server import service, socket_protocol, strain
-from antiphon_server.limits import REPLY_HIGH_WATER_BYTES
+from antiphon_server.hosting import socket_protocol
+from antiphon_server.runtime import service, strain
+from antiphon_server.session.limits import REPLY_HIGH_WATER_BYTES
 from tests.support.server import INSTANT, Caller, serving
 from tests.support.sim_speech import speech, words
 

@@ -14,11 +14,11 @@ import random
 
 import pytest
 
-from antiphon_server.config import Config
-from antiphon_server.runner.link import LinkClosed
-from antiphon_server.service import Service
-from antiphon_server.wire.client_events import SessionResume
-from antiphon_server.wire.dialect import Dialect
+from antiphon_server.runtime.service import Service
+from antiphon_server.setup.config import Config
+from antiphon_server.transports.realtime.client_events import SessionResume
+from antiphon_server.transports.realtime.dialect import Dialect
+from antiphon_server.transports.realtime.link import LinkClosed
 from tests.support.openai_types import check_server_event
 from tests.support.server import COMPLETED, DELTA, FAILED
 from tests.support.sim_speech import speech, words

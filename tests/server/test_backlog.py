@@ -5,10 +5,10 @@ import base64
 import json
 from collections import deque
 
-from antiphon_server.runner.link import LinkClosed
 from antiphon_server.session.input_buffer import InputBuffer
-from antiphon_server.wire.client_events import SessionResume
-from antiphon_server.wire.dialect import Dialect
+from antiphon_server.transports.realtime.client_events import SessionResume
+from antiphon_server.transports.realtime.dialect import Dialect
+from antiphon_server.transports.realtime.link import LinkClosed
 from tests.support.server import COMPLETED, INSTANT, serving
 from tests.support.sim_speech import speech, words
 
@@ -71,7 +71,7 @@ async def test_a_backlog_on_a_socket_is_merged_and_gives_the_same_words(monkeypa
 
 
 async def test_audio_gathered_before_a_drop_is_heard_although_no_more_follows(monkeypatch):
-    monkeypatch.setattr("antiphon_server.runner.intake._SLICE_BYTES", 1 << 20)
+    monkeypatch.setattr("antiphon_server.runtime.intake._SLICE_BYTES", 1 << 20)
     turn = speech(words(2), 24_000).tobytes() + bytes(48_000)
     async with serving(*INSTANT) as server:
         runner, first = open_session(server), QueuedLink(appends(turn), drops=True)

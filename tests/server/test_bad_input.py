@@ -6,7 +6,7 @@ import json
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from antiphon_server import limits
+from antiphon_server.session import limits
 from tests.support.server import COMPLETED, INSTANT, serving
 from tests.support.sim_speech import speech, words
 

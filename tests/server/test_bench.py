@@ -4,9 +4,9 @@ import sys
 import pytest
 import soundfile
 
-from antiphon_server.bench import levels
-from antiphon_server.bench.caller import Load, Timings, _Caller
-from antiphon_server.bench.report import Report, verdict
+from antiphon_server.tools.bench import levels
+from antiphon_server.tools.bench.caller import Load, Timings, _Caller
+from antiphon_server.tools.bench.report import Report, verdict
 from tests.support.server import COMPLETED, server_process
 from tests.support.sim_speech import silence
 

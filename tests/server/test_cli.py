@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from antiphon_engine.audio import join
-from antiphon_server.cli import transcription
-from antiphon_server.cli.target import Target
+from antiphon_engine.audio.pcm import join
+from antiphon_server.tools.cli import transcription
+from antiphon_server.tools.cli.target import Target
 from tests.support.audio_forms import FORMS
 from tests.support.command import ANTIPHON, FAST_SIM, child
 from tests.support.paths import FIXTURES, ROOT
@@ -39,7 +39,7 @@ def test_help_imports_only_the_standard_library():
     program = f"""
 import contextlib, sys
 before = set(sys.modules)
-from antiphon_server.cli import main
+from antiphon_server.tools.cli import main
 for command in {COMMANDS}:
     with contextlib.suppress(SystemExit):
         main([command, "--help"])

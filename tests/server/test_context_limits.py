@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from antiphon_engine.audio import join
-from antiphon_server.cli.serve_flags import parse_config
-from antiphon_server.limits import MAX_IDLE_AUDIO_S
+from antiphon_engine.audio.pcm import join
+from antiphon_server.session.limits import MAX_IDLE_AUDIO_S
+from antiphon_server.setup.flags import parse_config
 from tests.support.backends import Backend, Reply
 from tests.support.server import COMPLETED, DELTA, FAILED
 from tests.support.sim_server import RATE_HZ, reply_text, simulating

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import numpy as np
 import pytest
 
-from antiphon_engine.audio import encode, to_float
+from antiphon_engine.audio.pcm import encode, to_float
 from tests.support.images import picture
 from tests.support.server import COMPLETED, Caller, serving
 from tests.support.sim_speech import silence, speech, words

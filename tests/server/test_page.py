@@ -5,7 +5,7 @@ import re
 from tests.support.paths import ROOT
 from tests.support.server import serving
 
-WEB = ROOT / "server" / "antiphon_server" / "web"
+WEB = ROOT / "server" / "antiphon_server" / "http" / "web"
 MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 ASSETS = sorted(path for path in WEB.iterdir() if path.name != "index.html")
 

@@ -5,14 +5,14 @@ import socket
 
 import pytest
 
-from antiphon_engine.errors import StartupError
-from antiphon_engine.framing import MIN_MODEL_LEN
-from antiphon_server import engines
-from antiphon_server.cli import main
-from antiphon_server.cli.serve_flags import parse_config
-from antiphon_server.config import Config
-from antiphon_server.hosting import hosted, listen, url_of
-from antiphon_server.service import Service
+from antiphon_engine.audio.framing import MIN_MODEL_LEN
+from antiphon_engine.contract.errors import StartupError
+from antiphon_server.hosting.server import hosted, listen, url_of
+from antiphon_server.runtime.service import Service
+from antiphon_server.setup import registry
+from antiphon_server.setup.config import Config
+from antiphon_server.setup.flags import parse_config
+from antiphon_server.tools.cli import main
 from tests.support.draining import check_sigterm_drains
 from tests.support.server import COMPLETED, INSTANT, Caller, Server, server_process, serving
 from tests.support.sim_speech import speech, words
@@ -46,9 +46,9 @@ def test_a_flag_overrides_the_environment(monkeypatch):
     [(False, True, "local"), (True, False, "local"), (True, True, "voxtral")],
 )
 def test_auto_picks_voxtral_only_with_a_gpu_and_vllm(gpu, vllm, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(engines, "GPU_DEVICES", [tmp_path if gpu else tmp_path / "none"])
-    monkeypatch.setattr(engines, "find_spec", lambda name: object() if vllm else None)
-    assert engines.choose_engine(Config())[0] == expected
+    monkeypatch.setattr(registry, "GPU_DEVICES", [tmp_path if gpu else tmp_path / "none"])
+    monkeypatch.setattr(registry, "find_spec", lambda name: object() if vllm else None)
+    assert registry.choose_engine(Config())[0] == expected
 
 
 def test_a_port_in_use_is_one_line_with_the_remedy():

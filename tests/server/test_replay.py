@@ -7,8 +7,8 @@ import pytest
 import soundfile
 
 from antiphon_server.client import Session
-from antiphon_server.replay.scenario import load_scenario
-from antiphon_server.replay.wording import Wording
+from antiphon_server.tools.replay.scenario import load_scenario
+from antiphon_server.tools.replay.wording import Wording
 from tests.support.sim_speech import silence, speech, words
 
 HEADER = "version: 1\nsession: {audio: {input: {turn_detection: null}}}\n"

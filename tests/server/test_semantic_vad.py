@@ -2,7 +2,7 @@
 
 import pytest
 
-from antiphon_engine.audio import join
+from antiphon_engine.audio.pcm import join
 from antiphon_engine.sim import words as sim_words
 from antiphon_server.session.sentence import sounds_finished
 from antiphon_server.session.turn_detector import SEMANTIC_WAITS_MS

@@ -13,11 +13,11 @@ import pytest_asyncio
 import soundfile
 from openai.types.audio import Transcription, TranscriptionVerbose
 
-from antiphon_engine.audio import join
-from antiphon_server import limits
-from antiphon_server.subtitles import Segment, to_srt, to_vtt
-from antiphon_server.uploads import allowance
-from antiphon_server.uploads.decoding import raise_quiet_passages
+from antiphon_engine.audio.pcm import join
+from antiphon_server.session import limits
+from antiphon_server.transports.uploads import allowance
+from antiphon_server.transports.uploads.decoding import raise_quiet_passages
+from antiphon_server.transports.uploads.subtitles import TimedText, to_srt, to_vtt
 from tests.support.server import serving
 from tests.support.sim_speech import silence, speech, words
 from tests.support.spies import record_turns
@@ -100,7 +100,7 @@ async def test_every_format_through_the_sdk(server):
     assert [segment.text for segment in timed.segments] == [FIRST, SECOND]
     times = [time for segment in timed.segments for time in (segment.start, segment.end)]
     assert times == pytest.approx([1.0, 2.6, 4.6, 6.6], abs=0.35)
-    segments = [Segment(segment.start, segment.end, segment.text) for segment in timed.segments]
+    segments = [TimedText(segment.start, segment.end, segment.text) for segment in timed.segments]
     assert (srt, vtt) == (to_srt(segments), to_vtt(segments))
     assert await server.metric("antiphon_sessions_opened_total") == sessions + 5
 

@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from antiphon_engine.framing import PROMPT_TOKENS
+from antiphon_engine.audio.framing import PROMPT_TOKENS
 from tests.support.server import Caller, serving
 from tests.support.sim_speech import silence, speech, words
 

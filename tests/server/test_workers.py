@@ -9,15 +9,15 @@ import time
 import psutil
 import pytest
 
-from antiphon_engine.errors import StartupError
+from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.voxtral import embedded
-from antiphon_server.cli.serve_flags import parse_config
-from antiphon_server.hosting import hosted, listen, url_of
-from antiphon_server.wire.client_events import SessionResume
-from antiphon_server.workers import supervisor
-from antiphon_server.workers.board import Row
-from antiphon_server.workers.front import FrontService
-from antiphon_server.workers.handover import handing_over
+from antiphon_server.hosting.server import hosted, listen, url_of
+from antiphon_server.hosting.workers import supervisor
+from antiphon_server.hosting.workers.board import Row
+from antiphon_server.hosting.workers.front import FrontService
+from antiphon_server.hosting.workers.handover import handing_over
+from antiphon_server.setup.flags import parse_config
+from antiphon_server.transports.realtime.client_events import SessionResume
 from tests.server.test_resume import credentials, returning
 from tests.support.draining import check_sigterm_drains
 from tests.support.paced_voxtral import SITE, paced_voxtral
@@ -245,7 +245,7 @@ async def test_keys_and_client_secrets_hold_in_workers_and_sigterm_drains_them()
     key = {"Authorization": "Bearer hush-key"}
     flags = ("--workers", "2", "--api-key", "hush-key", "--drain-timeout", "120")
     with server_process("--engine", "sim", *flags) as server:
-        workers = children(server.process, "antiphon_server.workers")
+        workers = children(server.process, "antiphon_server.hosting.workers")
         assert not any("hush-key" in worker.cmdline() for worker in workers)
         with pytest.raises(Exception, match="HTTP 401"):
             await server.open_socket()
@@ -257,7 +257,7 @@ async def test_keys_and_client_secrets_hold_in_workers_and_sigterm_drains_them()
 
 async def test_workers_end_their_calls_and_exit_when_the_front_is_killed():
     with server_process(*SIM) as server:
-        workers = children(server.process, "antiphon_server.workers")
+        workers = children(server.process, "antiphon_server.hosting.workers")
         async with server.connect() as caller:
             # A worker that held the port would keep the next server from starting.
             for worker in workers:
@@ -273,7 +273,7 @@ async def test_workers_end_their_calls_and_exit_when_the_front_is_killed():
 async def test_a_frozen_worker_is_replaced(monkeypatch):
     monkeypatch.setattr(supervisor, "SILENCE_TIMEOUT_S", 4)
     async with fronting() as (server, _), pair(server) as callers:
-        children(psutil.Process(), "antiphon_server.workers")[0].suspend()
+        children(psutil.Process(), "antiphon_server.hosting.workers")[0].suspend()
         await gauge_reaches(server, "antiphon_worker_restarts_total", 1)
         await gauge_reaches(server, "antiphon_sessions", 1)
         closing = [asyncio.create_task(caller.socket.wait_closed()) for caller in callers]
@@ -321,7 +321,7 @@ async def test_workers_share_one_voxtral_and_its_slots_and_outlive_its_death(sai
             await callers[1].say(said[1])
             await callers[1].send("input_audio_buffer.commit")
             await callers[1].sync()
-            [host] = children(server.process, "antiphon_engine.voxtral.host")
+            [host] = children(server.process, "antiphon_engine.voxtral.decode")
             host.kill()
             transcripts = await asyncio.gather(
                 callers[0].transcribe(said[0][24_000:]), callers[1].until(COMPLETED)
@@ -336,7 +336,7 @@ async def test_a_dead_workers_places_and_slots_come_back(said, expected):
             for caller in callers:
                 await caller.say(said[0][:24_000])
                 await caller.until(DELTA)
-            for worker in children(server.process, "antiphon_server.workers"):
+            for worker in children(server.process, "antiphon_server.hosting.workers"):
                 worker.kill()
             await gauge_reaches(server, "antiphon_worker_restarts_total", 2)
         async with returning(server, **credentials(callers[0])) as late:

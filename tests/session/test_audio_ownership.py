@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from antiphon_engine.audio import join, resample
-from antiphon_engine.contract import Transcript
-from antiphon_engine.vad import FRAME_SAMPLES
+from antiphon_engine.audio.pcm import join, resample
+from antiphon_engine.audio.vad import FRAME_SAMPLES
+from antiphon_engine.contract.engine import Transcript
 from antiphon_server.session.errors import Refused
 from tests.support.bare_session import LOUD, RATE_HZ, BareSession
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from antiphon_engine.contract import (
+from antiphon_engine.contract.engine import (
     Draft,
     Failed,
     Listening,
@@ -12,8 +12,8 @@ from antiphon_engine.contract import (
     ReplyStarted,
     Transcript,
 )
-from antiphon_server.limits import MAX_HISTORY_ITEMS
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.limits import MAX_HISTORY_ITEMS
 from antiphon_server.session.turn_detector import SEMANTIC_WAITS_MS
 from tests.support.bare_session import BareSession
 

@@ -7,7 +7,7 @@ import av
 import numpy as np
 import soundfile
 
-from antiphon_engine.audio import resample, to_float
+from antiphon_engine.audio.pcm import resample, to_float
 
 
 def with_soundfile(container, subtype, rate_hz=16000, gains=(1,), endian=None):

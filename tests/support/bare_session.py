@@ -4,8 +4,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from antiphon_engine.audio import join
-from antiphon_engine.contract import (
+from antiphon_engine.audio.pcm import join
+from antiphon_engine.audio.vad import FRAME_SAMPLES
+from antiphon_engine.contract.engine import (
     EngineInfo,
     ModelInfo,
     ReplyAudio,
@@ -15,13 +16,12 @@ from antiphon_engine.contract import (
     Transcript,
     Usage,
 )
-from antiphon_engine.vad import FRAME_SAMPLES
 from antiphon_server.session.context import Context
 from antiphon_server.session.core import Session
-from antiphon_server.session.settings import Settings
-from antiphon_server.wire.dispatch import dispatch
-from antiphon_server.wire.render import render
-from antiphon_server.wire.session_object import merge_settings
+from antiphon_server.session.settings import SessionSettings
+from antiphon_server.transports.realtime.dispatch import dispatch
+from antiphon_server.transports.realtime.render import render
+from antiphon_server.transports.realtime.session_object import merge_settings
 from tests.support.openai_types import check_server_event
 
 RATE_HZ = 16_000
@@ -76,7 +76,7 @@ class BareSession:
         update = {"audio": {"input": {"format": audio_format, "turn_detection": turn_detection}}}
         self.events = []
         self.port = RecordingPort()
-        settings = merge_settings(Settings(), update)
+        settings = merge_settings(SessionSettings(), update)
         self.context = Context("sess_1", settings, INFO, self.port, self._record, extensions)
         self.session = Session(self.context)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pytest
 
-from antiphon_server import logs
-from antiphon_server.cli import main
+from antiphon_server.setup import logs
+from antiphon_server.tools.cli import main
 from tests.support.server import server_process
 
 ANTIPHON = [sys.executable, "-m", "antiphon_server"]

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, Pcm
-from antiphon_engine.contract import (
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
+from antiphon_engine.contract.engine import (
     Draft,
     Engine,
     Failed,
@@ -27,7 +27,7 @@ from antiphon_engine.contract import (
     Transcript,
     Usage,
 )
-from antiphon_engine.turn_audio import Pause
+from antiphon_engine.contract.turn_audio import Pause
 from tests.support.engine_caller import DEADLINE_S, calling, question, send
 
 TRANSCRIPTION = SessionSetup(wants_replies=False)

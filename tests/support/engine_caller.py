@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from antiphon_engine.contract import (
+from antiphon_engine.contract.engine import (
     Failed,
     Message,
     ReplyRequest,
@@ -12,7 +12,7 @@ from antiphon_engine.contract import (
     Transcript,
     Turn,
 )
-from antiphon_engine.turn_audio import TurnAudio
+from antiphon_engine.contract.turn_audio import TurnAudio
 
 DEADLINE_S = 180
 

@@ -6,10 +6,10 @@ from functools import cache
 
 import numpy as np
 
-from antiphon_engine.audio import join
-from antiphon_engine.contract import ModelInfo, Usage
-from antiphon_engine.parts import Finished, Generated, Progress
-from antiphon_engine.vad import VoiceDetector
+from antiphon_engine.audio.pcm import join
+from antiphon_engine.audio.vad import VoiceDetector
+from antiphon_engine.contract.engine import ModelInfo, Usage
+from antiphon_engine.contract.parts import Finished, Generated, Progress
 
 HANG = object()
 """In a script: give nothing more."""

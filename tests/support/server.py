@@ -26,10 +26,10 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.asyncio.client import connect
 
-from antiphon_engine.audio_files import read_audio
-from antiphon_server.cli.serve_flags import parse_config
-from antiphon_server.hosting import hosted, listen, url_of
-from antiphon_server.service import Service
+from antiphon_engine.audio.files import read_audio
+from antiphon_server.hosting.server import hosted, listen, url_of
+from antiphon_server.runtime.service import Service
+from antiphon_server.setup.flags import parse_config
 from tests.support.openai_types import check_server_event
 from tests.support.paths import FIXTURES
 

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 import soundfile
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, from_float, join, resample, to_float
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, from_float, join, resample, to_float
 from antiphon_engine.sim.words import LOWEST_TONE_HZ, TONE_STEP_HZ, VOCABULARY
 from tests.support.paths import FIXTURES
 

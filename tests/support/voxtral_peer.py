@@ -16,8 +16,8 @@ from unittest import mock
 import httpx
 import psutil
 
-from antiphon_engine.contract import Turn
-from antiphon_engine.parts import Progress
+from antiphon_engine.contract.engine import Turn
+from antiphon_engine.contract.parts import Progress
 from antiphon_engine.voxtral import process
 from antiphon_engine.voxtral.embedded import EmbeddedVoxtral
 from tests.support.paths import ROOT, peer_env

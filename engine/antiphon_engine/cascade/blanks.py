@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, Pcm, join
-from antiphon_engine.turn_audio import TurnInput
-from antiphon_engine.vad import FRAME_SAMPLES, VadStream, VoiceDetector
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, join
+from antiphon_engine.audio.vad import FRAME_SAMPLES, VadStream, VoiceDetector
+from antiphon_engine.contract.turn_audio import TurnInput
 
 BLANK_LIMIT_S = 10
 _LIMIT_SAMPLES = BLANK_LIMIT_S * LISTEN_RATE_HZ

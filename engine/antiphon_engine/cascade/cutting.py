@@ -5,7 +5,7 @@ from collections import deque
 
 import numpy as np
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, NO_SAMPLES, Pcm
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm
 
 # A cut is looked for in the second half of a segment, but no further from its end than this.
 _PAUSE_REACH_SAMPLES = 30 * LISTEN_RATE_HZ

@@ -5,11 +5,12 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from antiphon_engine.audio import LISTEN_RATE_HZ
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
+from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade.faults import Deadlines, failure, sole_error
 from antiphon_engine.cascade.listening import Listener, TurnListening
-from antiphon_engine.cascade.replying import Reply, Speaker
-from antiphon_engine.contract import (
+from antiphon_engine.cascade.replying import ReplyPipeline, Speaker
+from antiphon_engine.contract.engine import (
     Emit,
     EngineInfo,
     EngineSession,
@@ -21,9 +22,8 @@ from antiphon_engine.contract import (
     Turn,
     Usage,
 )
-from antiphon_engine.parts import LanguageModel, Part, Recogniser, Voice
-from antiphon_engine.turn_audio import TurnAudio
-from antiphon_engine.vad import VoiceDetector
+from antiphon_engine.contract.parts import CascadePart, LanguageModel, Recogniser, Voice
+from antiphon_engine.contract.turn_audio import TurnAudio
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,9 @@ class Cascade:
         self._recogniser = recogniser
         self._model = language_model
         self._voice = voice
-        self._parts: list[Part] = [part for part in (recogniser, language_model, voice) if part]
+        self._parts: list[CascadePart] = [
+            part for part in (recogniser, language_model, voice) if part
+        ]
         self._simulated = simulated
         self._listener = Listener(recogniser, detector, deadlines or Deadlines())
         self._is_started = False
@@ -100,7 +102,7 @@ class Cascade:
     async def open_session(self, emit: Emit) -> AsyncIterator[EngineSession]:
         listener = self._listener
         speaker = Speaker(self._model, self._voice, listener.deadlines) if self._model else None
-        session = _Session(listener, speaker, emit, self._note_tools)
+        session = _CascadeSession(listener, speaker, emit, self._note_tools)
         try:
             yield session
         finally:
@@ -115,7 +117,7 @@ class Cascade:
             )
 
 
-class _Session:
+class _CascadeSession:
     def __init__(
         self,
         listener: Listener,
@@ -128,9 +130,9 @@ class _Session:
         self._emit = emit
         self._note_tools = note_tools
         self._turn_slots = asyncio.Semaphore(_TURNS_AT_ONCE)
-        self._prepared: Reply | None = None
-        self._replies: dict[str, Reply] = {}
-        self._working: set[Reply] = set()
+        self._prepared: ReplyPipeline | None = None
+        self._replies: dict[str, ReplyPipeline] = {}
+        self._working: set[ReplyPipeline] = set()
 
     def configure(self, setup: SessionSetup) -> None:
         """A cascade keeps no context: each request holds all that it needs."""
@@ -196,7 +198,7 @@ class _Session:
         if self._working:
             await asyncio.wait([reply.task for reply in self._working])
 
-    def _adopt(self, request: ReplyRequest) -> Reply | None:
+    def _adopt(self, request: ReplyRequest) -> ReplyPipeline | None:
         reply = self._prepared
         # A speculation that failed gets a second chance.
         if reply and reply.request == request and not reply.has_failed:
@@ -206,8 +208,8 @@ class _Session:
             self.prepare(None)
         return None
 
-    def _begin(self, speaker: Speaker, request: ReplyRequest) -> Reply:
-        reply = Reply(speaker, request)
+    def _begin(self, speaker: Speaker, request: ReplyRequest) -> ReplyPipeline:
+        reply = ReplyPipeline(speaker, request)
         self._working.add(reply)
         reply.task.add_done_callback(lambda _: self._working.discard(reply))
         return reply

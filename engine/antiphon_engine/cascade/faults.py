@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from antiphon_engine.contract import Failed
-from antiphon_engine.errors import BackendError
+from antiphon_engine.contract.engine import Failed
+from antiphon_engine.contract.errors import BackendError
 
 logger = logging.getLogger(__name__)
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, Pcm
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
+from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade.blanks import BLANK_LIMIT_S, BlankWatch
 from antiphon_engine.cascade.cutting import Cutter
 from antiphon_engine.cascade.faults import Deadlines, deadline, sole_error, stall_deadline
 from antiphon_engine.cascade.stitching import Stitcher
-from antiphon_engine.contract import Draft, Emit, EngineEvent, Transcript, Turn
-from antiphon_engine.errors import BackendError, RecogniserRestarting
-from antiphon_engine.parts import Progress, Recogniser, Segment
-from antiphon_engine.turn_audio import Pause, TurnAudio, TurnInput
-from antiphon_engine.vad import VoiceDetector
+from antiphon_engine.contract.engine import Draft, Emit, EngineEvent, Transcript, Turn
+from antiphon_engine.contract.errors import BackendError, RecogniserRestarting
+from antiphon_engine.contract.parts import Progress, Recogniser, Segment
+from antiphon_engine.contract.turn_audio import Pause, TurnAudio, TurnInput
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
-from antiphon_engine.audio import Pcm
+from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.cascade.clauses import ClauseSplitter, is_speakable
 from antiphon_engine.cascade.faults import Deadlines, deadline, failure
 from antiphon_engine.cascade.truncation import Truncation
-from antiphon_engine.contract import (
+from antiphon_engine.contract.engine import (
     Emit,
     HistoryEntry,
     ReplyAudio,
@@ -22,8 +22,8 @@ from antiphon_engine.contract import (
     ToolCall,
     Usage,
 )
-from antiphon_engine.errors import BackendError, ContextLengthExceeded
-from antiphon_engine.parts import (
+from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded
+from antiphon_engine.contract.parts import (
     Finished,
     Generated,
     GeneratedCall,
@@ -61,7 +61,7 @@ class Speaker:
     dropped_history: list[HistoryEntry] = field(default_factory=list)
 
 
-class Reply:
+class ReplyPipeline:
     """Starts work at once, and emits nothing until `deliver`, so it can be speculative."""
 
     def __init__(self, speaker: Speaker, request: ReplyRequest) -> None:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from antiphon_engine.contract import (
+from antiphon_engine.contract.engine import (
     FunctionCall,
     FunctionResult,
     HistoryEntry,
     Message,
     ReplyRequest,
 )
-from antiphon_engine.errors import ContextLengthExceeded
+from antiphon_engine.contract.errors import ContextLengthExceeded
 
 # Cutting well below the limit leaves room for the reply, and keeps the prompt's prefix, and so
 # the model's cache of it, unchanged for several turns.

@@ -1,1 +1,1 @@
-"""The embedded CPU models: Whisper, a small chat model and Piper. None of them needs torch."""
+"""What the models that run inside the server share: files, conversion and threads."""

@@ -10,7 +10,7 @@ import numpy as np
 from ctranslate2 import specs
 from numpy.typing import NDArray
 
-from antiphon_engine.errors import StartupError
+from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.local.store import Source
 
 CHAT_SETTINGS = "chat.json"

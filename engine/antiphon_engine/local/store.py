@@ -14,7 +14,7 @@ from filelock import FileLock
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub import errors as hub_errors
 
-from antiphon_engine.errors import StartupError
+from antiphon_engine.contract.errors import StartupError
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """The size of the model's context. vLLM-Omni reports neither its growth nor its loss."""
 
-from antiphon_engine.contract import Usage
-from antiphon_engine.errors import ContextLengthExceeded
+from antiphon_engine.contract.engine import Usage
+from antiphon_engine.contract.errors import ContextLengthExceeded
 from antiphon_engine.minicpm.units import Unit
 
 MIN_MODEL_LEN = 1024

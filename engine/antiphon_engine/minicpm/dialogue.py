@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from antiphon_engine.audio import Pcm
-from antiphon_engine.contract import (
+from antiphon_engine.audio.pcm import Pcm
+from antiphon_engine.contract.engine import (
     Emit,
     Failed,
     Listening,
@@ -18,8 +18,8 @@ from antiphon_engine.contract import (
     SessionSetup,
     Usage,
 )
-from antiphon_engine.errors import BackendError
-from antiphon_engine.ids import new_id
+from antiphon_engine.contract.errors import BackendError
+from antiphon_engine.contract.ids import new_id
 from antiphon_engine.minicpm import media
 from antiphon_engine.minicpm.context import ContextWindow
 from antiphon_engine.minicpm.pacer import Pacer
@@ -27,9 +27,9 @@ from antiphon_engine.minicpm.units import MAX_WAITING_UNITS, TurnUnits, Unit
 from antiphon_engine.minicpm.upstream import (
     OUTPUT_RATE_HZ,
     Address,
-    Began,
-    Ended,
     Listened,
+    SpeechBegan,
+    SpeechEnded,
     Spoke,
     Upstream,
     UpstreamEvent,
@@ -225,7 +225,7 @@ class Dialogue:
         match event:
             case Listened(ends_turn):
                 self._pacer.listened(ends_turn=ends_turn)
-            case Began(response_id):
+            case SpeechBegan(response_id):
                 self._pacer.began_reply(now_s)
                 self._window.begin_reply()
                 if not self._pacer.muted:
@@ -236,7 +236,7 @@ class Dialogue:
                 await self._say(text, samples)
                 # Time spent waiting for a slow caller is not the model's silence.
                 self._pacer.spoke(asyncio.get_running_loop().time())
-            case Ended(hit_limit):
+            case SpeechEnded(hit_limit):
                 self._pacer.ended_reply()
                 if reply_id := self._reply_id:
                     self._reply_id = None

@@ -8,8 +8,15 @@ from dataclasses import replace
 
 import httpx
 
-from antiphon_engine.contract import Emit, Engine, EngineInfo, EngineSession, EngineStats, ModelInfo
-from antiphon_engine.errors import BackendError, StartupError
+from antiphon_engine.contract.engine import (
+    Emit,
+    Engine,
+    EngineInfo,
+    EngineSession,
+    EngineStats,
+    ModelInfo,
+)
+from antiphon_engine.contract.errors import BackendError, StartupError
 from antiphon_engine.minicpm import media
 from antiphon_engine.minicpm.context import MIN_MODEL_LEN, ContextWindow
 from antiphon_engine.minicpm.dialogue import Dialogue, ServedModel

@@ -8,9 +8,9 @@ import av
 import pybase64
 import soundfile
 
-from antiphon_engine.audio import LISTEN_RATE_HZ
-from antiphon_engine.audio_files import AudioFileError, read_audio
-from antiphon_engine.errors import BackendError
+from antiphon_engine.audio.files import AudioFileError, read_audio
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
+from antiphon_engine.contract.errors import BackendError
 
 MIN_VOICE_S = 1
 MAX_VOICE_S = 30

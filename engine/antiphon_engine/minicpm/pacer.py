@@ -6,7 +6,7 @@ unit waits for the answer to the one before, and silent units fill in where the 
 
 from collections import deque
 
-from antiphon_engine.audio import NO_SAMPLES, Pcm
+from antiphon_engine.audio.pcm import NO_SAMPLES, Pcm
 from antiphon_engine.minicpm.units import SILENCE, TurnUnits, Unit
 
 PATIENCE_UNITS = 3

@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 
-from antiphon_engine.contract import (
+from antiphon_engine.contract.engine import (
     Emit,
     EngineSession,
     Failed,
@@ -14,10 +14,10 @@ from antiphon_engine.contract import (
     Turn,
     Usage,
 )
-from antiphon_engine.errors import BackendError
+from antiphon_engine.contract.errors import BackendError
+from antiphon_engine.contract.turn_audio import TurnAudio, VideoFrames
 from antiphon_engine.minicpm.dialogue import Dialogue
 from antiphon_engine.minicpm.units import TurnUnits
-from antiphon_engine.turn_audio import TurnAudio, VideoFrames
 
 
 class MiniCpmSession:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
 
 UNIT_SAMPLES = LISTEN_RATE_HZ
 MAX_WAITING_UNITS = 10

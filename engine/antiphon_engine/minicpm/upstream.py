@@ -17,8 +17,8 @@ import pybase64
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, decode, encode
-from antiphon_engine.errors import BackendError, StartupError
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, decode, encode
+from antiphon_engine.contract.errors import BackendError, StartupError
 from antiphon_engine.minicpm.context import ContextWindow
 from antiphon_engine.minicpm.media import ReferenceVoice
 from antiphon_engine.minicpm.units import Unit
@@ -66,7 +66,7 @@ class Listened:
 
 
 @dataclass(frozen=True, slots=True)
-class Began:
+class SpeechBegan:
     response_id: str
 
 
@@ -77,11 +77,11 @@ class Spoke:
 
 
 @dataclass(frozen=True, slots=True)
-class Ended:
+class SpeechEnded:
     hit_limit: bool
 
 
-UpstreamEvent: TypeAlias = Listened | Began | Spoke | Ended
+UpstreamEvent: TypeAlias = Listened | SpeechBegan | Spoke | SpeechEnded
 
 
 class Upstream:
@@ -227,7 +227,7 @@ class Upstream:
                 return Listened(metadata.get("reason") == "model_turn_completed_without_output")
             case "response.created":
                 self._hit_limit = False
-                return Began(event["response"]["id"])
+                return SpeechBegan(event["response"]["id"])
             case "response.output_audio.delta":
                 self._unpaired_audio = decode(pybase64.b64decode(event["delta"]), "audio/pcm")
             case "response.output_audio_transcript.delta":
@@ -235,7 +235,7 @@ class Upstream:
                 samples, self._unpaired_audio = self._unpaired_audio, NO_SAMPLES
                 return Spoke(event["delta"], samples)
             case "response.done":
-                return Ended(self._hit_limit)
+                return SpeechEnded(self._hit_limit)
             case "session.closed" | "session.expired":
                 message = f"vLLM-Omni ended the session: {event.get('reason')}."
                 raise BackendError("upstream_lost", message)

@@ -8,12 +8,12 @@ from typing import Any
 
 import orjson
 
-from antiphon_engine.contract import ModelInfo, NamedTool, ReplyRequest, Usage
-from antiphon_engine.errors import ContextLengthExceeded, StartupError
-from antiphon_engine.ids import new_id
-from antiphon_engine.parts import Finished, Generated, GeneratedCall, ModelOutput
-from antiphon_engine.remote.http import DEFAULT_TIMEOUTS, Answer, Api, Refused, Timeouts
-from antiphon_engine.remote.messages import chat_messages
+from antiphon_engine.cascade.messages import chat_messages
+from antiphon_engine.contract.engine import ModelInfo, NamedTool, ReplyRequest, Usage
+from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
+from antiphon_engine.contract.ids import new_id
+from antiphon_engine.contract.parts import Finished, Generated, GeneratedCall, ModelOutput
+from antiphon_engine.remote.http import DEFAULT_TIMEOUTS, Answer, Api, HttpRefusal, HttpTimeouts
 
 _MAX_LINE_BYTES = 4 << 20
 _MAX_CALLS = 128
@@ -34,7 +34,7 @@ class RemoteChat:
         model: str | None,
         max_model_len: int | None,
         api_key: str | None,
-        timeouts: Timeouts = DEFAULT_TIMEOUTS,
+        timeouts: HttpTimeouts = DEFAULT_TIMEOUTS,
     ) -> None:
         self._api = Api("llm", url, api_key, timeouts)
         self._model = model or ""
@@ -132,7 +132,7 @@ class RemoteChat:
                     async for output in outputs:
                         yield output
                 return
-            except Refused as refusal:
+            except HttpRefusal as refusal:
                 if refusal.status not in (400, 413, 422):
                     raise
                 if _TOO_LONG.search(refusal.detail):
@@ -148,7 +148,7 @@ class RemoteChat:
                     raise
 
     async def _read(self, answer: Answer) -> AsyncGenerator[ModelOutput]:
-        reply = _Reply()
+        reply = _ChatStream()
         async with aclosing(self._data_lines(answer)) as lines:
             async for data in lines:
                 if data == b"[DONE]":
@@ -165,13 +165,13 @@ class RemoteChat:
         for output in reply.finish():
             yield output
 
-    def _parse(self, data: bytes, reply: "_Reply") -> list[ModelOutput]:
+    def _parse(self, data: bytes, reply: "_ChatStream") -> list[ModelOutput]:
         try:
             chunk = orjson.loads(data)
             if error := chunk.get("error"):
                 status = error.get("code") if isinstance(error, dict) else None
                 is_early = not reply.has_begun and isinstance(status, int)
-                raise Refused("llm", status if is_early and status else 500, error)
+                raise HttpRefusal("llm", status if is_early and status else 500, error)
             return list(reply.take(chunk))
         except (ValueError, TypeError, AttributeError) as error:
             raise self._api.fault("sent something that is not a chat completion chunk") from error
@@ -192,21 +192,21 @@ def _function(**fields: Any) -> dict[str, Any]:
 
 
 @dataclass(slots=True)
-class _Call:
+class _PartialCall:
     index: int | None
     upstream_id: str | None
     name: str = ""
     arguments: str = ""
 
 
-class _Reply:
+class _ChatStream:
     """Reads chunks. The first call streams; later ones wait, since servers may interleave them."""
 
     def __init__(self) -> None:
         self.usage = Usage()
         self.has_begun = self.is_finished = False
         self._hit_limit = False
-        self._calls: list[_Call] = []
+        self._calls: list[_PartialCall] = []
         self._streamed_id: str | None = None
         self._streamed_chars = 0
 
@@ -252,7 +252,7 @@ class _Reply:
         if not call or (name and upstream_id and upstream_id != call.upstream_id):
             if len(self._calls) == _MAX_CALLS:
                 raise ValueError("too many calls")
-            call = _Call(index, upstream_id)
+            call = _PartialCall(index, upstream_id)
             self._calls.append(call)
         call.name = call.name or name
         arguments = function.get("arguments")

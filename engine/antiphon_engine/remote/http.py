@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import httpx
 import orjson
 
-from antiphon_engine.errors import BackendError, StartupError
+from antiphon_engine.contract.errors import BackendError, StartupError
 
 _MAX_DOCUMENT_BYTES = 4 << 20
 _MAX_QUOTED_CHARS = 300
@@ -18,16 +18,16 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 @dataclass(frozen=True, slots=True)
-class Timeouts:
+class HttpTimeouts:
     connect_s: float = 5.0
     first_output_s: float = 30.0
     between_outputs_s: float = 15.0
 
 
-DEFAULT_TIMEOUTS = Timeouts()
+DEFAULT_TIMEOUTS = HttpTimeouts()
 
 
-class Refused(BackendError):
+class HttpRefusal(BackendError):
     """The API answered with an error. `detail` is its own account, which may quote the request."""
 
     def __init__(self, flag: str, status: int, body: Any) -> None:
@@ -88,7 +88,7 @@ class Answer:
 class Api:
     """`flag` is "llm" or "tts". Messages name the flag, because the URL may hold a secret."""
 
-    def __init__(self, flag: str, url: str, api_key: str | None, timeouts: Timeouts) -> None:
+    def __init__(self, flag: str, url: str, api_key: str | None, timeouts: HttpTimeouts) -> None:
         self.flag = flag
         self.timeouts = timeouts
         self._url = url
@@ -135,7 +135,7 @@ class Api:
         try:
             async with self.request("GET", "models") as answer:
                 listing = await answer.read_json()
-        except Refused as refusal:
+        except HttpRefusal as refusal:
             if refusal.status in (404, 405, 501):
                 return []
             remedy = "" if refusal.is_about_key else " Check that it is ready."
@@ -166,7 +166,7 @@ class Api:
         try:
             answer = Answer(self, response, due)
             if not response.is_success:
-                raise Refused(self.flag, response.status_code, await answer.read_json())
+                raise HttpRefusal(self.flag, response.status_code, await answer.read_json())
             yield answer
         finally:
             await asyncio.shield(response.aclose())

@@ -6,10 +6,10 @@ import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from antiphon_engine.audio import Pcm, decode
-from antiphon_engine.audio_files import AudioFileError, read_audio
-from antiphon_engine.contract import ModelInfo
-from antiphon_engine.remote.http import DEFAULT_TIMEOUTS, Answer, Api, Refused, Timeouts
+from antiphon_engine.audio.files import AudioFileError, read_audio
+from antiphon_engine.audio.pcm import Pcm, decode
+from antiphon_engine.contract.engine import ModelInfo
+from antiphon_engine.remote.http import DEFAULT_TIMEOUTS, Answer, Api, HttpRefusal, HttpTimeouts
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class RemoteSpeech:
         url: str,
         model: str | None,
         api_key: str | None,
-        timeouts: Timeouts = DEFAULT_TIMEOUTS,
+        timeouts: HttpTimeouts = DEFAULT_TIMEOUTS,
     ) -> None:
         self._api = Api("tts", url, api_key, timeouts)
         self._model = model or ""
@@ -64,7 +64,7 @@ class RemoteSpeech:
                         async for samples in chunks:
                             yield samples
                 return
-            except Refused as refusal:
+            except HttpRefusal as refusal:
                 if name == FALLBACK_VOICE or refusal.status not in (400, 404, 422):
                     raise
 

@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Mapping
 
+from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade import Cascade, Deadlines
-from antiphon_engine.contract import Engine
-from antiphon_engine.errors import StartupError
-from antiphon_engine.parts import LanguageModel, Voice
+from antiphon_engine.contract.engine import Engine
+from antiphon_engine.contract.errors import StartupError
+from antiphon_engine.contract.parts import LanguageModel, Voice
 from antiphon_engine.sim.chat import SimChat
 from antiphon_engine.sim.duplex import SimDuplex
 from antiphon_engine.sim.options import parse_options
 from antiphon_engine.sim.recogniser import SimRecogniser
 from antiphon_engine.sim.voice import SimVoice
-from antiphon_engine.vad import VoiceDetector
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
-from antiphon_engine.contract import (
+from antiphon_engine.contract.engine import (
     FunctionCall,
     FunctionResult,
     HistoryEntry,
@@ -19,8 +19,8 @@ from antiphon_engine.contract import (
     Tool,
     Usage,
 )
-from antiphon_engine.errors import BackendError, ContextLengthExceeded
-from antiphon_engine.parts import Finished, Generated, GeneratedCall, ModelOutput
+from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded
+from antiphon_engine.contract.parts import Finished, Generated, GeneratedCall, ModelOutput
 from antiphon_engine.sim.words import VOCABULARY
 
 DEFAULT_MODEL_LEN = 4096

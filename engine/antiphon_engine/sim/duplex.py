@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
-from antiphon_engine.contract import (
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
+from antiphon_engine.contract.engine import (
     Draft,
     Emit,
     Engine,
@@ -23,9 +23,9 @@ from antiphon_engine.contract import (
     Turn,
     Usage,
 )
-from antiphon_engine.ids import new_id
+from antiphon_engine.contract.ids import new_id
+from antiphon_engine.contract.turn_audio import Pause, TurnAudio, VideoFrames
 from antiphon_engine.sim.words import Word, WordFinder
-from antiphon_engine.turn_audio import Pause, TurnAudio, VideoFrames
 
 UNIT_SAMPLES = LISTEN_RATE_HZ
 # It answers only the end of a monologue.

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from antiphon_engine.cascade import Deadlines
-from antiphon_engine.errors import StartupError
+from antiphon_engine.contract.errors import StartupError
 
 
 class SimOptions(BaseModel):

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from antiphon_engine import framing
-from antiphon_engine.audio import LISTEN_RATE_HZ, Pcm, join
-from antiphon_engine.contract import ModelInfo, Turn
-from antiphon_engine.errors import BackendError, RecogniserRestarting, StartupError
-from antiphon_engine.parts import Progress, Segment, SegmentDraft, SegmentOutput
+from antiphon_engine.audio import framing
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, join
+from antiphon_engine.contract.engine import ModelInfo, Turn
+from antiphon_engine.contract.errors import BackendError, RecogniserRestarting, StartupError
+from antiphon_engine.contract.parts import Progress, Segment, SegmentDraft, SegmentOutput
 from antiphon_engine.sim.options import SimOptions
 from antiphon_engine.sim.words import Word, WordFinder
 

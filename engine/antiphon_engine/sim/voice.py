@@ -7,8 +7,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from antiphon_engine.audio import Pcm, from_float
-from antiphon_engine.contract import ModelInfo
+from antiphon_engine.audio.pcm import Pcm, from_float
+from antiphon_engine.contract.engine import ModelInfo
 
 RATE_HZ = 24_000
 WORD_MS = 200

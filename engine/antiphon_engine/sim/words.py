@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
 
 _WORDS = """
     amber apple arrow autumn basket berry bridge candle canyon cedar cherry cloud copper coral

@@ -17,7 +17,7 @@ REMEDY = f"Install vllm=={TESTED_VLLM_VERSIONS[-1]}, or run vLLM yourself and us
 def check_vllm() -> list[str]:
     """One line for each fault, with its remedy. Blocks for as long as vLLM takes to import."""
     # In a process of its own, because importing vLLM is loud and can crash.
-    command = [sys.executable, "-P", "-m", "antiphon_engine.voxtral.host.probes"]
+    command = [sys.executable, "-P", "-m", "antiphon_engine.voxtral.decode.probes"]
     try:
         done = subprocess.run(command, capture_output=True, timeout=TIMEOUT_S, check=False)
     except subprocess.TimeoutExpired:

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable, Mapping
 
 import orjson
 
-from antiphon_engine.errors import StartupError
-from antiphon_engine.voxtral.link import Capacity, Command, Report, Settings
+from antiphon_engine.contract.errors import StartupError
+from antiphon_engine.voxtral.link import Capacity, Command, Report, VoxtralOptions
 from antiphon_engine.voxtral.linked import LinkedVoxtral, Reader, Send, restarting
 from antiphon_engine.voxtral.process import HostProcess
 
@@ -34,7 +34,9 @@ class EmbeddedVoxtral(LinkedVoxtral):
         vllm_args: Mapping[str, object],
     ) -> None:
         super().__init__(model, max_model_len)
-        self._settings = Settings(self._model, self._max_model_len, max_sessions, dict(vllm_args))
+        self._settings = VoxtralOptions(
+            self._model, self._max_model_len, max_sessions, dict(vllm_args)
+        )
         self._host = HostProcess()
         self._slots = asyncio.Semaphore(0)
         self._supervisor: asyncio.Task[None] | None = None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from antiphon_engine.errors import BackendError, RecogniserRestarting
+from antiphon_engine.contract.errors import BackendError, RecogniserRestarting
 from antiphon_engine.voxtral.embedded import EmbeddedVoxtral
 from antiphon_engine.voxtral.link import Command, Report, take_commands
 from antiphon_engine.voxtral.linked import Send

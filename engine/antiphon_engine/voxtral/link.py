@@ -18,7 +18,7 @@ _HEADER = struct.Struct("<BQI")
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class VoxtralOptions:
     model: str
     max_model_len: int
     max_sessions: int | None

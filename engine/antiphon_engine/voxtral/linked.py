@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol, TypeAlias
 
-from antiphon_engine.contract import Turn
-from antiphon_engine.delays import STRAIN_MEMORY_S
-from antiphon_engine.errors import BackendError, RecogniserRestarting
-from antiphon_engine.parts import Segment
+from antiphon_engine.contract.delays import STRAIN_MEMORY_S
+from antiphon_engine.contract.engine import Turn
+from antiphon_engine.contract.errors import BackendError, RecogniserRestarting
+from antiphon_engine.contract.parts import Segment
 from antiphon_engine.voxtral import DEFAULT_MODEL
 from antiphon_engine.voxtral.link import Capacity, Command, Report
 from antiphon_engine.voxtral.recogniser import VoxtralRecogniser

@@ -11,12 +11,12 @@ from collections import deque
 
 import orjson
 
-from antiphon_engine.delays import hear_within
+from antiphon_engine.contract.delays import hear_within
 from antiphon_engine.voxtral.link import MAX_REPORT_BYTES, CommandWriter, Report
 
 logger = logging.getLogger(__name__)
 
-HOST_COMMAND = (sys.executable, "-P", "-m", "antiphon_engine.voxtral.host")
+HOST_COMMAND = (sys.executable, "-P", "-m", "antiphon_engine.voxtral.decode")
 # The most that Linux grants without privilege. The default would hold 25 frames of audio.
 _PIPE_BYTES = 1 << 20
 _KEPT_LOG_LINES = 60

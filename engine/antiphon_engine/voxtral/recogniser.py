@@ -2,8 +2,8 @@
 
 import asyncio
 
-from antiphon_engine import framing
-from antiphon_engine.contract import ModelInfo
+from antiphon_engine.audio import framing
+from antiphon_engine.contract.engine import ModelInfo
 from antiphon_engine.voxtral import DEFAULT_MAX_MODEL_LEN
 
 

@@ -4,10 +4,10 @@ import asyncio
 from abc import ABC, abstractmethod
 from typing import Self
 
-from antiphon_engine import framing
-from antiphon_engine.audio import Pcm
-from antiphon_engine.errors import BackendError
-from antiphon_engine.parts import Progress, SegmentDraft, SegmentOutput
+from antiphon_engine.audio import framing
+from antiphon_engine.audio.pcm import Pcm
+from antiphon_engine.contract.errors import BackendError
+from antiphon_engine.contract.parts import Progress, SegmentDraft, SegmentOutput
 
 
 class VoxtralSegment(ABC):

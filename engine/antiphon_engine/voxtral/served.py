@@ -12,11 +12,11 @@ import pybase64
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from antiphon_engine import framing
-from antiphon_engine.audio import LISTEN_RATE_HZ
-from antiphon_engine.contract import Turn
-from antiphon_engine.errors import BackendError, RecogniserRestarting, StartupError
-from antiphon_engine.parts import Segment
+from antiphon_engine.audio import framing
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
+from antiphon_engine.contract.engine import Turn
+from antiphon_engine.contract.errors import BackendError, RecogniserRestarting, StartupError
+from antiphon_engine.contract.parts import Segment
 from antiphon_engine.voxtral import DEFAULT_MAX_MODEL_LEN
 from antiphon_engine.voxtral.recogniser import VoxtralRecogniser
 from antiphon_engine.voxtral.segment import VoxtralSegment

@@ -11,10 +11,10 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import pybase64
 
-from antiphon_engine import audio as codec
-from antiphon_engine.audio_files import AudioFileError, read_audio
-from antiphon_server.client._channel import Channel, open_channel
+from antiphon_engine.audio import pcm as codec
+from antiphon_engine.audio.files import AudioFileError, read_audio
 from antiphon_server.client._errors import ClientError, error_in
+from antiphon_server.client._resuming_socket import ResumingSocket, open_channel
 from antiphon_server.client._sockets import GREETING_DEADLINE_S, Endpoint, Event
 
 _Audio: TypeAlias = str | os.PathLike[str] | bytes | Iterable[bytes] | AsyncIterable[bytes]
@@ -25,7 +25,7 @@ CHUNK_MS = 80
 class Session:
     """An open session, made by `connect`. Iterate over it for the server's events."""
 
-    def __init__(self, channel: Channel, settings: Event) -> None:
+    def __init__(self, channel: ResumingSocket, settings: Event) -> None:
         self.id: str = settings["id"]
         self._channel = channel
         audio_format = settings["audio"]["input"]["format"]
@@ -118,7 +118,7 @@ async def connect(
         yield Session(channel, await apply_settings(channel, settings))
 
 
-async def apply_settings(channel: Channel, settings: Mapping[str, Any] | None) -> Event:
+async def apply_settings(channel: ResumingSocket, settings: Mapping[str, Any] | None) -> Event:
     """Returns all of the session's settings, as the server now has them."""
     if not settings:
         return dict(channel.created["session"])

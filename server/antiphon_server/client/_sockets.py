@@ -9,7 +9,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from antiphon_server.client._errors import ClientError, error_in
-from antiphon_server.limits import MAX_MESSAGE_BYTES
+from antiphon_server.session.limits import MAX_MESSAGE_BYTES
 
 Event: TypeAlias = dict[str, Any]
 """An OpenAI Realtime event, or one of Antiphon's extensions, as JSON."""

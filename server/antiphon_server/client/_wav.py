@@ -1,7 +1,7 @@
 import io
 import wave
 
-from antiphon_engine.audio import Encoding, decode
+from antiphon_engine.audio.pcm import Encoding, decode
 
 
 def to_wav(audio: bytes, encoding: Encoding, rate_hz: int) -> bytes:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from starlette.types import Message
 
-from antiphon_server.limits import MIB
+from antiphon_server.session.limits import MIB
 
 TAKEN = "antiphon.taken"
 """Either way: the sender has dealt with `size` more of what it was sent."""

@@ -11,8 +11,8 @@ import uvicorn
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from antiphon_engine.ids import new_id
-from antiphon_server.config import Timeouts
+from antiphon_engine.contract.ids import new_id
+from antiphon_server.hosting.socket_protocol import socket_options
 from antiphon_server.ray_serve.channel import (
     DROPPED,
     ELSEWHERE,
@@ -24,8 +24,8 @@ from antiphon_server.ray_serve.channel import (
     size_of,
 )
 from antiphon_server.ray_serve.pipe import INVITATION, Pipe
-from antiphon_server.runner.link import CLOSE_SERVER_ERROR, CLOSE_TRY_LATER
-from antiphon_server.socket_protocol import socket_options
+from antiphon_server.setup.config import Timeouts
+from antiphon_server.transports.realtime.link import CLOSE_SERVER_ERROR, CLOSE_TRY_LATER
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from ray import serve
 from starlette.types import ASGIApp
 
-from antiphon_engine.errors import StartupError
-from antiphon_server.app import create_app
-from antiphon_server.cli.serve_flags import parse_config
-from antiphon_server.config import Config
-from antiphon_server.logs import configure_logging
+from antiphon_engine.contract.errors import StartupError
+from antiphon_server.http.app import create_app
 from antiphon_server.ray_serve.metrics import MetricsExport
 from antiphon_server.ray_serve.pipe import Door
 from antiphon_server.ray_serve.sockets import ReplicaService, behind_gateway
+from antiphon_server.setup.config import Config
+from antiphon_server.setup.flags import parse_config
+from antiphon_server.setup.logs import configure_logging
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ from contextvars import ContextVar
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from antiphon_server.config import Config
 from antiphon_server.ray_serve.channel import DROPPED, ELSEWHERE, LEAVE, TAKEN, Leave, Window
 from antiphon_server.ray_serve.pipe import Door, Pipe
-from antiphon_server.runner.link import MORE_WAITING
-from antiphon_server.runner.runner import Runner
-from antiphon_server.service import Service
-from antiphon_server.session.settings import Settings
-from antiphon_server.wire.dialect import Dialect
+from antiphon_server.runtime.runner import Runner
+from antiphon_server.runtime.service import Service
+from antiphon_server.session.settings import SessionSettings
+from antiphon_server.setup.config import Config
+from antiphon_server.transports.realtime.dialect import Dialect
+from antiphon_server.transports.realtime.link import MORE_WAITING
 
 _SESSION_ID = re.compile(r"sess_(?P<replica>[a-z0-9]{1,32})_[a-z0-9]+")
 _NO_LEAVE = Leave(if_full=False, to_holder=False)
@@ -40,7 +40,7 @@ class ReplicaService(Service):
     def has_room(self) -> bool:
         return self.refusal() is None
 
-    def open_session(self, settings: Settings, dialect: Dialect) -> Runner:
+    def open_session(self, settings: SessionSettings, dialect: Dialect) -> Runner:
         if _leave.get().if_full and not self.has_room:
             raise _Elsewhere(None)
         return super().open_session(settings, dialect)

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from antiphon_engine.contract import EngineInfo, ReplyRequest, SessionSetup, Turn, Usage
-from antiphon_engine.turn_audio import TurnInput
+from antiphon_engine.contract.engine import EngineInfo, ReplyRequest, SessionSetup, Turn, Usage
+from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.conversation import Conversation
 from antiphon_server.session.events import ItemAdded, ItemDone, SessionEvent
 from antiphon_server.session.items import Item
-from antiphon_server.session.settings import Settings
+from antiphon_server.session.settings import SessionSettings
 
 
 class EnginePort(Protocol):
@@ -29,7 +29,7 @@ class EnginePort(Protocol):
 @dataclass(slots=True)
 class Context:
     session_id: str
-    settings: Settings
+    settings: SessionSettings
     engine_info: EngineInfo
     engine: EnginePort
     emit: Callable[[SessionEvent], None]

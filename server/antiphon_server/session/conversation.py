@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from antiphon_engine.contract import FunctionCall, FunctionResult, HistoryEntry, Message
-from antiphon_engine.ids import new_id
-from antiphon_server.limits import MAX_HISTORY_CHARS, MAX_HISTORY_ITEMS
+from antiphon_engine.contract.engine import FunctionCall, FunctionResult, HistoryEntry, Message
+from antiphon_engine.contract.ids import new_id
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.items import CallItem, Item, MessageItem, ResultItem, size_chars
+from antiphon_server.session.limits import MAX_HISTORY_CHARS, MAX_HISTORY_ITEMS
 
 ROOT = "root"
 _SILENCE_NOTE = "(The user has said nothing for a while.)"

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import assert_never
 
-from antiphon_engine import audio
-from antiphon_engine.audio import Pcm
-from antiphon_engine.contract import (
+from antiphon_engine.audio import pcm
+from antiphon_engine.audio.pcm import Pcm
+from antiphon_engine.contract.engine import (
     Draft,
     EngineEvent,
     Failed,
@@ -18,17 +18,21 @@ from antiphon_engine.contract import (
     ToolCall,
     Transcript,
 )
-from antiphon_engine.turn_audio import VideoFrames
-from antiphon_server.limits import MAX_HISTORY_CHARS, MAX_ITEM_AUDIO_S, MAX_TURNS_AWAITING_TEXT
+from antiphon_engine.contract.turn_audio import VideoFrames
 from antiphon_server.session import events
 from antiphon_server.session.context import Context
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.input_buffer import InputBuffer
 from antiphon_server.session.input_decoder import InputDecoder
 from antiphon_server.session.items import Item, MessageItem, size_chars
+from antiphon_server.session.limits import (
+    MAX_HISTORY_CHARS,
+    MAX_ITEM_AUDIO_S,
+    MAX_TURNS_AWAITING_TEXT,
+)
 from antiphon_server.session.replies import Replies
 from antiphon_server.session.response import ResponseOptions
-from antiphon_server.session.settings import Settings
+from antiphon_server.session.settings import SessionSettings
 from antiphon_server.session.transcripts import Transcripts
 
 
@@ -52,7 +56,7 @@ class Session:
     def at_rest(self) -> bool:
         return not (self.input.in_turn or self._transcripts.awaited or self.replies.busy)
 
-    def update(self, settings: Settings) -> Pcm:
+    def update(self, settings: SessionSettings) -> Pcm:
         """Apply new settings. Returns frames to score, like `InputBuffer.append`."""
         self._check_tools(settings, "session.tools")
         self.context.settings = settings
@@ -73,7 +77,7 @@ class Session:
         self._check_items([item], "item")
         parts = item.parts if isinstance(item, MessageItem) else []
         index = next((i for i, part in enumerate(parts) if part.text is None), None)
-        samples = audio.NO_SAMPLES if index is None else self._decode_recording(recording)
+        samples = pcm.NO_SAMPLES if index is None else self._decode_recording(recording)
         conversation.insert(item, after)
         self._configure_engine()
         self.context.announce(item)
@@ -149,12 +153,12 @@ class Session:
 
     def _decode_recording(self, recording: bytes) -> Pcm:
         audio_format = self.context.settings.audio.input.format
-        bytes_per_s = audio_format.rate_hz * audio.bytes_per_sample(audio_format.type)
+        bytes_per_s = audio_format.rate_hz * pcm.bytes_per_sample(audio_format.type)
         if len(recording) > MAX_ITEM_AUDIO_S * bytes_per_s:
             message = f"An item holds at most {MAX_ITEM_AUDIO_S} s of audio. Append longer audio."
             raise Refused("audio_too_long", message, "item.content")
         decoder = InputDecoder(audio_format)
-        samples = audio.join([decoder.push(recording), decoder.finish()])
+        samples = pcm.join([decoder.push(recording), decoder.finish()])
         if not len(samples):
             raise Refused("invalid_value", "The item's audio is empty.", "item.content")
         return samples
@@ -173,7 +177,7 @@ class Session:
             message = f"The {engine.name} engine takes no images or video; the minicpm engine does."
             raise Refused("unsupported_content_type", message, param)
 
-    def _check_tools(self, settings: Settings, param: str) -> None:
+    def _check_tools(self, settings: SessionSettings, param: str) -> None:
         engine = self.context.engine_info
         if settings.tools and engine.tools == "refused":
             message = f"The {engine.name} engine cannot call tools."

@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from antiphon_engine.contract import Failed
+from antiphon_engine.contract.engine import Failed
 from antiphon_server.session.items import CallItem, Item, MessageItem
 from antiphon_server.session.playback import Playback
 from antiphon_server.session.response import Response
-from antiphon_server.session.settings import Settings
+from antiphon_server.session.settings import SessionSettings
 
 
 @dataclass(frozen=True, slots=True)
 class SessionUpdated:
     session_id: str
-    settings: Settings
+    settings: SessionSettings
 
 
 @dataclass(frozen=True, slots=True)

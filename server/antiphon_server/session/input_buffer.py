@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
-from antiphon_engine.contract import Draft, Failed
-from antiphon_engine.ids import new_id
-from antiphon_engine.turn_audio import Pause, VideoFrames
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
+from antiphon_engine.contract.engine import Draft, Failed
+from antiphon_engine.contract.ids import new_id
+from antiphon_engine.contract.turn_audio import Pause, VideoFrames
 from antiphon_server.session.context import Context
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import (

@@ -1,7 +1,7 @@
 """Turns a client's bytes into samples at the listening rate."""
 
-from antiphon_engine import audio
-from antiphon_engine.audio import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, Resampler
+from antiphon_engine.audio import pcm
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, Resampler
 from antiphon_server.session.settings import AudioFormat
 
 
@@ -11,7 +11,7 @@ class InputDecoder:
     def __init__(self, audio_format: AudioFormat) -> None:
         self._encoding = audio_format.type
         self._rate_hz = audio_format.rate_hz
-        self._sample_bytes = audio.bytes_per_sample(self._encoding)
+        self._sample_bytes = pcm.bytes_per_sample(self._encoding)
         self._odd_byte = b""
         self._resampler: Resampler | None = None
         self._samples_in = 0
@@ -29,7 +29,7 @@ class InputDecoder:
         self._odd_byte = data[whole:]
         if self._resampler is None:
             self._resampler = Resampler(self._rate_hz, LISTEN_RATE_HZ)
-        samples = self._resampler.push(audio.decode(data[:whole], self._encoding))
+        samples = self._resampler.push(pcm.decode(data[:whole], self._encoding))
         self._samples_in += whole // self._sample_bytes
         self._samples_out += len(samples)
         return samples

@@ -1,6 +1,6 @@
 """Which replies run, when they start, how they end, and what was heard of them."""
 
-from antiphon_engine.contract import (
+from antiphon_engine.contract.engine import (
     Failed,
     FunctionResult,
     HistoryEntry,
@@ -13,13 +13,13 @@ from antiphon_engine.contract import (
     ToolCall,
     Usage,
 )
-from antiphon_engine.ids import new_id
-from antiphon_server.limits import MAX_ACKNOWLEDGEABLE_REPLIES, MAX_OUT_OF_BAND_REPLIES
+from antiphon_engine.contract.ids import new_id
 from antiphon_server.session import events
 from antiphon_server.session.context import Context
 from antiphon_server.session.conversation import history_of
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.items import MessageItem
+from antiphon_server.session.limits import MAX_ACKNOWLEDGEABLE_REPLIES, MAX_OUT_OF_BAND_REPLIES
 from antiphon_server.session.playback import Playback
 from antiphon_server.session.reply import Origin, Reply, Stage, item_id_of
 from antiphon_server.session.reply_request import reply_request

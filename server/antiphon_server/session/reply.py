@@ -2,10 +2,10 @@
 
 from enum import Enum, auto
 
-from antiphon_engine import audio
-from antiphon_engine.audio import Pcm, Resampler
-from antiphon_engine.contract import ToolCall
-from antiphon_engine.ids import new_id
+from antiphon_engine.audio import pcm
+from antiphon_engine.audio.pcm import Pcm, Resampler
+from antiphon_engine.contract.engine import ToolCall
+from antiphon_engine.contract.ids import new_id
 from antiphon_server.session import events
 from antiphon_server.session.context import Context
 from antiphon_server.session.conversation import ROOT
@@ -116,9 +116,7 @@ class Reply:
             self.playback.first_audio_at_s = self._context.now_s
         self._samples_sent += len(samples)
         self.playback.sent_ms = self._samples_sent * 1000 // self._format.rate_hz
-        self._context.emit(
-            events.AudioDelta(self._output, audio.encode(samples, self._format.type))
-        )
+        self._context.emit(events.AudioDelta(self._output, pcm.encode(samples, self._format.type)))
 
     def _begin(self, item: MessageItem | CallItem) -> events.Output:
         self._end_output("completed")

@@ -1,6 +1,6 @@
 """Builds what the engine is asked from a response's options."""
 
-from antiphon_engine.contract import HistoryEntry, NamedTool, ReplyRequest, Tool
+from antiphon_engine.contract.engine import HistoryEntry, NamedTool, ReplyRequest, Tool
 from antiphon_server.session.response import ResponseOptions
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from antiphon_engine.contract import Failed, Usage
+from antiphon_engine.contract.engine import Failed, Usage
 from antiphon_server.session.items import CallItem, Item, MessageItem
-from antiphon_server.session.settings import Settings
+from antiphon_server.session.settings import SessionSettings
 
 ResponseStatus: TypeAlias = Literal["in_progress", "completed", "incomplete", "cancelled", "failed"]
 CancelReason: TypeAlias = Literal["turn_detected", "client_cancelled"]
@@ -16,7 +16,7 @@ CancelReason: TypeAlias = Literal["turn_detected", "client_cancelled"]
 class ResponseOptions:
     """What one `response.create` asks for."""
 
-    settings: Settings
+    settings: SessionSettings
     """The session's settings, with this response's overrides."""
     out_of_band: bool = False
     input: tuple[Item, ...] | None = None

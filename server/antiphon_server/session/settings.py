@@ -4,8 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from antiphon_engine.audio import G711_RATE_HZ, Encoding
-from antiphon_server.limits import MAX_IMAGE_CHARS, MAX_NAME_CHARS, MAX_TEXT_CHARS, MAX_TOOLS
+from antiphon_engine.audio.pcm import G711_RATE_HZ, Encoding
+from antiphon_server.session.limits import (
+    MAX_IMAGE_CHARS,
+    MAX_NAME_CHARS,
+    MAX_TEXT_CHARS,
+    MAX_TOOLS,
+)
 
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARS)]
 Text = Annotated[str, Field(max_length=MAX_TEXT_CHARS)]
@@ -105,7 +110,7 @@ class RetentionRatio(Frozen):
     retention_ratio: float = Field(ge=0, le=1)
 
 
-class Settings(Frozen):
+class SessionSettings(Frozen):
     type: Literal["realtime", "transcription"] = "realtime"
     model: Name = ""
     instructions: Text = ""

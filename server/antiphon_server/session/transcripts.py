@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from antiphon_engine.audio import LISTEN_RATE_HZ
-from antiphon_engine.contract import Failed, Transcript, Turn
-from antiphon_engine.turn_audio import TurnInput
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
+from antiphon_engine.contract.engine import Failed, Transcript, Turn
+from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.context import Context
 from antiphon_server.session.events import TranscriptCompleted, TranscriptDelta, TranscriptFailed
 from antiphon_server.session.items import Part

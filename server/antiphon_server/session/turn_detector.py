@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from antiphon_engine.audio import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
-from antiphon_engine.turn_audio import Pause
-from antiphon_engine.vad import FRAME_MS, FRAME_SAMPLES
-from antiphon_server.limits import MAX_IDLE_AUDIO_S
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
+from antiphon_engine.audio.vad import FRAME_MS, FRAME_SAMPLES
+from antiphon_engine.contract.turn_audio import Pause
+from antiphon_server.session.limits import MAX_IDLE_AUDIO_S
 from antiphon_server.session.settings import Eagerness, SemanticVad, ServerVad
 
 # A click is shorter than this, and the shortest word is longer.

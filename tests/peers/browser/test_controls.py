@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import soundfile
 
+from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade import Cascade
 from antiphon_engine.sim.options import SimOptions
 from antiphon_engine.sim.recogniser import SimRecogniser
-from antiphon_engine.vad import VoiceDetector
-from antiphon_server.runner.link import Farewell
+from antiphon_server.transports.realtime.link import Farewell
 from tests.peers.browser.driver import INSECURE_HOST, RATE_HZ, visiting
 from tests.peers.browser.proxy import proxying
 from tests.support.backends import Backend

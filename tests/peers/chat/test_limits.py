@@ -10,11 +10,11 @@ from contextlib import aclosing
 import psutil
 import pytest
 
-from antiphon_engine.contract import FunctionCall, FunctionResult, Message, ReplyRequest
-from antiphon_engine.errors import ContextLengthExceeded, StartupError
-from antiphon_engine.local.chat import EmbeddedChat
+from antiphon_engine.contract.engine import FunctionCall, FunctionResult, Message, ReplyRequest
+from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
 from antiphon_engine.local.store import hub_file
 from antiphon_engine.remote.chat import RemoteChat
+from antiphon_engine.smollm.chat import EmbeddedChat
 from tests.support.engine_caller import question, started
 from tests.support.server import server_process, serving
 from tests.support.voxtral_peer import CPU_ENV, StockVllm, python

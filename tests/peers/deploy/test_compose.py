@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from antiphon_server.cli.serve_flags import add_server_flags, parse_config
-from antiphon_server.config import Timeouts
+from antiphon_server.setup.config import Timeouts
+from antiphon_server.setup.flags import add_server_flags, parse_config
 from tests.peers.deploy.docker_files import (
     DOCKER,
     VARIANTS,

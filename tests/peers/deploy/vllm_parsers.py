@@ -10,7 +10,7 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from antiphon_engine.voxtral.host.boot import engine_args
+from antiphon_engine.voxtral.decode.boot import engine_args
 from antiphon_engine.voxtral.link import Settings
 
 

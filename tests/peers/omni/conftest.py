@@ -2,11 +2,11 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade import Cascade
 from antiphon_engine.minicpm import MiniCpmEngine
 from antiphon_engine.sim.options import SimOptions
 from antiphon_engine.sim.recogniser import SimRecogniser
-from antiphon_engine.vad import VoiceDetector
 from tests.peers.omni.omni import Omni
 from tests.support.engine_caller import started
 from tests.support.server import serving

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from antiphon_engine.contract import (
+from antiphon_engine.contract.engine import (
     Failed,
     Listening,
     Message,
@@ -21,9 +21,9 @@ from antiphon_engine.contract import (
     SessionSetup,
     Tool,
 )
-from antiphon_engine.errors import StartupError
+from antiphon_engine.contract.errors import StartupError
+from antiphon_engine.contract.turn_audio import VideoFrames
 from antiphon_engine.minicpm import dialogue
-from antiphon_engine.turn_audio import VideoFrames
 from tests.peers.omni.omni import loud, script, sounds
 from tests.support.contract_suite import LISTENING_CHECKS, REPLYING_CHECKS, Subject
 from tests.support.engine_caller import calling, send

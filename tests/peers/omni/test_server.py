@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from openai import AsyncOpenAI
 
-from antiphon_engine.audio import join
+from antiphon_engine.audio.pcm import join
 from antiphon_engine.minicpm.units import MAX_WAITING_UNITS
 from tests.peers.omni.omni import DEADLINE_S, loud, script, sounds
 from tests.support.images import picture

@@ -12,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from antiphon_server.limits import MAX_EVENT_BYTES, MIB
+from antiphon_server.session.limits import MAX_EVENT_BYTES, MIB
 from tests.peers.ray.cluster import RAY_TOKEN, ray_cluster
 from tests.support.server import COMPLETED, DEADLINE_S, Caller, Server
 from tests.support.sim_speech import speech, words

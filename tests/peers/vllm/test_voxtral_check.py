@@ -7,7 +7,7 @@ from tests.support.voxtral_peer import CPU_ENV, python
 # A release that keeps its version and every name, and stops calling two of the hooks.
 DEAF_VLLM = """
 import sys
-if "antiphon_engine.voxtral.host.probes" in sys.orig_argv:
+if "antiphon_engine.voxtral.decode.probes" in sys.orig_argv:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.gpu import model_states
 

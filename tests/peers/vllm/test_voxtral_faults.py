@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from antiphon_engine.errors import StartupError
+from antiphon_engine.contract.errors import StartupError
 from tests.support.polling import until, until_gone
 from tests.support.server import COMPLETED, DELTA, FAILED, fixture, server_process
 from tests.support.voxtral_peer import (

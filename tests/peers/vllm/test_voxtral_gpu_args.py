@@ -9,7 +9,7 @@ from tests.support.voxtral_peer import CPU_ENV, python, tiny_checkpoint
 READ_ARGS = """
 import json, sys
 from unittest import mock
-from antiphon_engine.voxtral.host import boot
+from antiphon_engine.voxtral.decode import boot
 from antiphon_engine.voxtral.link import Settings
 
 def read(overrides):

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import pytest_asyncio
 
-from antiphon_engine import framing
-from antiphon_engine.audio_files import read_audio
+from antiphon_engine.audio import framing
+from antiphon_engine.audio.files import read_audio
+from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade import Cascade
-from antiphon_engine.contract import Turn
-from antiphon_engine.errors import RecogniserRestarting
-from antiphon_engine.parts import SegmentDraft
-from antiphon_engine.vad import VoiceDetector
+from antiphon_engine.contract.engine import Turn
+from antiphon_engine.contract.errors import RecogniserRestarting
+from antiphon_engine.contract.parts import SegmentDraft
 from antiphon_engine.voxtral.served import ServedVoxtral
 from tests.support.contract_suite import LISTENING_CHECKS, TRANSCRIPTION, Subject
 from tests.support.engine_caller import calling, started

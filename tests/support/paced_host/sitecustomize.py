@@ -72,11 +72,11 @@ def boot(settings, folder):
     return Decoder(engine, [0] * framing.PROMPT_TOKENS, PIECES), capacity
 
 
-if "antiphon_engine.voxtral.host" in sys.orig_argv:
-    from antiphon_engine import framing
-    from antiphon_engine.voxtral import TESTED_VLLM_VERSIONS, host
-    from antiphon_engine.voxtral.host.decoder import Decoder
+if "antiphon_engine.voxtral.decode" in sys.orig_argv:
+    from antiphon_engine.audio import framing
+    from antiphon_engine.voxtral import TESTED_VLLM_VERSIONS, decode
+    from antiphon_engine.voxtral.decode.decoder import Decoder
 
-    host.checkpoint = SimpleNamespace(locate=lambda *_, **__: None)
+    decode.checkpoint = SimpleNamespace(locate=lambda *_, **__: None)
     sys.modules["vllm"] = SimpleNamespace(__version__=TESTED_VLLM_VERSIONS[0])
-    sys.modules["antiphon_engine.voxtral.host.boot"] = SimpleNamespace(boot=boot)
+    sys.modules["antiphon_engine.voxtral.decode.boot"] = SimpleNamespace(boot=boot)

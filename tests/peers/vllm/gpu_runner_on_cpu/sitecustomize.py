@@ -5,7 +5,7 @@ import os
 import sys
 from unittest import mock
 
-if "antiphon_engine.voxtral.host" in sys.orig_argv:
+if "antiphon_engine.voxtral.decode" in sys.orig_argv:
     os.environ |= {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"}
     from triton.backends import backends
 

@@ -1,0 +1,1 @@
+"""PCM, audio files, voice detection, and audio as tokens."""

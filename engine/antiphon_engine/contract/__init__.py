@@ -1,0 +1,1 @@
+"""What an engine and its parts are, and what each can do."""

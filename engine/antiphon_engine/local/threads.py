@@ -1,0 +1,95 @@
+"""Threads for model calls, which block and cannot be interrupted."""
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from antiphon_engine.contract.errors import BackendError, StartupError
+
+T = TypeVar("T")
+
+_BACKGROUND_NICENESS = 5
+
+
+def usable_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def threads_per_call() -> int:
+    """Three models run at once, and a team of threads that lacks a core is slower than one."""
+    return max(1, min(4, usable_cores() // 2))
+
+
+class Abandoned(Exception):
+    """Raised by work that sees that no one waits for it."""
+
+
+class ModelThreads:
+    """Runs calls in order of arrival. The queue is bounded by its callers, who each wait."""
+
+    def __init__(self, name: str, count: int) -> None:
+        self._name = name
+        self._pool = ThreadPoolExecutor(count, thread_name_prefix=name)
+        self._unwanted: set[threading.Event] = set()
+
+    async def run(self, work: Callable[[threading.Event], T]) -> T:
+        """Cancelling returns at once, and sets the event so that `work` can stop early."""
+        unwanted = threading.Event()
+        self._unwanted.add(unwanted)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._pool, work, unwanted)
+        except (BackendError, StartupError):
+            raise
+        except Exception as error:
+            # A library's message may quote the text that it was given.
+            message = f"The embedded {self._name} failed ({type(error).__name__})."
+            raise BackendError("model_error", message) from error
+        finally:
+            unwanted.set()
+            self._unwanted.discard(unwanted)
+
+    async def aclose(self) -> None:
+        """Waits for running calls: a native thread that outlives Python aborts the process."""
+        for unwanted in self._unwanted:
+            unwanted.set()
+        await asyncio.to_thread(self._pool.shutdown, cancel_futures=True)
+
+
+def _on_new_thread(work: Callable[[], T]) -> Future[T]:
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result
+
+
+async def detached(work: Callable[[], T]) -> T:
+    """Run a download on a thread that the process does not wait for when it is told to stop."""
+    return await asyncio.wrap_future(_on_new_thread(work))
+
+
+def in_background_priority(build: Callable[[], T]) -> T:
+    """Build a model whose native threads give way to other work.
+
+    On Linux a thread inherits the priority of the thread that starts it. Python's own threads
+    keep theirs, since one that lost the CPU while holding the GIL would stall the event loop.
+    """
+
+    def lowered() -> T:
+        if sys.platform == "linux":
+            os.nice(_BACKGROUND_NICENESS)
+        return build()
+
+    return _on_new_thread(lowered).result()

@@ -1,0 +1,1 @@
+"""Piper on onnxruntime: the voice for any CPU."""

@@ -1,0 +1,147 @@
+"""vLLM's scheduler, taught to wait for audio, to skip the leading silence and to take back a
+flush that turned out to be early."""
+
+import sys
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.request import Request, RequestStatus
+
+from antiphon_engine.audio.framing import FLUSH_TOKENS, PROMPT_TOKENS
+from antiphon_engine.voxtral.decode.model import AUDIO_ARG, audio_of
+from antiphon_engine.voxtral.decode.stream_audio import SILENT_TOKENS, StreamAudio
+
+_SILENCE_ID = "silence"
+# A rewind goes back over the flush and one token more.
+_REWIND_TOKENS = FLUSH_TOKENS + 1
+
+
+class AudioScheduler(AsyncScheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._runnable: set[Request] = set()
+        self._rewinds: dict[Request, int] = {}
+        self._starting: list[Request] = []
+        self.preemptions = 0
+        for manager in self.kv_cache_manager.coordinator.single_type_managers:
+            manager.extra_retained_tokens = _REWIND_TOKENS
+
+    def open_silence(self, prompt: list[int]) -> None:
+        """Compute the leading silence once. It then waits for ever, first in line and so never
+        preempted, and every later request starts from a copy of its KV."""
+        self.open(_SILENCE_ID, prompt, StreamAudio())
+
+    def open(self, request_id: str, prompt: list[int], audio: StreamAudio) -> Request:
+        params = SamplingParams(
+            temperature=0,
+            max_tokens=self.max_model_len - PROMPT_TOKENS,
+            ignore_eos=True,
+            detokenize=False,
+            extra_args={AUDIO_ARG: audio},
+        )
+        request = Request(request_id, list(prompt), params, None)
+        self.add_request(request)
+        return request
+
+    def close(self, request: Request) -> None:
+        self._runnable.discard(request)
+        self._rewinds.pop(request, None)
+        self.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def gate(self, request: Request) -> None:
+        """Let the request run if it has audio to work on. One that has none costs no time."""
+        if request.num_computed_tokens < audio_of(request.sampling_params).ready_tokens:
+            request.next_decode_eligible_step = 0
+            self._runnable.add(request)
+        else:
+            request.next_decode_eligible_step = sys.maxsize
+            self._runnable.discard(request)
+
+    def rewind(self, request: Request, position: int) -> None:
+        """Forget all that was computed from `position` on, once steps in flight have landed."""
+        self._rewinds.setdefault(request, position)
+
+    def sound_tokens(self, request: Request) -> int:
+        """How many of the request's tokens no pending rewind will take back."""
+        tokens: int = request.num_tokens
+        return min(tokens, self._rewinds[request] + 1) if request in self._rewinds else tokens
+
+    def blocks_per_request(self) -> int:
+        """The most KV blocks that one request holds at a time."""
+        total = 0
+        for manager in self.kv_cache_manager.coordinator.single_type_managers:
+            window: int = getattr(manager, "sliding_window", 0) or self.max_model_len
+            # A window may start inside a block, and one step may be in flight beyond it.
+            sliding = cdiv(window + _REWIND_TOKENS + 1, manager.block_size) + 1
+            total += min(sliding, cdiv(self.max_model_len, manager.block_size))
+        return total
+
+    def has_requests(self) -> bool:
+        queued = self.waiting or self.kv_holding_waiting
+        return bool(self._runnable or self._rewinds or self.finished_req_ids or queued)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        for request in [r for r in self._rewinds if not r.num_in_flight_tokens]:
+            self._truncate(request, self._rewinds.pop(request))
+        output = super().schedule(*args, **kwargs)
+        self.preemptions += len(output.preempted_req_ids)
+        for request_id in output.num_scheduled_tokens:
+            self.gate(self.requests[request_id])
+        if self._starting:
+            started = [r for r in self._starting if r.request_id in output.num_scheduled_tokens]
+            self._starting.clear()
+            output.kv_cache_block_copies = [
+                copy for request in started for copy in self._copies_of_silence(request)
+            ]
+        return output
+
+    def _get_local_prefix_cache_hit(self, request: Request) -> tuple[Any, int, int, bool]:
+        # vLLM's prefix cache cannot share the silence: it is shorter than one decoder block.
+        no_blocks = self.kv_cache_manager.empty_kv_cache_blocks
+        if request.request_id == _SILENCE_ID:
+            return no_blocks, 0, 0, False
+        self._starting.append(request)
+        return no_blocks, SILENT_TOKENS, 0, False
+
+    def _reserve_prefill_lookahead(
+        self, request: Request, num_computed_tokens: int, num_new_tokens: int
+    ) -> int:
+        """vLLM's last word on how many tokens a request gets in this step."""
+        if request in self._rewinds:
+            return 0
+        # Full CUDA graphs need one token a request, so the rest of a prompt goes one at a time.
+        if num_new_tokens <= PROMPT_TOKENS - SILENT_TOKENS:
+            num_new_tokens = min(num_new_tokens, 1)
+        ready = audio_of(request.sampling_params).ready_tokens
+        return max(0, min(num_new_tokens, ready - num_computed_tokens))
+
+    def _copies_of_silence(self, request: Request) -> list[KVCacheBlockCopy]:
+        sources = self.kv_cache_manager.get_block_ids(_SILENCE_ID)
+        targets = self.kv_cache_manager.get_block_ids(request.request_id)
+        return [
+            KVCacheBlockCopy(source, target)
+            for group_sources, group_targets in zip(sources, targets, strict=True)
+            for source, target in zip(group_sources, group_targets, strict=False)
+        ]
+
+    def _truncate(self, request: Request, position: int) -> None:
+        """Requeue the request with its sound tokens as its prompt, as vLLM does for each frame
+        of a stock stream. It keeps its KV blocks."""
+        kept = request.all_token_ids[: max(position + 1, PROMPT_TOKENS)]
+        if request.num_computed_tokens > position or request.num_tokens > len(kept):
+            request.prompt_token_ids = kept
+            request.num_prompt_tokens = len(kept)
+            request.max_tokens = self.max_model_len - len(kept)
+            del request._all_token_ids[len(kept) :]
+            request._output_token_ids.clear()
+            # One position early, because a queued request with nothing to do blocks the queue.
+            request.num_computed_tokens = min(request.num_computed_tokens, position - 1)
+            was_running = request.status == RequestStatus.RUNNING
+            request.status = RequestStatus.WAITING
+            if was_running:
+                self.running.remove(request)
+                self._enqueue_waiting_request(request)
+        self.gate(request)

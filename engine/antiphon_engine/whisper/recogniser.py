@@ -1,0 +1,97 @@
+"""The embedded recogniser: Whisper in int8 on CTranslate2."""
+
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import numpy as np
+
+from antiphon_engine.audio import framing
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
+from antiphon_engine.audio.vad import VoiceDetector
+from antiphon_engine.contract.engine import ModelInfo, Turn
+from antiphon_engine.contract.parts import Segment
+from antiphon_engine.local import store
+from antiphon_engine.local.convert import convert_whisper
+from antiphon_engine.local.threads import (
+    ModelThreads,
+    detached,
+    in_background_priority,
+    usable_cores,
+)
+from antiphon_engine.local.tokenizer import Tokenizer
+from antiphon_engine.whisper.model import (
+    FULL_WINDOW_SAMPLES,
+    PADDING_SAMPLES,
+    Clip,
+    Hypothesis,
+    WhisperModel,
+)
+from antiphon_engine.whisper.segment import WhisperSegment
+
+DEFAULT_MODEL = "openai/whisper-base"
+_LONGEST_MODEL_LEN = (
+    framing.OVERHEAD_TOKENS + (FULL_WINDOW_SAMPLES - PADDING_SAMPLES) // framing.TOKEN_SAMPLES
+)
+_STREAMS_PER_CORE = 4
+
+
+class WhisperRecogniser:
+    """A pass cannot be interrupted, so partials have a model and a thread of their own.
+
+    A final therefore never queues behind a partial, and takes the CPU from one that is running.
+    """
+
+    kv_capacity_tokens = None
+    restarts = 0
+    strained = False
+
+    def __init__(
+        self, model: str | None, max_model_len: int | None, detector: VoiceDetector
+    ) -> None:
+        self._name = model or DEFAULT_MODEL
+        self._detector = detector
+        limit = min(max_model_len or _LONGEST_MODEL_LEN, _LONGEST_MODEL_LEN)
+        self.info = ModelInfo(self._name, "listening", limit)
+        self.max_segment_samples = framing.max_segment_samples(limit)
+        self.max_streams = _STREAMS_PER_CORE * max(2, usable_cores())
+        self.healthy = False
+        # At least two, so that a final does not wait for a draft that has lapsed.
+        self._final_count = max(2, usable_cores() // 4)
+        self._final_threads = ModelThreads("recogniser", self._final_count)
+        self._partial_threads = ModelThreads("recogniser", 1)
+
+    async def start(self) -> None:
+        folder = await detached(lambda: store.converted(self._name, "whisper", convert_whisper))
+        await self._final_threads.run(lambda unwanted: self._load(folder, unwanted))
+        self.healthy = True
+
+    def _load(self, folder: Path, unwanted: threading.Event) -> None:
+        with store.loading(folder):
+            self._tokenizer = tokenizer = Tokenizer(folder)
+            self._finals = WhisperModel(folder, tokenizer, self._final_count)
+            self._partials = in_background_priority(lambda: WhisperModel(folder, tokenizer, 1))
+            silence = Clip(np.zeros(LISTEN_RATE_HZ, np.int16))
+            self._finals.transcribe(silence, unwanted, final=False)
+
+    async def aclose(self) -> None:
+        self.healthy = False
+        await self._partial_threads.aclose()
+        await self._final_threads.aclose()
+
+    async def wait_healthy(self) -> None:
+        """It runs in this process, so it is never away restarting."""
+
+    @asynccontextmanager
+    async def open_segment(self, turn: Turn) -> AsyncIterator[Segment]:
+        segment = WhisperSegment(turn, self._transcribe, self._tokenizer, self._detector)
+        try:
+            yield segment
+        finally:
+            await segment.aclose()
+
+    async def _transcribe(self, clip: Clip, *, final: bool) -> Hypothesis:
+        threads = self._final_threads if final else self._partial_threads
+        model = self._finals if final else self._partials
+        return await threads.run(lambda unwanted: model.transcribe(clip, unwanted, final=final))

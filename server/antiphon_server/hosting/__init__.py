@@ -1,0 +1,1 @@
+"""Puts the application on a port, in one process or several."""

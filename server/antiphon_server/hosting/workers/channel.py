@@ -1,0 +1,113 @@
+"""What the front process and a worker say to each other. A message can carry an open socket."""
+
+import asyncio
+import contextlib
+import socket
+from dataclasses import dataclass
+from enum import IntEnum
+
+from antiphon_server.setup.config import Config
+
+HEARTBEAT_S = 1.0
+# Holds a handshake with the longest client secret, and fits Linux's default socket buffer.
+_MAX_PAYLOAD_BYTES = 1 << 17
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """A worker reads this from its stdin, which keeps the keys off its command line."""
+
+    config: Config
+    index: int
+    channel_fd: int
+    board_fd: int
+    voxtral_fd: int | None
+
+
+class Kind(IntEnum):
+    CALLER = 1
+    """To a worker: a caller's socket, and the handshake that has been read from it.
+    In a tunnel: its stream, and the request to resume."""
+    TUNNEL = 2
+    """Either way: a tunnel for the worker whose index is the payload."""
+    DRAIN = 3
+    METRICS = 4
+    ANSWER = 5
+    """To `DRAIN` or `METRICS`, on the socket that came with it."""
+    HEARTBEAT = 6
+    """From a worker that is ready."""
+    FAULT = 7
+    """From a worker: why it cannot start."""
+    HUNG_UP = 8
+    """In a tunnel: the caller has gone on purpose."""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    kind: Kind
+    payload: bytes
+    attached: socket.socket | None
+
+
+class Channel:
+    """Nothing queues here: the kernel's buffer is the bound."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._socket = end
+        end.setblocking(False)
+
+    @classmethod
+    def pair(cls) -> tuple["Channel", socket.socket]:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        return cls(ours), theirs
+
+    def send(self, kind: Kind, payload: bytes = b"", fd: int | None = None) -> bool:
+        """False if it cannot go now. The receiver gets a copy of `fd`."""
+        if len(payload) > _MAX_PAYLOAD_BYTES:
+            return False
+        try:
+            socket.send_fds(self._socket, [bytes([kind]), payload], [] if fd is None else [fd])
+        except OSError:
+            return False
+        return True
+
+    async def receive(self) -> Message | None:
+        """None once the other end has closed."""
+        while True:
+            try:
+                data, fds, _, _ = socket.recv_fds(self._socket, 1 + _MAX_PAYLOAD_BYTES, 1)
+            except BlockingIOError:
+                await self._wait_readable()
+            except ConnectionError:
+                return None
+            else:
+                attached = socket.socket(fileno=fds[0]) if fds else None
+                return Message(Kind(data[0]), data[1:], attached) if data else None
+
+    async def ask(self, kind: Kind) -> bytes | None:
+        """The answer, or None if the other end has gone. The caller sets the deadline."""
+        answers, theirs = Channel.pair()
+        with contextlib.closing(answers):
+            with theirs:
+                while not self.send(kind, fd=theirs.fileno()):
+                    if self._socket.fileno() < 0:
+                        return None
+                    await asyncio.sleep(HEARTBEAT_S / 10)
+            answer = await answers.receive()
+        return answer.payload if answer else None
+
+    def finish(self) -> None:
+        """The other end receives None, and this one can still be read."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    async def _wait_readable(self) -> None:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._socket.fileno(), readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(self._socket.fileno())

@@ -1,0 +1,1 @@
+"""The HTTP application: its routes, who may use them, and the page."""

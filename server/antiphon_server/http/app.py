@@ -1,0 +1,31 @@
+"""The ASGI application. Whoever hosts it starts, drains and closes its `Service`."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+
+from antiphon_server.http.access import Access
+from antiphon_server.http.routes import page, realtime, secrets, status, transcriptions
+from antiphon_server.http.routes.common import error_response
+from antiphon_server.runtime.service import Service
+from antiphon_server.session.errors import Refused
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(title="Antiphon", openapi_url=None)
+    app.state.service = service
+    app.state.access = Access(service.config)
+    for routes in (page, realtime, secrets, status, transcriptions):
+        app.include_router(routes.router)
+
+    @app.exception_handler(Refused)
+    async def refuse(_: Request, refusal: Refused) -> Response:
+        return error_response(refusal)
+
+    if service.config.allow_origin:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=service.config.allow_origin,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
+    return app

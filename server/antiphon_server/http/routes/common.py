@@ -1,0 +1,43 @@
+"""What the routes share: their dependencies, and errors in OpenAI's form."""
+
+from typing import Annotated
+
+from fastapi import Depends, Request
+from fastapi.responses import JSONResponse
+from starlette.requests import HTTPConnection
+
+from antiphon_server.http.access import Access, Denied
+from antiphon_server.runtime.service import Service, Unavailable
+from antiphon_server.session.errors import Refused
+
+
+async def _service(connection: HTTPConnection) -> Service:
+    service: Service = connection.app.state.service
+    return service
+
+
+async def _access(connection: HTTPConnection) -> Access:
+    access: Access = connection.app.state.access
+    return access
+
+
+ServiceDep = Annotated[Service, Depends(_service)]
+AccessDep = Annotated[Access, Depends(_access)]
+
+
+async def require_key(request: Request, service: ServiceDep, access: AccessDep) -> None:
+    try:
+        access.check_request(request)
+    except Denied as denied:
+        service.metrics.refusals.labels(denied.code).inc()
+        raise
+
+
+def error_response(refusal: Refused) -> JSONResponse:
+    status, kind, headers = 400, "invalid_request_error", {}
+    if isinstance(refusal, Denied):
+        status = refusal.status
+    elif isinstance(refusal, Unavailable):
+        status, kind, headers = 503, "server_error", {"Retry-After": "2"}
+    error = {"type": kind, "code": refusal.code, "message": refusal.message, "param": refusal.param}
+    return JSONResponse({"error": error}, status, headers)

@@ -1,0 +1,135 @@
+"""`WS /v1/realtime`."""
+
+import asyncio
+import contextlib
+
+import orjson
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+
+from antiphon_engine.contract.ids import new_id
+from antiphon_server.http.access import Denied
+from antiphon_server.http.client_secrets import Grant
+from antiphon_server.http.routes.common import AccessDep, ServiceDep, error_response
+from antiphon_server.runtime.service import Service, Unavailable
+from antiphon_server.session.errors import Refused
+from antiphon_server.transports.realtime import link as codes
+from antiphon_server.transports.realtime.client_events import SessionResume
+from antiphon_server.transports.realtime.dialect import Dialect
+from antiphon_server.transports.realtime.duplex import DuplexDialect
+from antiphon_server.transports.realtime.link import Farewell, LinkClosed
+from antiphon_server.transports.realtime.parsing import Json, parse_object, validate
+from antiphon_server.transports.realtime.render import render_refusal
+from antiphon_server.transports.realtime.session_object import merge_settings
+from antiphon_server.transports.realtime.vllm import VllmOrOpenAi
+
+router = APIRouter()
+
+_FIRST_EVENT_DEADLINE_S = 10
+_CLOSE_DEADLINE_S = 5
+_MAX_REASON_BYTES = 123
+# Starlette and uvicorn raise all of these for a socket that has closed.
+_GONE = (WebSocketDisconnect, RuntimeError, OSError)
+
+
+class _SocketLink:
+    def __init__(self, socket: WebSocket) -> None:
+        self._socket = socket
+        self.unread: str | bytes = ""
+        self.has_waiting = False
+
+    async def receive(self) -> str | bytes:
+        if self.unread:
+            unread, self.unread = self.unread, ""
+            return unread
+        try:
+            message = await self._socket.receive()
+        except _GONE:
+            raise LinkClosed(on_purpose=False) from None
+        if message["type"] != "websocket.receive":
+            code = message.get("code")
+            raise LinkClosed(on_purpose=code in (codes.CLOSE_NORMAL, codes.CLOSE_GOING_AWAY))
+        self.has_waiting = message.get(codes.MORE_WAITING, False)
+        return message.get("text") or message.get("bytes") or ""
+
+    async def send(self, text: str) -> None:
+        try:
+            await self._socket.send({"type": "websocket.send", "text": text})
+        except _GONE:
+            raise LinkClosed(on_purpose=False) from None
+
+
+@router.websocket("/v1/realtime")
+async def realtime(socket: WebSocket, service: ServiceDep, access: AccessDep) -> None:
+    try:
+        grant = access.check_socket(socket, resuming=_flag(socket, "resume"))
+    except Denied as denied:
+        service.metrics.refusals.labels(denied.code).inc()
+        await socket.send_denial_response(error_response(denied))
+        return
+    await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
+    link = _SocketLink(socket)
+    with contextlib.suppress(LinkClosed, TimeoutError, *_GONE):
+        try:
+            farewell = await _converse(socket, link, service, grant)
+        except Refused as refusal:
+            # After the handshake, because a browser cannot read a refused one's reason.
+            farewell = await _turn_away(link, refusal)
+        reason = farewell.reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
+        async with asyncio.timeout(_CLOSE_DEADLINE_S):
+            await socket.close(farewell.code, reason)
+
+
+async def _converse(
+    socket: WebSocket, link: _SocketLink, service: Service, grant: Grant | None
+) -> Farewell:
+    query, dialect = socket.query_params, _dialect(socket)
+    if "call_id" in query:
+        raise Refused("unsupported_parameter", "WebRTC and SIP are not supported.", "call_id")
+    resuming = _flag(socket, "resume")
+    first = await _peek(link) if resuming or dialect.client_speaks_first else {}
+    outcome: Farewell | SessionResume
+    if first.get("type") == "session.resume":
+        await link.receive()
+        outcome = validate(SessionResume, first)
+    elif resuming:
+        raise Refused("invalid_session_resume", "With resume=1, send 'session.resume' first.")
+    else:
+        transcription = query.get("intent") == "transcription"
+        settings = service.default_settings(query.get("model"), transcription=transcription)
+        for update in filter(None, (dialect.default_session, grant and grant.session)):
+            settings = merge_settings(settings, update)
+        outcome = await service.open_session(settings, dialect).attach(link)
+    return await service.resume(link, outcome) if isinstance(outcome, SessionResume) else outcome
+
+
+async def _peek(link: _SocketLink) -> Json:
+    try:
+        async with asyncio.timeout(_FIRST_EVENT_DEADLINE_S):
+            link.unread = await link.receive()
+    except TimeoutError:
+        message = f"The first event must come within {_FIRST_EVENT_DEADLINE_S} s."
+        raise Refused("config_timeout", message) from None
+    return parse_object(link.unread)
+
+
+async def _turn_away(link: _SocketLink, refusal: Refused) -> Farewell:
+    event = render_refusal(refusal)
+    event["event_id"] = new_id("event")
+    busy = isinstance(refusal, Unavailable)
+    if busy:
+        event["error"]["type"] = "server_error"
+    await link.send(orjson.dumps(event).decode())
+    return Farewell(codes.CLOSE_TRY_LATER if busy else codes.CLOSE_POLICY, refusal.message)
+
+
+def _dialect(socket: WebSocket) -> Dialect:
+    if _flag(socket, "duplex"):
+        query = socket.query_params
+        return DuplexDialect(autostart="model" in query and query.get("autostart") != "0")
+    if _flag(socket, "extensions") or "intent" in socket.query_params:
+        return Dialect(extensions=_flag(socket, "extensions"))
+    return VllmOrOpenAi()
+
+
+def _flag(socket: WebSocket, name: str) -> bool:
+    return socket.query_params.get(name, "").lower() in ("1", "true")

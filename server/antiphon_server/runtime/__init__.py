@@ -1,0 +1,1 @@
+"""Runs sessions on an engine, and admits, watches and drains them."""

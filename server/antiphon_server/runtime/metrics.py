@@ -1,0 +1,95 @@
+"""Prometheus metrics. docs/operations.md lists them."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from antiphon_engine.contract.engine import Engine
+from antiphon_server.session import events
+
+_LATENCY_BUCKETS_S = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.sessions = self._counter("sessions_opened", "Sessions admitted.")
+        self.resumes = self._counter("resumes", "Sessions resumed on a new socket.")
+        self.refusals = self._counter("refusals", "Callers turned away.", "reason")
+        self.refused_events = self._counter("refused_events", "Client events refused.", "code")
+        self.turns = self._counter("turns", "Committed turns that have ended.", "status")
+        self.responses = self._counter("responses", "Responses that have ended.", "status")
+        self.commit_to_final = self._histogram(
+            "commit_to_final", "From a turn's commit to its final transcript."
+        )
+        self.first_audio = self._histogram(
+            "first_audio", "From a turn's commit to the first audio of the reply."
+        )
+
+    def watch(self, engine: Engine, count_sessions: Callable[[], tuple[int, int]]) -> None:
+        """Read the engine, and the open and most sessions, at each scrape."""
+        self.registry.register(_LiveValues(engine, count_sessions))
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"antiphon_{name}", text, labels, registry=self.registry)
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        name = f"antiphon_{name}_seconds"
+        return Histogram(name, text, buckets=_LATENCY_BUCKETS_S, registry=self.registry)
+
+
+class _LiveValues(Collector):
+    def __init__(self, engine: Engine, count_sessions: Callable[[], tuple[int, int]]) -> None:
+        self._engine = engine
+        self._count_sessions = count_sessions
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._engine.stats()
+        open_sessions, max_sessions = self._count_sessions()
+        for name, text, value in (
+            ("sessions", "Open sessions, with those that may yet resume.", open_sessions),
+            ("max_sessions", "The most sessions that are admitted.", max_sessions),
+            ("engine_healthy", "1 when the engine can serve.", self._engine.healthy),
+            ("engine_requests", "Open requests to the listening model.", stats.open_requests),
+            ("engine_lag_seconds", "The most audio that any turn has waiting.", stats.lag_s),
+        ):
+            yield GaugeMetricFamily(f"antiphon_{name}", text, value=value)
+        for name, text, value in (
+            ("rollovers", "Times that a long turn moved to a new request.", stats.rollovers),
+            ("blank_restarts", "Requests restarted for giving no text.", stats.blank_restarts),
+            ("engine_restarts", "Times that the engine was restarted.", stats.engine_restarts),
+        ):
+            yield CounterMetricFamily(f"antiphon_{name}", text, value=value)
+
+
+class SessionMeter:
+    """Times one session's turns and replies from its events."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._unanswered_since_s: float | None = None
+
+    def refused_event(self, code: str) -> None:
+        self._metrics.refused_events.labels(code).inc()
+
+    def observe(self, event: events.SessionEvent) -> None:
+        match event:
+            case events.TranscriptDelta():
+                pass
+            case events.AudioDelta() if self._unanswered_since_s is not None:
+                self._metrics.first_audio.observe(time.monotonic() - self._unanswered_since_s)
+                self._unanswered_since_s = None
+            case events.Committed():
+                self._unanswered_since_s = time.monotonic()
+            case events.TranscriptCompleted():
+                self._metrics.turns.labels("completed").inc()
+                self._metrics.commit_to_final.observe(event.waited_s)
+            case events.TranscriptFailed():
+                self._metrics.turns.labels("failed").inc()
+            case events.ResponseDone():
+                self._unanswered_since_s = None
+                self._metrics.responses.labels(event.response.status).inc()

@@ -1,0 +1,146 @@
+"""Measure the capacity and latency of a running server."""
+
+import argparse
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from antiphon_server.tools.cli.common import (
+    CommandError,
+    check_writable,
+    positive,
+    printable,
+    read_speech,
+    write_file,
+)
+
+if TYPE_CHECKING:
+    from antiphon_server.tools.bench.report import Report
+
+_IMAGE_FORMATS = ("png", "svg", "pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Each stream says turns of 4 to 12 s in real time. The clock runs from the moment that the "
+        "audio which ends a turn is due to be sent. A level holds when no stream fails and p95 is "
+        "within the limit. The run stops after a level with a failure, or with p95 over twice the "
+        "limit. Example: antiphon bench --streams 1 8 64 --json run.json --plot run.png"
+    )
+    add = parser.add_argument
+    add("--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)")
+    add("--api-key", metavar="KEY", help="its key (default: ANTIPHON_API_KEY)")
+    add(
+        "--streams",
+        type=positive(int, 10_000),
+        nargs="+",
+        default=[2**power for power in range(11)],
+        metavar="N",
+        help="the levels of load (default: 1, 2, 4 and so on to 1024)",
+    )
+    add(
+        "--seconds",
+        type=positive(float, 86_400),
+        default=30.0,
+        metavar="S",
+        help="how long each level runs (default: 30)",
+    )
+    add("--audio", type=Path, metavar="FILE", help="speech to loop (default: a synthetic sample)")
+    add("--server-vad", action="store_true", help="let the server end turns, instead of commits")
+    add("--replies", action="store_true", help="voice to voice: also time each reply's first audio")
+    add(
+        "--limit-ms",
+        type=positive(float, 600_000),
+        metavar="MS",
+        help="on p95 to the transcript (default: 500), or with --replies to first audio (2000)",
+    )
+    add("--json", type=Path, metavar="FILE", help="save the figures")
+    add("--plot", type=Path, metavar="FILE", help="draw latency against streams: .png, .svg, .pdf")
+    add(
+        "--from-json",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="show or plot saved runs, and measure nothing",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.from_json and args.json:
+        raise CommandError("--from-json measures nothing, so there is nothing for --json to save.")
+    image_format = _check_plot(args.plot) if args.plot else ""
+    check_writable(args.json, args.audio)
+    if args.from_json:
+        reports = {str(path.with_suffix("")): _show_saved(path) for path in args.from_json}
+        if len({Path(name).name for name in reports}) == len(reports):
+            reports = {Path(name).name: report for name, report in reports.items()}
+    else:
+        report = _measure(args)
+        reports = {report.turn_detection: report}
+    if args.plot:
+        from antiphon_server.tools.bench.plot import draw
+
+        write_file(args.plot, draw(reports, image_format))
+    return 0 if all(any(level.turns for level in r.levels) for r in reports.values()) else 1
+
+
+def _check_plot(path: Path) -> str:
+    image_format = path.suffix.lower().removeprefix(".")
+    if image_format not in _IMAGE_FORMATS:
+        raise CommandError(f"--plot {path}: the name must end in .png, .svg or .pdf.")
+    if find_spec("matplotlib") is None:
+        raise CommandError(
+            "--plot needs matplotlib: install the `plot` extra. "
+            "Or save the run with --json, and plot it elsewhere with --from-json."
+        )
+    check_writable(path)
+    return image_format
+
+
+def _show_saved(path: Path) -> "Report":
+    from antiphon_server.tools.bench.report import Report, heading, row, verdict
+
+    try:
+        report = Report.model_validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+    except OSError as error:
+        raise CommandError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise CommandError(f"{path} was not saved by `antiphon bench --json`.") from None
+    rows = [row(report, level) for level in report.levels]
+    print(printable("\n".join([str(path), heading(report), *rows, verdict(report)])))
+    return report
+
+
+def _measure(args: argparse.Namespace) -> "Report":
+    import asyncio
+
+    from antiphon_server.setup.open_files import allow_many_sockets
+    from antiphon_server.tools.bench import caller
+    from antiphon_server.tools.bench.levels import check_server, run_level
+    from antiphon_server.tools.bench.report import Report, heading, row, verdict
+
+    speech = read_speech(args.audio or caller.DEFAULT_SPEECH, caller.RATE_HZ).tobytes()
+    speech += bytes(-len(speech) % caller.CHUNK_BYTES)
+    api_key = args.api_key or os.environ.get("ANTIPHON_API_KEY")
+    load = caller.Load(args.url, api_key, speech, args.seconds, args.server_vad, args.replies)
+    allow_many_sockets()
+    asyncio.run(check_server(load))
+    report = Report(
+        turn_detection="server_vad" if load.server_vad else "manual",
+        silence_wait_ms=caller.SILENCE_WAIT_MS if load.server_vad else 0,
+        replies=load.replies,
+        seconds=load.seconds,
+        limit_ms=args.limit_ms or (2000 if load.replies else 500),
+    )
+    print(heading(report), flush=True)
+    for streams in sorted(set(args.streams)):
+        level = report.add(run_level(load, streams))
+        # After every level, so that an interrupted run keeps what it measured.
+        if args.json:
+            write_file(args.json, f"{report.model_dump_json(indent=2)}\n".encode())
+        print(printable(row(report, level)), flush=True)
+        if report.is_overloaded(level):
+            break
+    print(verdict(report))
+    return report

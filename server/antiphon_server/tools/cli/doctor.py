@@ -1,0 +1,30 @@
+"""Check that a server could start here, and say what to do about each fault."""
+
+import argparse
+
+from antiphon_server.setup.flags import add_server_flags, config_from
+from antiphon_server.tools.cli.common import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_server_flags(parser)
+    parser.set_defaults(log_level="warning")
+    parser.epilog = (
+        "Give it the flags and the environment that `antiphon serve` gets. It loads the small CPU "
+        "models, downloading them if need be, but not Voxtral's weights. A fault exits with 1."
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    config = config_from(args)
+
+    from antiphon_server.setup.logs import configure_logging
+    from antiphon_server.tools.cli.checks import examine
+
+    configure_logging(config.log_level, config.log_format)
+    faults = 0
+    for finding in examine(config):
+        faults += finding.verdict == "FAULT"
+        print(printable(f"{finding.verdict:<6}{finding.subject:<16}{finding.text}"), flush=True)
+    print(f"{faults} fault{'s' * (faults > 1)}." if faults else "No faults.")
+    return 1 if faults else 0

@@ -1,0 +1,139 @@
+"""Everything that a run sent and received, and the rules that every run must keep."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import pybase64
+
+from antiphon_engine.audio.pcm import G711_RATE_HZ, Encoding, bytes_per_sample
+from antiphon_server.client import Event
+from antiphon_server.client import _names as names
+
+COMMIT = "input_audio_buffer.commit"
+APPEND = "input_audio_buffer.append"
+
+
+class Failure(Exception):
+    """The server did not do what the scenario expects."""
+
+
+class Format(NamedTuple):
+    encoding: Encoding = "audio/pcm"
+    rate_hz: int = 24_000
+
+    @classmethod
+    def of(cls, direction: Event) -> "Format":
+        return cls(direction["format"]["type"], direction["format"].get("rate", G711_RATE_HZ))
+
+    def duration_ms(self, size_bytes: int) -> float:
+        return size_bytes * 1000 / (self.rate_hz * bytes_per_sample(self.encoding))
+
+
+class Entry(NamedTuple):
+    time_s: float
+    sender: Literal["client", "server"]
+    event: Event
+
+
+@dataclass(slots=True)
+class RecordedReply:
+    response: Event
+    """As `response.created` gave it, then as `response.done` did."""
+    text: str = ""
+    item_id: str | None = None
+    audio: bytearray = field(default_factory=bytearray)
+    played_ms: int = 0
+
+    @property
+    def done(self) -> bool:
+        return bool(self.response["status"] != "in_progress")
+
+    @property
+    def format(self) -> Format:
+        return Format.of(self.response["audio"]["output"])
+
+    @property
+    def audio_ms(self) -> int:
+        return int(self.format.duration_ms(len(self.audio)))
+
+    @property
+    def output_tokens(self) -> int | None:
+        return self.response["usage"]["output_tokens"] if self.response["usage"] else None
+
+
+class Record:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.input_audio = bytearray()
+        self.input_format = Format()
+        self.turn_ends: list[Event] = []
+        """The `completed` or `failed` event of each turn."""
+        self.replies: list[RecordedReply] = []
+        self._by_type: dict[str, list[Event]] = defaultdict(list)
+        self._replies: dict[str, RecordedReply] = {}
+        self._deltas: dict[str, str] = defaultdict(str)
+        self._started_s = time.monotonic()
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started_s
+
+    def received(self, kind: str) -> list[Event]:
+        return self._by_type[kind]
+
+    def note_sent(self, event: Event) -> None:
+        self.entries.append(Entry(self.elapsed_s, "client", event))
+
+    def note_audio(self, audio: bytes) -> None:
+        self.input_audio += audio
+        self.note_sent({"type": APPEND, "audio_bytes": len(audio)})
+
+    def note_received(self, event: Event) -> None:
+        """Raises `Failure` for an event that no correct server sends."""
+        kind = event["type"]
+        audio = pybase64.b64decode(event.pop("delta")) if kind == names.REPLY_AUDIO else b""
+        if audio:
+            event["audio_bytes"] = len(audio)
+        self.entries.append(Entry(self.elapsed_s, "server", event))
+        self._by_type[kind].append(event)
+        if kind == names.TRANSCRIPT_DELTA:
+            self._deltas[event["item_id"]] += event["delta"]
+        elif kind in (names.TRANSCRIPT_DONE, names.TRANSCRIPT_FAILED):
+            self._end_turn(event)
+        elif kind == "response.created":
+            self.replies.append(RecordedReply(event["response"]))
+            self._replies[event["response"]["id"]] = self.replies[-1]
+        elif kind == "response.done":
+            self._open_reply(event["response"]["id"], kind).response = event["response"]
+        elif kind == names.REPLY_AUDIO or kind in names.REPLY_TEXT:
+            reply = self._open_reply(event["response_id"], kind)
+            reply.item_id = event["item_id"]
+            reply.audio += audio
+            reply.text += event.get("delta", "")
+
+    def _end_turn(self, event: Event) -> None:
+        item_id = event["item_id"]
+        if any(end["item_id"] == item_id for end in self.turn_ends):
+            raise Failure(f"The turn {item_id} ended twice.")
+        self.turn_ends.append(event)
+        deltas = self._deltas.pop(item_id, "")
+        if deltas != event.get("transcript", deltas):
+            raise Failure(f"The deltas say {deltas!r}, and the transcript {event['transcript']!r}.")
+
+    def _open_reply(self, response_id: str, kind: str) -> RecordedReply:
+        reply = self._replies.get(response_id)
+        if reply is None or reply.done:
+            raise Failure(f"{kind} came for {response_id}, which is not in progress.")
+        return reply
+
+    def since_last_turn(self) -> list[Entry]:
+        """From the last commit on, whichever side made it. With none, everything."""
+        start, awaits_answer = 0, False
+        for index, entry in enumerate(self.entries):
+            if entry.event["type"] == COMMIT:
+                start, awaits_answer = index, True
+            elif entry.event["type"] == names.COMMITTED:
+                start, awaits_answer = start if awaits_answer else index, False
+        return self.entries[start:]

@@ -1,0 +1,95 @@
+"""What a run tells its user, and what a failed one leaves on disk."""
+
+import itertools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import orjson
+
+from antiphon_server.client import _names as names
+from antiphon_server.client._wav import to_wav
+from antiphon_server.tools.replay.player import Outcome
+from antiphon_server.tools.replay.record import COMMIT, Entry, Record, RecordedReply
+from antiphon_server.tools.replay.wording import words_of
+
+_SHOWN_CHARS = 100
+_DELTAS = (names.REPLY_AUDIO, *names.REPLY_TEXT)
+
+
+def describe(outcome: Outcome) -> str:
+    record, path = outcome.record, outcome.scenario.path
+    lines = [f"{'FAIL' if outcome.failure else 'PASS'} {path} ({outcome.duration_s:.1f} s)"]
+    for number, end in enumerate(record.turn_ends, 1):
+        text = _quoted(end["transcript"]) if "transcript" in end else "failed"
+        lines.append(f"turn {number}: {text}")
+    for number, reply in enumerate(record.replies, 1):
+        lines += [f"reply {number}: {_quoted(reply.text)}", f"  {_lengths(reply)}"]
+    if outcome.failure:
+        lines.append(f"{path}:{outcome.line}: {outcome.failure}")
+    if outcome.timed_out:
+        lines += _timeout_report(record)
+    return "\n  ".join(lines)
+
+
+def _quoted(text: str) -> str:
+    return repr(text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]}...")
+
+
+def _lengths(reply: RecordedReply) -> str:
+    limit = reply.response["max_output_tokens"]
+    requested = "no limit" if limit == "inf" else f"at most {limit} tokens"
+    tokens = "" if reply.output_tokens is None else f"{reply.output_tokens} tokens, "
+    emitted = f"{tokens}{len(words_of(reply.text))} words, {reply.audio_ms} ms of audio"
+    return f"{reply.response['status']}; requested: {requested}; emitted: {emitted}"
+
+
+def _timeout_report(record: Record) -> Iterator[str]:
+    entries = record.since_last_turn()
+    committed = bool(entries) and entries[0].event["type"] in (COMMIT, names.COMMITTED)
+    yield _diagnosis([e.event["type"] for e in entries if e.sender == "server"], committed)
+    yield "Events since the last commit:" if committed else "Events since the session opened:"
+    for _, group in itertools.groupby(entries, _kind):
+        first, *rest = group
+        arrow = ">" if first.sender == "client" else "<"
+        repeats = f" (x{len(rest) + 1})" if rest else ""
+        yield f"  {first.time_s - entries[0].time_s:+8.3f} s {arrow} {_kind(first)}{repeats}"
+
+
+def _kind(entry: Entry) -> str:
+    """A reply's words and audio alternate, and would fill the screen."""
+    return "response.*.delta" if entry.event["type"] in _DELTAS else str(entry.event["type"])
+
+
+def _diagnosis(kinds: list[str], committed: bool) -> str:
+    decisions = [k for k in kinds if k in ("response.listen", "response.created", "response.done")]
+    if decisions:
+        return {
+            "response.listen": "The model chose to listen: it took the turn and stayed silent.",
+            "response.created": "A reply began and has not ended.",
+            "response.done": "A reply came and ended.",
+        }[decisions[-1]]
+    if not committed:
+        return "Nothing came, and no turn was committed. A turn ends with a commit or a pause."
+    if names.TRANSCRIPT_DONE in kinds:
+        return (
+            "Nothing came from the model after the transcript: no reply, and no choice to listen."
+        )
+    return "Nothing came from the model: no transcript, no reply, and no choice to listen."
+
+
+def keep_evidence(outcome: Outcome, parent: Path | None) -> Path:
+    """Save the run in a new folder, which only its owner can read."""
+    if parent:
+        parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=f"replay-{outcome.scenario.path.stem[:60]}-", dir=parent))
+    record = outcome.record
+    lines = (
+        orjson.dumps({"time_s": round(time_s, 3), "sender": sender, "event": event}) + b"\n"
+        for time_s, sender, event in record.entries
+    )
+    (folder / "events.jsonl").write_bytes(b"".join(lines))
+    (folder / "input.wav").write_bytes(to_wav(bytes(record.input_audio), *record.input_format))
+    for number, reply in enumerate(record.replies, 1):
+        (folder / f"reply-{number}.wav").write_bytes(to_wav(bytes(reply.audio), *reply.format))
+    return folder

@@ -1,0 +1,1 @@
+"""Each transport turns one protocol into a session's commands and events."""

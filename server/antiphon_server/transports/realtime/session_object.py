@@ -1,0 +1,113 @@
+"""The `session` object: merging a client's update into the settings, and echoing them whole."""
+
+import orjson
+
+from antiphon_server.session.errors import Refused
+from antiphon_server.session.limits import MAX_SETTINGS_BYTES, MIB
+from antiphon_server.session.settings import AudioFormat, SessionSettings
+from antiphon_server.transports.realtime.parsing import Json, missing, validate
+
+# Where null means "off". Elsewhere it means "no change": clients send it for unset fields.
+_NULLABLE = frozenset(
+    {
+        "idle_timeout_ms",
+        "include",
+        "keywords",
+        "language",
+        "languages",
+        "noise_reduction",
+        "prompt",
+        "ref_audio",
+        "tracing",
+        "transcription",
+        "turn_detection",
+    }
+)
+# Ignoring these would leave a beta client with a session that silently differs from its request.
+_BETA_FIELDS = {
+    "input_audio_format": "audio.input.format",
+    "input_audio_transcription": "audio.input.transcription",
+    "max_response_output_tokens": "max_output_tokens",
+    "modalities": "output_modalities",
+    "output_audio_format": "audio.output.format",
+    "turn_detection": "audio.input.turn_detection",
+    "voice": "audio.output.voice",
+}
+# OpenAI runs these without turn detection, so their clients commit and never say so.
+_MANUAL_TURN_MODELS = ("gpt-realtime-whisper", "gpt-live-transcribe")
+
+
+def merge_settings(
+    settings: SessionSettings, update: object, param: str = "session"
+) -> SessionSettings:
+    if update is None:
+        raise missing(param)
+    if not isinstance(update, dict):
+        raise Refused("invalid_type", f"Invalid type for '{param}': expected an object.", param)
+    for old, new in _BETA_FIELDS.items():
+        if update.get(old) is not None or (old == "turn_detection" and old in update):
+            message = f"Unknown parameter: '{param}.{old}'. The GA API calls it '{param}.{new}'."
+            raise Refused("unknown_parameter", message, f"{param}.{old}")
+    fields = _merge(settings.model_dump(), update)
+    merged = validate(SessionSettings, fields, param)
+    if _implies_manual_turns(settings, merged, update):
+        fields["audio"]["input"]["turn_detection"] = None
+        merged = validate(SessionSettings, fields, param)
+    if len(orjson.dumps(merged.model_dump())) > MAX_SETTINGS_BYTES:
+        message = f"A session's settings hold at most {MAX_SETTINGS_BYTES // MIB} MiB."
+        raise Refused("session_too_large", message, param)
+    return merged
+
+
+def _merge(current: Json, update: Json) -> Json:
+    merged = dict(current)
+    for key, value in update.items():
+        old = current.get(key)
+        if isinstance(value, dict):
+            same_kind = isinstance(old, dict) and value.get("type") in (None, old.get("type"))
+            merged[key] = _merge(old if isinstance(old, dict) and same_kind else {}, value)
+        elif value is not None or key in _NULLABLE:
+            merged[key] = value
+    return merged
+
+
+def _implies_manual_turns(old: SessionSettings, new: SessionSettings, update: Json) -> bool:
+    before, after = old.audio.input.transcription, new.audio.input.transcription
+    return (
+        new.type == "transcription"
+        and after is not None
+        and (after.model or "").startswith(_MANUAL_TURN_MODELS)
+        and (before is None or before.model != after.model)
+        and "turn_detection" not in ((update.get("audio") or {}).get("input") or {})
+    )
+
+
+def render_format(audio_format: AudioFormat) -> Json:
+    return audio_format.model_dump(exclude=None if audio_format.type == "audio/pcm" else {"rate"})
+
+
+def render_session(session_id: str, settings: SessionSettings) -> Json:
+    session = settings.model_dump(exclude={"ref_audio"})
+    audio = session["audio"]
+    audio["input"]["format"] = render_format(settings.audio.input.format)
+    audio["output"]["format"] = render_format(settings.audio.output.format)
+    if transcription := settings.audio.input.transcription:
+        # Pipecat fails on a field that it does not know here, even a null one.
+        audio["input"]["transcription"] = transcription.model_dump(exclude_none=True)
+    if settings.type == "realtime":
+        return {"id": session_id, "object": "realtime.session", **session}
+    return {
+        "id": session_id,
+        "object": "realtime.transcription_session",
+        "type": settings.type,
+        "audio": {"input": audio["input"]},
+        "include": settings.include,
+    }
+
+
+def initial_settings(model: str, listening_model: str, *, transcription: bool) -> SessionSettings:
+    """The settings that a session starts with, given the `model` in its URL."""
+    defaults = SessionSettings(type="transcription" if transcription else "realtime")
+    transcriber = model if transcription else listening_model
+    update = {"model": model, "audio": {"input": {"transcription": {"model": transcriber}}}}
+    return merge_settings(defaults, update)
