@@ -10,6 +10,7 @@ FIRST, SECOND = words(6), words(4, start=20)
 VARIANTS = {
     "paced": (None, {"step_ms": 0.1, "step_ms_per_stream": 0}),
     "smallest_context": (64, {"step_ms": 0}),
+    "no_drafts": (None, {"step_ms": 0, "drafts": False}),
     "duplex": (None, {"step_ms": 0, "duplex": True}),
 }
 

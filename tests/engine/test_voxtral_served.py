@@ -12,6 +12,7 @@ from websockets.asyncio.server import serve
 from antiphon_engine.audio import framing
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.errors import BackendError, RecogniserRestarting, StartupError
+from antiphon_engine.voxtral import served
 from antiphon_engine.voxtral.served import ServedVoxtral
 from tests.support.engine_caller import started
 
@@ -28,8 +29,15 @@ class Upstream:
         self.steps_lost = 0
         self.last_event = {"type": "transcription.done"}
         self.closed = asyncio.Event()
+        self.probes_to_fail = 0
+        self.passed_probes = asyncio.Queue()
 
     def answer(self, connection, request):
+        if request.path == "/health" and self.probes_to_fail:
+            self.probes_to_fail -= 1
+            return connection.respond(HTTPStatus.BAD_GATEWAY, "")
+        if request.path == "/health":
+            self.passed_probes.put_nowait(None)
         if not self.up:
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "")
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
@@ -55,7 +63,8 @@ class Upstream:
 
 
 @pytest.fixture
-async def upstream():
+async def upstream(monkeypatch):
+    monkeypatch.setattr(served, "UNHEALTHY_PROBE_S", 0.01)
     upstream = Upstream()
     async with serve(upstream.recognise, "127.0.0.1", 0, process_request=upstream.answer) as server:
         upstream.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
@@ -132,3 +141,14 @@ async def test_an_upstream_that_dies_comes_back_with_its_new_limit(upstream):
         await asyncio.wait_for(recogniser.wait_healthy(), 30)
         assert (recogniser.restarts, recogniser.info.max_model_len) == (1, 256)
         assert await transcribe(recogniser) == "a" * STEPS
+
+
+@pytest.mark.parametrize(("failed_probes", "restarts"), [(1, 0), (2, 0), (3, 1)])
+async def test_only_several_failed_probes_in_a_row_mean_death(
+    upstream, monkeypatch, failed_probes, restarts
+):
+    monkeypatch.setattr(served, "HEALTHY_PROBE_S", 0.01)
+    upstream.probes_to_fail = failed_probes
+    async with started(ServedVoxtral(upstream.url, None, None, None)) as recogniser:
+        await asyncio.wait_for(upstream.passed_probes.get(), 30)
+        assert recogniser.restarts == restarts

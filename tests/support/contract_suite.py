@@ -39,8 +39,6 @@ class Subject:
     first: tuple[Pcm, str | None]
     """A few seconds at 16 kHz, and their words: None for a model with random weights."""
     second: tuple[Pcm, str | None]
-    drafts: bool = True
-    """Whether it answers a `Pause` with a `Draft`."""
     may_listen: bool = False
     """Whether it may answer a question with silence."""
 
@@ -135,19 +133,19 @@ async def forgets_a_cleared_turn(subject):
     assert not any(isinstance(event, Failed) or getattr(event, "final", False) for event in before)
 
 
-async def drafts_the_turn_at_a_pause(subject):
+async def drafts_the_turn_at_a_pause_if_it_says_so(subject):
     samples = np.concatenate([subject.first[0], np.zeros(LISTEN_RATE_HZ // 5, np.int16)])
     async with calling(subject.engine, TRANSCRIPTION) as caller:
         audio, listening = caller.open_turn("t")
         await send(audio, samples)
         audio.put(Pause())
-        if subject.drafts:
+        if subject.engine.info.gives_drafts:
             await caller.wait_for(Draft)
         audio.end()
         await asyncio.wait_for(listening, DEADLINE_S)
     assert bare(caller.outcome("t"))
-    for draft in caller.of(Draft):
-        assert draft == Draft("t", caller.outcome("t"), len(samples))
+    draft = Draft("t", caller.outcome("t"), len(samples))
+    assert caller.of(Draft) == ([draft] if subject.engine.info.gives_drafts else [])
 
 
 async def releases_a_session_that_leaves_in_mid_turn(subject):
@@ -240,7 +238,7 @@ LISTENING_CHECKS = [
     keeps_overlapping_turns_apart,
     keeps_sessions_apart,
     forgets_a_cleared_turn,
-    drafts_the_turn_at_a_pause,
+    drafts_the_turn_at_a_pause_if_it_says_so,
     releases_a_session_that_leaves_in_mid_turn,
 ]
 REPLYING_CHECKS = [

@@ -76,6 +76,7 @@ class ScriptedRecogniser(ScriptedPart):
 
     max_streams = 4
     kv_capacity_tokens = None
+    gives_drafts = False
     healthy = True
     restarts = 0
     strained = False

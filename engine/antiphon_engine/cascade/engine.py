@@ -65,6 +65,7 @@ class Cascade:
             tools="called" if self._model and self._model.calls_tools else "ignored",
             simulated=self._simulated,
             kv_capacity_tokens=self._recogniser.kv_capacity_tokens,
+            gives_drafts=self._recogniser.gives_drafts,
         )
 
     @property

@@ -94,7 +94,7 @@ class TurnListening:
     async def wait_for_audio(self) -> bool:
         """False if the turn ends without any."""
         async for item in self._audio:
-            if isinstance(item, Pause):
+            if isinstance(item, Pause) and self._listener.recogniser.gives_drafts:
                 await self._emit(Draft(self._turn.turn_id, "", 0))
             elif isinstance(item, np.ndarray) and len(item):
                 self._pending.append(item)

@@ -31,6 +31,8 @@ class EngineInfo:
     takes_images: bool = False
     simulated: bool = False
     kv_capacity_tokens: int | None = None
+    gives_drafts: bool = True
+    """It answers a `Pause` with a `Draft`. Otherwise nobody may wait for one."""
 
 
 @dataclass(frozen=True, slots=True)

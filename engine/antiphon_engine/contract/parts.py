@@ -70,6 +70,10 @@ class Recogniser(CascadePart, Protocol):
     def kv_capacity_tokens(self) -> int | None: ...
 
     @property
+    def gives_drafts(self) -> bool:
+        """Its segments answer `pause`."""
+
+    @property
     def healthy(self) -> bool: ...
 
     @property

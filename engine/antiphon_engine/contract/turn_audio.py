@@ -17,7 +17,7 @@ HIGH_WATER_BYTES = 10 * 2 * LISTEN_RATE_HZ
 class Pause:
     """The speaker has gone quiet. Either the turn ends with no more audio, or speech resumes.
 
-    The engine answers with a `Draft`, unless more audio or the end of the turn comes first.
+    An engine that `gives_drafts` answers with one, unless more audio or the turn's end comes first.
     """
 
 

@@ -64,6 +64,7 @@ class MiniCpmEngine:
             tools="refused",
             takes_images=True,
             simulated=self._transcriber.info.simulated,
+            gives_drafts=self._transcriber.info.gives_drafts,
         )
 
     @property

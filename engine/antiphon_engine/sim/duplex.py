@@ -42,7 +42,9 @@ class SimDuplex:
     def info(self) -> EngineInfo:
         info = self._cascade.info
         duplex = replace(info.models[0], name="sim-duplex", role="duplex")
-        return replace(info, models=(duplex, *info.models[1:]), takes_images=True)
+        return replace(
+            info, models=(duplex, *info.models[1:]), takes_images=True, gives_drafts=True
+        )
 
     @property
     def healthy(self) -> bool:

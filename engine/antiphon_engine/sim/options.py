@@ -19,6 +19,7 @@ class SimOptions(BaseModel):
     voice_pace: float = Field(default=0, ge=0)
     """Seconds that the voice takes to make a second of audio."""
     duplex: bool = False
+    drafts: bool = True
     fault: Literal["stall", "no_final", "blanks", "die"] | None = None
     fault_after_s: float = Field(default=0, ge=0)
     """How far into a request's audio the fault strikes."""

@@ -22,7 +22,10 @@ _CATCH_UP_S = 0.05
 
 
 class _SimSegment:
-    def __init__(self, limit_samples: int, on_ready: Callable[["_SimSegment"], None]) -> None:
+    def __init__(
+        self, limit_samples: int, on_ready: Callable[["_SimSegment"], None], gives_drafts: bool
+    ) -> None:
+        self._gives_drafts = gives_drafts
         self._limit_samples = limit_samples
         self._on_ready = on_ready
         self._finder = WordFinder()
@@ -52,7 +55,7 @@ class _SimSegment:
         self._set_steps_ready(framing.steps_ready(self._fed_samples))
 
     def pause(self) -> None:
-        self._wants_draft = True
+        self._wants_draft = self._gives_drafts
         self._changed.set()
 
     def end(self) -> None:
@@ -138,6 +141,7 @@ class SimRecogniser:
             raise StartupError(f"--max-model-len must be at least {framing.MIN_MODEL_LEN}.")
         self.info = ModelInfo("sim-listener", "listening", max_model_len)
         self.max_segment_samples = framing.max_segment_samples(max_model_len)
+        self.gives_drafts = options.drafts
         self.restarts = 0
         self.strained = False
         self.steps = 0
@@ -172,7 +176,7 @@ class SimRecogniser:
     async def open_segment(self, turn: Turn) -> AsyncIterator[Segment]:
         if not self.healthy:
             raise RecogniserRestarting("The simulated engine is restarting.")
-        segment = _SimSegment(self.max_segment_samples, self._schedule)
+        segment = _SimSegment(self.max_segment_samples, self._schedule, self.gives_drafts)
         self._open.add(segment)
         try:
             yield segment

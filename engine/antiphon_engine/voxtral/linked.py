@@ -42,6 +42,8 @@ class _LinkedSegment(VoxtralSegment):
 
 
 class LinkedVoxtral(VoxtralRecogniser, ABC):
+    gives_drafts = True
+
     def __init__(self, model: str | None, max_model_len: int | None) -> None:
         super().__init__(model or DEFAULT_MODEL, max_model_len)
         self.capacity = Capacity(max_streams=0, kv_streams=0, slots=0)

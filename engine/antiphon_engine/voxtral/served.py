@@ -29,6 +29,10 @@ CALL_TIMEOUT_S = 10.0
 CLOSE_TIMEOUT_S = 1.0
 HEALTHY_PROBE_S = 5.0
 UNHEALTHY_PROBE_S = 0.5
+# A busy server or a gateway can miss one probe, and a verdict of death interrupts every caller.
+# All the probes together end before a turn's own stall deadline, so that it is replayed.
+_PROBES_TO_DEATH = 3
+_PROBE_TIMEOUT_S = 5.0
 # vLLM copies all of its unread audio at every step, so appends stay short.
 _APPEND_BYTES = 2 * LISTEN_RATE_HZ
 
@@ -75,6 +79,8 @@ class _SocketSegment(VoxtralSegment):
 class ServedVoxtral(VoxtralRecogniser):
     """A `Recogniser`. Each segment has its own socket, because a reused one can carry a stale
     commit into the next recognition."""
+
+    gives_drafts = False
 
     def __init__(
         self, url: str, model: str | None, max_model_len: int | None, api_key: str | None
@@ -163,7 +169,7 @@ class ServedVoxtral(VoxtralRecogniser):
 
     async def _diagnose(self, error: Exception) -> BackendError:
         """vLLM reports its engine's death like any other error. Its health tells them apart."""
-        if not await self._alive():
+        if await self._is_dead():
             self._mark_lost()
             return _restarting()
         if isinstance(error, BackendError):
@@ -177,9 +183,16 @@ class ServedVoxtral(VoxtralRecogniser):
         async with asyncio.timeout(CALL_TIMEOUT_S):
             return (await self._http.get(self._root + path)).raise_for_status()
 
-    async def _alive(self) -> bool:
+    async def _is_dead(self) -> bool:
+        for probe in range(_PROBES_TO_DEATH):
+            await asyncio.sleep(UNHEALTHY_PROBE_S if probe else 0)
+            if await self._answers_probe():
+                return False
+        return True
+
+    async def _answers_probe(self) -> bool:
         try:
-            await self._get("/health")
+            await asyncio.wait_for(self._get("/health"), _PROBE_TIMEOUT_S)
         except httpx.HTTPStatusError as error:
             # A gateway may pass only /v1, and then a 404 says nothing against the server.
             return not error.response.is_server_error
@@ -232,7 +245,7 @@ class ServedVoxtral(VoxtralRecogniser):
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._lost.wait(), HEALTHY_PROBE_S)
-            if self.healthy and await self._alive():
+            if self.healthy and not await self._is_dead():
                 continue
             self._mark_lost()
             while not await self._is_back():  # noqa: ASYNC110 (a remote server sends no event)
@@ -244,7 +257,7 @@ class ServedVoxtral(VoxtralRecogniser):
     async def _is_back(self) -> bool:
         """It may have come back with another limit."""
         with contextlib.suppress(StartupError):
-            if await self._alive():
+            if await self._answers_probe():
                 await self._discover()
                 return True
         return False

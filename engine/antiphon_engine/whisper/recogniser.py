@@ -44,6 +44,7 @@ class WhisperRecogniser:
     """
 
     kv_capacity_tokens = None
+    gives_drafts = True
     restarts = 0
     strained = False
 

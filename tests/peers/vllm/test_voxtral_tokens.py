@@ -215,7 +215,8 @@ async def test_a_long_turn_rolls_over_with_every_frame_accounted_for(cramped, st
 async def test_contract(ours, theirs, back_end, check):
     recogniser = ours if back_end == "embedded" else theirs
     async with Borrowed(recogniser).engine() as engine:
-        await check(Subject(engine, (SHORT, None), (OTHER, None), drafts=recogniser is ours))
+        assert engine.info.gives_drafts == (recogniser is ours)
+        await check(Subject(engine, (SHORT, None), (OTHER, None)))
 
 
 async def test_the_death_of_the_upstream_engine_asks_for_a_replay(stock, theirs):
