@@ -1,49 +1,187 @@
-"""How a server is set up. Each field is a flag of `antiphon serve`."""
+"""Every setting of a server, declared once. Its flag, its variable and its help come from here.
 
-from collections.abc import Mapping
+Only the standard library is imported, so that `--help` answers at once.
+"""
+
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any, Literal, get_args
+from urllib.parse import urlsplit
+
+from antiphon_engine.audio.framing import MIN_MODEL_LEN
 
 MAX_WORKERS = 64
+
+EngineName = Literal["auto", "local", "voxtral", "minicpm", "sim"]
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """Makes a field the flag `--some-name` and the variable ANTIPHON_SOME_NAME."""
+
+    group: str
+    metavar: str
+    help: str
+    read: Callable[[str], object] = str
+    """Applied to the text before its type is checked. Its errors must not quote the text."""
+    minimum: int | None = None
+    maximum: int = 1 << 31
+    step: int | None = None
+    only_for: tuple[EngineName, ...] = ()
+    name: str | None = None
+    """Where it differs from the field's."""
+
+
+def _url(text: str) -> str:
+    try:
+        parts = urlsplit(text)
+        if parts.scheme in ("http", "https", "ws", "wss") and parts.hostname and parts.port != 0:
+            return text.rstrip("/")
+    except ValueError:
+        pass
+    raise ValueError("this is not a URL such as http://127.0.0.1:8001")
+
+
+def _json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"not valid JSON: {error}") from None
+
+
+def _key(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be empty")
+    return text.strip()
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def _urls(text: str) -> tuple[str, ...]:
+    return tuple(map(_url, _names(text)))
+
+
+_listening = partial(Setting, "listening")
+_replying = partial(Setting, "replying")
+_access = partial(Setting, "access")
+_operation = partial(Setting, "operation")
+_VOXTRAL: tuple[EngineName, ...] = ("voxtral", "auto")
+_SECRET: Any = partial(field, default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Timeouts:
-    idle_s: float = 900
-    resume_grace_s: float = 30
-    drain_s: float = 20
+    idle_s: Annotated[
+        int,
+        _operation("S", "close a session that is silent this long", minimum=1, name="idle_timeout"),
+    ] = 900
+    resume_grace_s: Annotated[
+        int, _operation("S", "how long a dropped session is kept", minimum=0, name="resume_grace")
+    ] = 30
+    drain_s: Annotated[
+        int, _operation("S", "how long turns may take at shutdown", minimum=0, name="drain_timeout")
+    ] = 20
     unread_s: float = 30
     """How long a client may leave an event unread."""
     ping_s: float = 10
     """The time between pings, and also how long an answer may take."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Config:
-    engine: str = "auto"
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
-    allow_no_key: bool = False
-    allow_origin: tuple[str, ...] = ()
-    allow_host: tuple[str, ...] = ()
-    model: str | None = None
-    max_model_len: int | None = None
-    max_sessions: int | None = None
-    workers: int = 1
-    transcribe_only: bool = False
-    vllm_url: str | None = None
-    vllm_api_key: str | None = field(default=None, repr=False)
-    vllm_args: Mapping[str, object] = field(default_factory=dict)
-    omni_url: str | None = None
-    transcriber_model: str | None = None
-    llm_url: str | None = None
-    llm_model: str | None = None
-    llm_max_model_len: int | None = None
-    llm_api_key: str | None = field(default=None, repr=False)
-    tts_url: str | None = None
-    tts_model: str | None = None
-    tts_api_key: str | None = field(default=None, repr=False)
-    sim_options: Mapping[str, object] = field(default_factory=dict)
+    engine: Annotated[
+        EngineName,
+        _listening("|".join(get_args(EngineName)), "auto: Voxtral given a GPU and vLLM", str.lower),
+    ] = "auto"
+    model: Annotated[
+        str | None, _listening("NAME", "the listening model: a hub name or a folder")
+    ] = None
+    max_model_len: Annotated[
+        int | None,
+        _listening(
+            "N", "its context in tokens (80 ms each, but on minicpm)", minimum=MIN_MODEL_LEN
+        ),
+    ] = None
+    max_sessions: Annotated[
+        int | None, _listening("N", "default: what the engine can hold", minimum=1)
+    ] = None
+    delay_ms: Annotated[
+        int | None,
+        _listening(
+            "MS",
+            "how far Voxtral's words trail the audio: longer is more accurate. With --vllm-url, "
+            "that server's delay (default: the checkpoint's own, 480)",
+            minimum=80,
+            maximum=2400,
+            step=80,
+            only_for=_VOXTRAL,
+        ),
+    ] = None
+    vllm_url: Annotated[
+        str | None,
+        _listening("URL", "use a running `vllm serve` for Voxtral", _url, only_for=_VOXTRAL),
+    ] = None
+    vllm_api_key: Annotated[str | None, _listening("KEY", "that server's key", _key)] = _SECRET()
+    vllm_args: Annotated[
+        Mapping[str, object],
+        _listening("JSON", "engine arguments for the built-in vLLM", _json, only_for=_VOXTRAL),
+    ] = field(default_factory=dict)
+    omni_url: Annotated[
+        str | None,
+        _listening("URL", "the vLLM-Omni server for minicpm", _url, only_for=("minicpm", "auto")),
+    ] = None
+    transcriber_model: Annotated[
+        str | None, _listening("NAME", "the Whisper model that transcribes for minicpm")
+    ] = None
+    sim_options: Annotated[
+        Mapping[str, object],
+        _listening("JSON", "how the simulator behaves", _json, only_for=("sim",)),
+    ] = field(default_factory=dict)
+
+    transcribe_only: Annotated[bool, _replying("yes|no", "load no language model or voice")] = False
+    llm_url: Annotated[
+        str | None, _replying("URL", "an OpenAI-compatible chat API (.../v1)", _url)
+    ] = None
+    llm_model: Annotated[str | None, _replying("NAME", "the language model, there or local")] = None
+    llm_max_model_len: Annotated[
+        int | None, _replying("N", "its limit on prompt plus output", minimum=2)
+    ] = None
+    llm_api_key: Annotated[str | None, _replying("KEY", "that API's key", _key)] = _SECRET()
+    tts_url: Annotated[
+        str | None, _replying("URL", "an OpenAI-compatible speech API (.../v1)", _url)
+    ] = None
+    tts_model: Annotated[
+        str | None, _replying("NAME", "the speech model there, or the local Piper voice")
+    ] = None
+    tts_api_key: Annotated[str | None, _replying("KEY", "that API's key", _key)] = _SECRET()
+
+    host: Annotated[str, _access("ADDRESS", "where to listen")] = "127.0.0.1"
+    port: Annotated[int, _access("N", "0 picks a free port", minimum=0, maximum=65535)] = 8000
+    api_key: Annotated[str | None, _access("KEY", "the key that callers present", _key)] = _SECRET()
+    allow_no_key: Annotated[bool, _access("yes|no", "listen beyond loopback with no key")] = False
+    allow_origin: Annotated[
+        tuple[str, ...], _access("URL,...", "other sites whose pages may call the server", _urls)
+    ] = ()
+    allow_host: Annotated[
+        tuple[str, ...],
+        _access("NAME,...", "other names that a server with no key answers to", _names),
+    ] = ()
+
+    workers: Annotated[
+        int,
+        _operation(
+            "N", "processes that hold sessions, for voxtral or sim", minimum=1, maximum=MAX_WORKERS
+        ),
+    ] = 1
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        _operation("LEVEL", "debug to error", str.lower),
+    ] = "info"
+    log_format: Annotated[
+        Literal["text", "json"], _operation("text|json", "how log lines are written", str.lower)
+    ] = "text"
     timeouts: Timeouts = Timeouts()
-    log_level: str = "info"
-    log_format: str = "text"

@@ -1,6 +1,5 @@
 """Every compose variant, read by Docker Compose and then by the programs that it starts."""
 
-import argparse
 import asyncio
 import json
 import os
@@ -14,7 +13,7 @@ import pytest
 import yaml
 
 from antiphon_server.setup.config import Timeouts
-from antiphon_server.setup.flags import add_server_flags, parse_config
+from antiphon_server.setup.flags import SETTINGS, parse_config
 from tests.peers.deploy.docker_files import (
     DOCKER,
     VARIANTS,
@@ -42,9 +41,7 @@ def command_of(service):
 
 
 def our_config(environment, monkeypatch):
-    parser = argparse.ArgumentParser()
-    add_server_flags(parser)
-    known = {f"ANTIPHON_{name.upper()}" for name in vars(parser.parse_args([]))}
+    known = {f"ANTIPHON_{name.upper()}" for name in SETTINGS}
     ours = {name: value for name, value in environment.items() if name.startswith("ANTIPHON_")}
     assert ours.keys() <= known
     with monkeypatch.context() as patch:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from antiphon_server.setup.config import Config
-from antiphon_server.setup.flags import add_server_flags, config_from
+from antiphon_server.setup.flags import add_server_flags, config_from, flag_of, read_settings
 from antiphon_server.tools.cli.common import CommandError
 
 _SHOWN_FLAGS = ("engine", "model", "api_key")
@@ -22,9 +22,7 @@ class Target(NamedTuple):
 
 def add_target_flags(parser: argparse.ArgumentParser, example: str) -> None:
     parser.add_argument("--url", help="a running server, such as http://127.0.0.1:8000")
-    own_flags = len(parser._actions)
-    add_server_flags(parser)
-    for action in parser._actions[own_flags:]:
+    for action in add_server_flags(parser):
         if action.dest not in _SHOWN_FLAGS:
             action.help = argparse.SUPPRESS
         elif action.dest == "api_key":
@@ -38,19 +36,18 @@ def add_target_flags(parser: argparse.ArgumentParser, example: str) -> None:
 
 def choose_target(args: argparse.Namespace, *, transcribe_only: bool = False) -> Target | Config:
     """A running server's address, or how to set up a private one."""
-    plain = argparse.ArgumentParser(prog="antiphon")
-    add_server_flags(plain)
+    values = read_settings(args)
     given = [
-        f"--{name.replace('_', '-')}"
-        for name, default in vars(plain.parse_args([])).items()
-        if name not in ("api_key", "log_level") and getattr(args, name) != default
+        flag_of(name)
+        for name, default in read_settings(args, environment_only=True).items()
+        if name not in ("api_key", "log_level") and values[name] != default
     ]
     if "--host" in given or "--port" in given:
         raise CommandError("Name a running server with --url, as in --url http://127.0.0.1:8000.")
     if args.url is not None:
         if given:
             raise CommandError(f"{given[0]} sets up a private server. It has no effect with --url.")
-        return Target(args.url, args.api_key)
+        return Target(args.url, values["api_key"])
     config = config_from(args)
     return dataclasses.replace(config, transcribe_only=transcribe_only or config.transcribe_only)
 
