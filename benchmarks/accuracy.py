@@ -1,4 +1,4 @@
-"""Word error rate of the embedded recogniser, through the socket.
+"""Word error rate of the local recogniser, through the socket.
 
     python -m benchmarks.accuracy CLIPS [--live] [flags of antiphon serve]
 

@@ -22,7 +22,7 @@ from antiphon_engine.cascade.clauses import ClauseSplitter
 from antiphon_engine.contract.engine import Message, ReplyRequest, Turn
 from antiphon_engine.contract.parts import Generated
 from antiphon_engine.piper.voice import PiperVoice
-from antiphon_engine.smollm.chat import EmbeddedChat
+from antiphon_engine.smollm.chat import LocalChat
 from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from benchmarks.accuracy import RATE_HZ, say_live
 from tests.support.server import COMPLETED, Caller, Server, fixture, server_process
@@ -46,7 +46,7 @@ class Series:
     def __init__(self) -> None:
         self.parts = self.whisper, self.chat, self.voice = (
             WhisperRecogniser(None, None, VoiceDetector()),
-            EmbeddedChat(None, None, cache_bytes=0),
+            LocalChat(None, None, cache_bytes=0),
             PiperVoice(None),
         )
 

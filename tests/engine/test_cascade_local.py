@@ -11,7 +11,7 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade import Cascade, Deadlines
 from antiphon_engine.piper.voice import PiperVoice
-from antiphon_engine.smollm.chat import EmbeddedChat
+from antiphon_engine.smollm.chat import LocalChat
 from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from tests.support.contract_suite import LISTENING_CHECKS, REPLYING_CHECKS, Subject
 from tests.support.engine_caller import DEADLINE_S, calling, started
@@ -26,7 +26,7 @@ async def engine():
     detector = VoiceDetector()
     parts = (
         WhisperRecogniser(None, 256, detector),
-        EmbeddedChat("HuggingFaceTB/SmolLM2-135M-Instruct", None),
+        LocalChat("HuggingFaceTB/SmolLM2-135M-Instruct", None),
         PiperVoice(None),
     )
     deadlines = Deadlines(stall_s=DEADLINE_S)

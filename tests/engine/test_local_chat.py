@@ -13,7 +13,7 @@ from antiphon_engine.contract.engine import (
 )
 from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
 from antiphon_engine.contract.parts import Finished
-from antiphon_engine.smollm.chat import EmbeddedChat
+from antiphon_engine.smollm.chat import LocalChat
 from antiphon_engine.smollm.prefix_cache import PrefixCache
 from tests.support.engine_caller import question, started
 
@@ -24,7 +24,7 @@ STORY = "Tell me a long story."
 
 @pytest.fixture
 async def chat():
-    async with started(EmbeddedChat(MODEL, LIMIT)) as chat:
+    async with started(LocalChat(MODEL, LIMIT)) as chat:
         yield chat
 
 
@@ -108,7 +108,7 @@ async def test_closing_a_reply_stops_the_model(chat, monkeypatch):
 
 async def test_a_limit_beyond_the_models_stops_the_start():
     with pytest.raises(StartupError, match="8192 or less"):
-        async with started(EmbeddedChat(MODEL, 8193)):
+        async with started(LocalChat(MODEL, 8193)):
             pass
 
 

@@ -8,7 +8,8 @@ import pytest
 from websockets.asyncio.server import serve
 
 from antiphon_server import client
-from antiphon_server.client import ClientError, _resuming_socket, connect
+from antiphon_server.client import ClientError, connect
+from antiphon_server.client_socket import resuming
 from tests.support.command import FAST_SIM
 from tests.support.paths import FIXTURES
 from tests.support.relay import relayed
@@ -134,7 +135,7 @@ async def test_a_reply_arrives_once_over_a_network_that_keeps_failing(server):
 
 
 async def test_a_sender_waits_when_the_server_confirms_nothing(server, monkeypatch):
-    monkeypatch.setattr(_resuming_socket, "MAX_UNCONFIRMED_BYTES", 300_000)
+    monkeypatch.setattr(resuming, "MAX_UNCONFIRMED_BYTES", 300_000)
     taken, full = 0, asyncio.Event()
 
     async def microphone():
@@ -213,8 +214,8 @@ async def test_a_skipped_or_garbled_event_is_never_passed_over(second):
 
 
 async def test_events_that_nobody_reads_are_bounded(server, monkeypatch):
-    monkeypatch.setattr(_resuming_socket, "MAX_UNREAD_BYTES", 50_000)
-    monkeypatch.setattr(_resuming_socket, "UNREAD_DEADLINE_S", 0.1)
+    monkeypatch.setattr(resuming, "MAX_UNREAD_BYTES", 50_000)
+    monkeypatch.setattr(resuming, "UNREAD_DEADLINE_S", 0.1)
     async with connect(server.url, settings=MANUAL | {"instructions": "sim:words=30"}) as session:
         await session.send({"type": "response.create"})
         with pytest.raises(ClientError) as caught:

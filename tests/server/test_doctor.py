@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from antiphon_engine.voxtral import check
-from antiphon_server.tools.cli import checks
+from antiphon_server.setup import checks
 from tests.support.backends import MODEL, Backend
 
 

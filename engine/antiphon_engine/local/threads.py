@@ -48,7 +48,7 @@ class ModelThreads:
             raise
         except Exception as error:
             # A library's message may quote the text that it was given.
-            message = f"The embedded {self._name} failed ({type(error).__name__})."
+            message = f"The local {self._name} failed ({type(error).__name__})."
             raise BackendError("model_error", message) from error
         finally:
             unwanted.set()

@@ -1,4 +1,4 @@
-"""The embedded voice: Piper on onnxruntime."""
+"""The local voice: Piper on onnxruntime."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The embedded language model: SmolLM2 in int8 on CTranslate2."""
+"""The local language model: SmolLM2 in int8 on CTranslate2."""
 
 import asyncio
 import json
@@ -41,7 +41,7 @@ class _Prompt:
     """How many come before the last message."""
 
 
-class EmbeddedChat:
+class LocalChat:
     calls_tools = False
 
     def __init__(

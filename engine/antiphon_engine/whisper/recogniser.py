@@ -1,4 +1,4 @@
-"""The embedded recogniser: Whisper in int8 on CTranslate2."""
+"""The local recogniser: Whisper in int8 on CTranslate2."""
 
 import threading
 from collections.abc import AsyncIterator

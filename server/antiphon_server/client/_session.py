@@ -13,9 +13,9 @@ import pybase64
 
 from antiphon_engine.audio import pcm as codec
 from antiphon_engine.audio.files import AudioFileError, read_audio
-from antiphon_server.client._errors import ClientError, error_in
-from antiphon_server.client._resuming_socket import ResumingSocket, open_channel
-from antiphon_server.client._sockets import GREETING_DEADLINE_S, Endpoint, Event
+from antiphon_server.client_socket.endpoint import Endpoint, Event
+from antiphon_server.client_socket.errors import ClientError
+from antiphon_server.client_socket.resuming import ResumingSocket, apply_settings, open_socket
 
 _Audio: TypeAlias = str | os.PathLike[str] | bytes | Iterable[bytes] | AsyncIterable[bytes]
 
@@ -25,9 +25,9 @@ CHUNK_MS = 80
 class Session:
     """An open session, made by `connect`. Iterate over it for the server's events."""
 
-    def __init__(self, channel: ResumingSocket, settings: Event) -> None:
+    def __init__(self, socket: ResumingSocket, settings: Event) -> None:
         self.id: str = settings["id"]
-        self._channel = channel
+        self._socket = socket
         audio_format = settings["audio"]["input"]["format"]
         self._encoding: codec.Encoding = audio_format["type"]
         self._rate_hz: int = audio_format.get("rate", codec.G711_RATE_HZ)
@@ -39,7 +39,7 @@ class Session:
     async def __anext__(self) -> Event:
         """The next event. Cancelling the wait loses none."""
         try:
-            return await self._channel.receive()
+            return await self._socket.receive()
         except ClientError as error:
             if error.code == "client_closed":
                 raise StopAsyncIteration from None
@@ -47,7 +47,7 @@ class Session:
 
     async def send(self, event: Mapping[str, Any]) -> None:
         """Send any client event. Waits while the server is behind."""
-        await self._channel.send(event)
+        await self._socket.send(event)
 
     async def stream(self, audio: _Audio, *, realtime: bool = False) -> None:
         """Append an audio file, or raw audio in the input format that the session opened with.
@@ -112,21 +112,7 @@ async def connect(
     After a dropped connection the session resumes by itself, trying for `resume_timeout_s`.
     """
     transcription = bool(settings and settings.get("type") == "transcription")
-    async with open_channel(
+    async with open_socket(
         Endpoint(url, api_key), transcription=transcription, resume_timeout_s=resume_timeout_s
-    ) as channel:
-        yield Session(channel, await apply_settings(channel, settings))
-
-
-async def apply_settings(channel: ResumingSocket, settings: Mapping[str, Any] | None) -> Event:
-    """Returns all of the session's settings, as the server now has them."""
-    if not settings:
-        return dict(channel.created["session"])
-    await channel.send({"type": "session.update", "session": dict(settings)})
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(GREETING_DEADLINE_S):
-            while (event := await channel.receive())["type"] != "session.updated":
-                if event["type"] == "error":
-                    raise error_in(event)
-            return dict(event["session"])
-    raise ClientError("connection_failed", "The server did not answer the session's settings.")
+    ) as socket:
+        yield Session(socket, await apply_settings(socket, settings))

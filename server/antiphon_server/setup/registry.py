@@ -1,8 +1,10 @@
-"""The one place where an engine is chosen. Heavy libraries load with the engine that needs them."""
+"""The one place where models are chosen. Heavy libraries load with the model that needs them."""
 
 import logging
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade import Cascade
@@ -15,6 +17,19 @@ log = logging.getLogger(__name__)
 
 # Linux with NVIDIA's driver, and WSL.
 GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg")
+
+Part = Literal["models", "listening model", "language model", "voice"]
+"""`models` is a whole engine. The others make up a cascade."""
+
+
+class Model(NamedTuple):
+    """A row of `MODELS`: one way to fill a part."""
+
+    part: Part
+    engines: tuple[str, ...]
+    build: Callable[[Config, VoiceDetector], Any]
+    chosen_if: Callable[[Config], object] = lambda _: True
+    runs_vllm: bool = False
 
 
 def choose_engine(config: Config) -> tuple[str, str]:
@@ -32,34 +47,48 @@ def choose_engine(config: Config) -> tuple[str, str]:
     return "voxtral", "there is a GPU and vLLM"
 
 
+def choose_models(config: Config) -> dict[Part, Model]:
+    engine, _ = choose_engine(config)
+    unwanted = ("language model", "voice") if config.transcribe_only else ()
+    chosen: dict[Part, Model] = {}
+    for model in MODELS:
+        if engine in model.engines and model.part not in unwanted and model.chosen_if(config):
+            chosen.setdefault(model.part, model)
+    return chosen
+
+
 def build_engine(
     config: Config, detector: VoiceDetector, recogniser: Recogniser | None = None
 ) -> Engine:
     """`recogniser` is one that the caller has built, to share it between processes."""
     name, reason = choose_engine(config)
     log.info("Engine: %s, because %s", name, reason)
-    if name == "minicpm":
-        return _minicpm(config, detector)
-    if name == "sim":
-        from antiphon_engine.sim import build_simulator
-
-        return build_simulator(
-            max_model_len=config.max_model_len,
-            llm_max_model_len=config.llm_max_model_len,
-            options=config.sim_options,
-            detector=detector,
-            language_model=build_language_model(config) if config.llm_url else None,
-            voice=build_voice(config) if config.tts_url else None,
-            transcribe_only=config.transcribe_only,
-        )
-    recogniser = recogniser or (
-        build_voxtral(config)
-        if name == "voxtral"
-        else build_whisper(config.model, config.max_model_len, detector)
+    return _build("models", config, detector) or Cascade(
+        name,
+        recogniser or _build("listening model", config, detector),
+        _build("language model", config, detector),
+        _build("voice", config, detector),
+        detector,
     )
-    if config.transcribe_only:
-        return Cascade(name, recogniser, None, None, detector)
-    return Cascade(name, recogniser, build_language_model(config), build_voice(config), detector)
+
+
+def _build(part: Part, config: Config, detector: VoiceDetector) -> Any:
+    model = choose_models(config).get(part)
+    return model.build(config, detector) if model else None
+
+
+def _simulator(config: Config, detector: VoiceDetector) -> Engine:
+    from antiphon_engine.sim import build_simulator
+
+    return build_simulator(
+        max_model_len=config.max_model_len,
+        llm_max_model_len=config.llm_max_model_len,
+        options=config.sim_options,
+        detector=detector,
+        language_model=_build("language model", config, detector),
+        voice=_build("voice", config, detector),
+        transcribe_only=config.transcribe_only,
+    )
 
 
 def _minicpm(config: Config, detector: VoiceDetector) -> Engine:
@@ -67,7 +96,7 @@ def _minicpm(config: Config, detector: VoiceDetector) -> Engine:
 
     if config.omni_url is None:
         raise StartupError("The minicpm engine needs a vLLM-Omni server. Name it with --omni-url.")
-    whisper = build_whisper(config.transcriber_model, None, detector)
+    whisper = _whisper(Config(model=config.transcriber_model), detector)
     return MiniCpmEngine(
         url=config.omni_url,
         model=config.model,
@@ -77,12 +106,12 @@ def _minicpm(config: Config, detector: VoiceDetector) -> Engine:
     )
 
 
-def build_whisper(
-    model: str | None, max_model_len: int | None, detector: VoiceDetector
-) -> Recogniser:
+def _whisper(config: Config, detector: VoiceDetector) -> Recogniser:
     from antiphon_engine.whisper.recogniser import WhisperRecogniser
 
-    return WhisperRecogniser(model=model, max_model_len=max_model_len, detector=detector)
+    return WhisperRecogniser(
+        model=config.model, max_model_len=config.max_model_len, detector=detector
+    )
 
 
 def build_voxtral(config: Config) -> Recogniser:
@@ -105,32 +134,53 @@ def build_voxtral(config: Config) -> Recogniser:
     )
 
 
-def build_language_model(config: Config) -> LanguageModel | None:
-    if config.llm_url:
-        from antiphon_engine.remote.chat import RemoteChat
+def _remote_chat(config: Config, _: VoiceDetector) -> LanguageModel:
+    from antiphon_engine.remote.chat import RemoteChat
 
-        return RemoteChat(
-            url=config.llm_url,
-            model=config.llm_model,
-            max_model_len=config.llm_max_model_len,
-            api_key=config.llm_api_key,
-        )
+    assert config.llm_url
+    return RemoteChat(
+        url=config.llm_url,
+        model=config.llm_model,
+        max_model_len=config.llm_max_model_len,
+        api_key=config.llm_api_key,
+    )
+
+
+def _local_chat(config: Config, _: VoiceDetector) -> LanguageModel | None:
     if find_spec("ctranslate2") is None:
         log.warning("There will be no replies: install ctranslate2, or give --llm-url")
         return None
-    from antiphon_engine.smollm.chat import EmbeddedChat
+    from antiphon_engine.smollm.chat import LocalChat
 
-    return EmbeddedChat(model=config.llm_model, max_model_len=config.llm_max_model_len)
+    return LocalChat(model=config.llm_model, max_model_len=config.llm_max_model_len)
 
 
-def build_voice(config: Config) -> Voice | None:
-    if config.tts_url:
-        from antiphon_engine.remote.speech import RemoteSpeech
+def _remote_voice(config: Config, _: VoiceDetector) -> Voice:
+    from antiphon_engine.remote.speech import RemoteSpeech
 
-        return RemoteSpeech(url=config.tts_url, model=config.tts_model, api_key=config.tts_api_key)
+    assert config.tts_url
+    return RemoteSpeech(url=config.tts_url, model=config.tts_model, api_key=config.tts_api_key)
+
+
+def _piper(config: Config, _: VoiceDetector) -> Voice | None:
     if find_spec("piper") is None:
         log.warning("There will be no spoken replies: install piper-tts, or give --tts-url")
         return None
     from antiphon_engine.piper.voice import PiperVoice
 
     return PiperVoice(model=config.tts_model)
+
+
+_CASCADES = ("local", "voxtral")
+# Each part of an engine gets the first row that fits.
+MODELS = (
+    Model("models", ("sim",), _simulator),
+    Model("models", ("minicpm",), _minicpm),
+    Model("listening model", ("local",), _whisper),
+    Model("listening model", ("voxtral",), lambda c, _: build_voxtral(c), lambda c: c.vllm_url),
+    Model("listening model", ("voxtral",), lambda c, _: build_voxtral(c), runs_vllm=True),
+    Model("language model", (*_CASCADES, "sim"), _remote_chat, lambda c: c.llm_url),
+    Model("language model", _CASCADES, _local_chat),
+    Model("voice", (*_CASCADES, "sim"), _remote_voice, lambda c: c.tts_url),
+    Model("voice", _CASCADES, _piper),
+)

@@ -14,7 +14,7 @@ from antiphon_engine.contract.engine import FunctionCall, FunctionResult, Messag
 from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
 from antiphon_engine.local.store import hub_file
 from antiphon_engine.remote.chat import RemoteChat
-from antiphon_engine.smollm.chat import EmbeddedChat
+from antiphon_engine.smollm.chat import LocalChat
 from tests.support.engine_caller import question, started
 from tests.support.server import server_process, serving
 from tests.support.voxtral_peer import CPU_ENV, StockVllm, python
@@ -122,7 +122,7 @@ async def test_the_embedded_model_says_and_counts_what_vllm_does(vllm_url):
             *pieces, finished = [output async for output in chat.generate(asked)]
         return "".join(piece.text for piece in pieces), finished
 
-    text, finished = await reply(EmbeddedChat(MODEL, LIMIT))
+    text, finished = await reply(LocalChat(MODEL, LIMIT))
     assert "Paris" in text
     assert not finished.hit_limit
     assert await reply(RemoteChat(vllm_url, None, None, None)) == (text, finished)

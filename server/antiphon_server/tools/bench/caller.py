@@ -8,13 +8,12 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import antiphon_engine
 from antiphon_server.client import ClientError, Event, Session, connect
-from antiphon_server.client import _names as names
-from antiphon_server.client._errors import error_in
-from antiphon_server.client._session import CHUNK_MS
+from antiphon_server.client_socket.errors import error_in
+from antiphon_server.tools import event_names as names
 
-DEFAULT_SPEECH = Path(antiphon_engine.__file__).parent / "minicpm" / "reference_voice.wav"
+DEFAULT_SPEECH = Path(__file__).parents[1] / "speech" / "greeting.flac"
+CHUNK_MS = 80
 RATE_HZ = 24_000
 CHUNK_BYTES = 2 * RATE_HZ * CHUNK_MS // 1000
 SILENCE_WAIT_MS = 500

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_server_flags(parser)
     parser.set_defaults(log_level="warning")
     parser.epilog = (
-        "Give it the flags and the environment that `antiphon serve` gets. It loads the small CPU "
+        "Give it the flags and the environment that `antiphon serve` gets. It loads the local "
         "models, downloading them if need be, but not Voxtral's weights. A fault exits with 1."
     )
 
@@ -19,11 +19,11 @@ def run(args: argparse.Namespace) -> int:
     config = config_from(args)
 
     from antiphon_server.setup.logs import configure_logging
-    from antiphon_server.tools.cli.checks import examine
+    from antiphon_server.tools.doctor import diagnose
 
     configure_logging(config.log_level, config.log_format)
     faults = 0
-    for finding in examine(config):
+    for finding in diagnose(config):
         faults += finding.verdict == "FAULT"
         print(printable(f"{finding.verdict:<6}{finding.subject:<16}{finding.text}"), flush=True)
     print(f"{faults} fault{'s' * (faults > 1)}." if faults else "No faults.")

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import pybase64
 
 from antiphon_server.client import Event, connect
-from antiphon_server.client import _names as names
-from antiphon_server.client._errors import error_in
+from antiphon_server.client_socket.errors import error_in
 from antiphon_server.setup.config import Config
+from antiphon_server.tools import event_names as names
 from antiphon_server.tools.cli.common import CommandError
 from antiphon_server.tools.cli.target import Target, reach
 

@@ -34,8 +34,8 @@ def run(args: argparse.Namespace) -> int:
 
     import asyncio
 
-    from antiphon_server.client._wav import to_wav
     from antiphon_server.tools.cli.exchange import RATE_HZ, exchange
+    from antiphon_server.tools.wav import to_wav
 
     settings = {
         "instructions": args.instructions,

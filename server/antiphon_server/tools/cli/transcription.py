@@ -9,9 +9,9 @@ from tqdm import tqdm
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, encode
 from antiphon_server.client import ClientError, Session, connect
-from antiphon_server.client import _names as names
 from antiphon_server.session.errors import Refused
 from antiphon_server.setup.config import Config
+from antiphon_server.tools import event_names as names
 from antiphon_server.tools.cli.target import Target, reach
 from antiphon_server.transports.uploads.decoding import raise_quiet_passages
 from antiphon_server.transports.uploads.subtitles import to_srt, to_vtt

@@ -10,11 +10,10 @@ import numpy as np
 
 from antiphon_engine.audio.pcm import Pcm, encode, resample
 from antiphon_server.client import ClientError, Event, Session
-from antiphon_server.client import _names as names
-from antiphon_server.client._errors import error_in
-from antiphon_server.client._resuming_socket import ResumingSocket, open_channel
-from antiphon_server.client._session import apply_settings
-from antiphon_server.client._sockets import Endpoint
+from antiphon_server.client_socket.endpoint import Endpoint
+from antiphon_server.client_socket.errors import error_in
+from antiphon_server.client_socket.resuming import ResumingSocket, apply_settings, open_socket
+from antiphon_server.tools import event_names as names
 from antiphon_server.tools.replay import steps
 from antiphon_server.tools.replay.record import COMMIT, Failure, Format, Record, RecordedReply
 from antiphon_server.tools.replay.steps import RATE_HZ, Action, Expectation, Scenario
@@ -41,7 +40,7 @@ async def play(scenario: Scenario, endpoint: Endpoint, *, realtime: bool) -> Out
     """Raises `ClientError` only if the server cannot be reached at all."""
     outcome = Outcome(scenario, Record(), line=scenario.settings_line)
     transcription = scenario.settings.get("type") == "transcription"
-    async with open_channel(
+    async with open_socket(
         endpoint, transcription=transcription, resume_timeout_s=_RESUME_TIMEOUT_S
     ) as channel:
         differs = any(step.on_simulator is not step.on_model for step in scenario.steps)

@@ -9,7 +9,7 @@ import pybase64
 
 from antiphon_engine.audio.pcm import G711_RATE_HZ, Encoding, bytes_per_sample
 from antiphon_server.client import Event
-from antiphon_server.client import _names as names
+from antiphon_server.tools import event_names as names
 
 COMMIT = "input_audio_buffer.commit"
 APPEND = "input_audio_buffer.append"

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import orjson
 
-from antiphon_server.client import _names as names
-from antiphon_server.client._wav import to_wav
+from antiphon_server.tools import event_names as names
 from antiphon_server.tools.replay.player import Outcome
 from antiphon_server.tools.replay.record import COMMIT, Entry, Record, RecordedReply
 from antiphon_server.tools.replay.wording import words_of
+from antiphon_server.tools.wav import to_wav
 
 _SHOWN_CHARS = 100
 _DELTAS = (names.REPLY_AUDIO, *names.REPLY_TEXT)

@@ -5,17 +5,15 @@ import contextlib
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from antiphon_engine.audio.vad import VoiceDetector
-from antiphon_engine.contract.engine import Engine, EngineInfo
+from antiphon_engine.contract.engine import EngineInfo
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.contract.parts import LanguageModel, Recogniser, Voice
-from antiphon_server.hosting.server import listen
-from antiphon_server.session.limits import MIB
 from antiphon_server.setup import registry
 from antiphon_server.setup.config import Config
 
@@ -27,8 +25,6 @@ _MIN_FREE_GPU_MIB = 10 * 1024
 _GPU_QUERY = "--query-gpu=name,memory.free,memory.total"
 _WEIGHTS = "consolidated.safetensors"
 
-_Part = Recogniser | LanguageModel | Voice | Engine
-
 
 class Finding(NamedTuple):
     verdict: Literal["ok", "note", "FAULT"]
@@ -37,32 +33,19 @@ class Finding(NamedTuple):
 
 
 def examine(config: Config) -> Iterator[Finding]:
-    engine, reason = registry.choose_engine(config)
-    runs_vllm = engine == "voxtral" and not config.vllm_url
-    yield Finding("ok", "engine", f"{engine}, because {reason}")
-    yield _attempt("port", lambda: _check_port(config))
-    yield _check_gpu(needed=runs_vllm)
-    if runs_vllm:
-        yield from _check_vllm()
-        yield _check_shared_memory()
-        yield _attempt("listening model", lambda: _check_voxtral_files(config.model))
-    with contextlib.closing(VoiceDetector()) as detector:
-        if engine in ("sim", "minicpm"):
-            yield _try_part("models", lambda: registry.build_engine(config, detector))
-            return
-        if engine == "local":
-            model, limit = config.model, config.max_model_len
-            yield _try_part(
-                "listening model", lambda: registry.build_whisper(model, limit, detector)
-            )
-        elif config.vllm_url:
-            yield _try_part("listening model", lambda: registry.build_voxtral(config))
-    if not config.transcribe_only:
-        yield _try_part("language model", lambda: registry.build_language_model(config))
-        yield _try_part("voice", lambda: registry.build_voice(config))
+    models = registry.choose_models(config)
+    yield _check_gpu(needed=any(model.runs_vllm for model in models.values()))
+    # A whole engine starts its own parts.
+    for model in [models["models"]] if "models" in models else models.values():
+        if model.runs_vllm:
+            yield from _check_vllm()
+            yield _check_shared_memory()
+            yield attempt(model.part, lambda: _check_voxtral_files(config.model))
+        else:
+            yield attempt(model.part, partial(_start_and_stop, model, config))
 
 
-def _attempt(subject: str, check: Callable[[], str]) -> Finding:
+def attempt(subject: str, check: Callable[[], str]) -> Finding:
     try:
         return Finding("ok", subject, check())
     except StartupError as error:
@@ -71,9 +54,9 @@ def _attempt(subject: str, check: Callable[[], str]) -> Finding:
         return Finding("FAULT", subject, f"A library is broken ({error}). Install Antiphon again.")
 
 
-def _try_part(subject: str, build: Callable[[], _Part | None]) -> Finding:
-    async def start_and_stop() -> str:
-        part = build()
+def _start_and_stop(model: registry.Model, config: Config) -> str:
+    async def run(detector: VoiceDetector) -> str:
+        part = model.build(config, detector)
         if part is None:
             raise StartupError(
                 "Its library is not installed. Install Antiphon with its dependencies, name a "
@@ -81,17 +64,13 @@ def _try_part(subject: str, build: Callable[[], _Part | None]) -> Finding:
             )
         try:
             await part.start()
-            models = part.info.models if isinstance(part.info, EngineInfo) else [part.info]
-            return f"{', '.join(model.name for model in models)}: ready"
+            loaded = part.info.models if isinstance(part.info, EngineInfo) else [part.info]
+            return f"{', '.join(info.name for info in loaded)}: ready"
         finally:
             await part.aclose()
 
-    return _attempt(subject, lambda: asyncio.run(start_and_stop()))
-
-
-def _check_port(config: Config) -> str:
-    with listen(config):
-        return f"{config.host} port {config.port} is free"
+    with contextlib.closing(VoiceDetector()) as detector:
+        return asyncio.run(run(detector))
 
 
 def _check_gpu(*, needed: bool) -> Finding:
@@ -142,7 +121,7 @@ def _check_vllm() -> Iterator[Finding]:
 
 
 def _check_shared_memory() -> Finding:
-    free_mib = shutil.disk_usage(SHARED_MEMORY).free // MIB if SHARED_MEMORY.is_dir() else 0
+    free_mib = shutil.disk_usage(SHARED_MEMORY).free >> 20 if SHARED_MEMORY.is_dir() else 0
     if free_mib >= _MIN_SHARED_MEMORY_MIB:
         return Finding("ok", "/dev/shm", f"{free_mib} MiB free")
     remedy = "Give a container --shm-size 1g, or clear what stopped programs have left there."

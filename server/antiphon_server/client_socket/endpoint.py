@@ -8,7 +8,7 @@ import orjson
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from antiphon_server.client._errors import ClientError, error_in
+from antiphon_server.client_socket.errors import ClientError, error_in
 from antiphon_server.session.limits import MAX_MESSAGE_BYTES
 
 Event: TypeAlias = dict[str, Any]
@@ -35,7 +35,7 @@ class Endpoint:
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{root}"
         """For messages: it holds no password and no query."""
         self._root = f"{_SCHEMES[parts.scheme]}://{parts.netloc}{root}/v1"
-        self._query = dict(parse_qsl(parts.query)) | {"extensions": "1"}
+        self._query = dict(parse_qsl(parts.query))
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._is_loopback = parts.hostname in _LOOPBACK
 

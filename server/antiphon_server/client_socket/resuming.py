@@ -15,8 +15,7 @@ import orjson
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed
 
-from antiphon_server.client._errors import ClientError
-from antiphon_server.client._sockets import (
+from antiphon_server.client_socket.endpoint import (
     GREETING_DEADLINE_S,
     Endpoint,
     Event,
@@ -24,6 +23,7 @@ from antiphon_server.client._sockets import (
     parse_event,
     read_greeting,
 )
+from antiphon_server.client_socket.errors import ClientError, error_in
 from antiphon_server.session.limits import MIB
 
 MAX_UNCONFIRMED_BYTES = MIB
@@ -224,7 +224,7 @@ class ResumingSocket:
         raise ClientError(lost.code, f"{lost.message} The session could not be resumed. {cause}")
 
     async def _reattach(self) -> None:
-        self._socket = await self._endpoint.open(resume="1")
+        self._socket = await self._endpoint.open(extensions="1", resume="1")
         request = {
             "type": "session.resume",
             "session_id": self.created["session"]["id"],
@@ -245,19 +245,20 @@ class ResumingSocket:
 
 
 @contextlib.asynccontextmanager
-async def open_channel(
+async def open_socket(
     endpoint: Endpoint, *, transcription: bool, resume_timeout_s: float
 ) -> AsyncIterator[ResumingSocket]:
-    socket = await endpoint.open(**({"intent": "transcription"} if transcription else {}))
-    channel = ResumingSocket(endpoint, socket, await _read_created(socket))
+    intent = {"intent": "transcription"} if transcription else {}
+    connection = await endpoint.open(extensions="1", **intent)
+    socket = ResumingSocket(endpoint, connection, await _read_created(connection))
     # Not a task group, which would wrap the caller's own exceptions in a group.
-    running = asyncio.create_task(channel.run(resume_timeout_s))
+    running = asyncio.create_task(socket.run(resume_timeout_s))
     try:
-        yield channel
-        await channel.flush()
+        yield socket
+        await socket.flush()
     finally:
         running.cancel()
-        await channel.hang_up()
+        await socket.hang_up()
         await asyncio.wait([running])
 
 
@@ -273,3 +274,17 @@ async def _read_created(socket: ClientConnection) -> Event:
             raise ClientError("connection_failed", "The server opened no session.") from None
         on_failure.pop_all()
     return created
+
+
+async def apply_settings(socket: ResumingSocket, settings: Mapping[str, Any] | None) -> Event:
+    """Returns all of the session's settings, as the server now has them."""
+    if not settings:
+        return dict(socket.created["session"])
+    await socket.send({"type": "session.update", "session": dict(settings)})
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(GREETING_DEADLINE_S):
+            while (event := await socket.receive())["type"] != "session.updated":
+                if event["type"] == "error":
+                    raise error_in(event)
+            return dict(event["session"])
+    raise ClientError("connection_failed", "The server did not answer the session's settings.")
