@@ -6,13 +6,12 @@ import struct
 import av
 import numpy as np
 import soundfile
-
-from antiphon_engine.audio.pcm import resample, to_float
+import soxr
 
 
 def with_soundfile(container, subtype, rate_hz=16000, gains=(1,), endian=None):
     def write(samples):
-        wave = to_float(resample(samples, 16000, rate_hz))[:, None] * np.array(gains)
+        wave = soxr.resample(samples / 32768, 16000, rate_hz).clip(-1, 1)[:, None] * np.array(gains)
         file = io.BytesIO()
         soundfile.write(file, wave, rate_hz, subtype, endian, container)
         return file.getvalue()
