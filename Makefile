@@ -18,6 +18,7 @@ test-peers: .venv/.dev $(PEER_ENVS)
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 $(BIN)/uv:
