@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -138,6 +139,14 @@ def test_vllm_omnis_parser_takes_its_command(tmp_path):
     assert program == "vllm-omni"
     parsed = in_peer("omni", "omni_parser.py", *arguments, cwd=tmp_path)
     assert parsed == {"port": 8000, "session_mode": "duplex"}
+
+
+def test_vllm_omnis_parser_takes_the_documented_command(tmp_path):
+    page = (ROOT / "docs/minicpm.md").read_text().replace("\\\n", " ")
+    [command] = re.findall(r"^vllm-omni (serve .*)$", page, re.MULTILINE)
+    parsed = in_peer("omni", "omni_parser.py", *shlex.split(command, comments=True), cwd=tmp_path)
+    assert parsed["session_mode"] == "duplex"
+    assert f"--omni-url ws://127.0.0.1:{parsed['port']}" in page
 
 
 async def test_the_health_check_follows_the_server(tmp_path):

@@ -83,6 +83,7 @@ async def test_a_wheel_runs_the_main_job(venv, tmp_path):
     [wheel] = (tmp_path / "dist").glob("*.whl")
     run(UV, "pip", "install", "-c", CONSTRAINTS, wheel)
     await assert_talks_and_serves_its_page(venv)
+    assert "rate is 0.0%" in run(venv / "bin/antiphon", "doctor", "--engine=local", "--listen")
 
 
 async def test_an_install_from_git_runs_the_main_job(venv):
@@ -123,10 +124,25 @@ def test_the_extras_resolve_with_the_base_images_vllm():
     assert Version(pins["fastapi"]) < Version("0.137")
 
 
+def omni_additions():
+    return instructions("Dockerfile.omni", "RUN")[0].partition("--no-cache")[2].split()
+
+
 def test_the_omni_images_additions_resolve_with_its_vllm():
     [base] = instructions("Dockerfile.omni", "FROM")
     version = base.rpartition(":v")[2]
-    additions = instructions("Dockerfile.omni", "RUN")[0].partition("--no-cache")[2].split()
-    pins = resolve(f"vllm=={version}", f"vllm-omni=={version}", *additions)
-    assert additions
-    assert pins.keys() >= set(additions)
+    pins = resolve(f"vllm=={version}", f"vllm-omni=={version}", *omni_additions())
+    assert omni_additions()
+    assert pins.keys() >= {addition.partition("==")[0] for addition in omni_additions()}
+
+
+def test_the_omni_images_additions_hold_what_the_vocoder_loads(tmp_path):
+    """vLLM-Omni imports hyperpyyaml, which imports the classes that the model's flow.yaml names."""
+    run(UV, "pip", "install", "--no-deps", "--target", tmp_path, *omni_additions())
+    for module in (
+        "hyperpyyaml/__init__.py",
+        "cosyvoice2/flow/flow.py",
+        "cosyvoice2/transformer/upsample_encoder_v2.py",
+    ):
+        assert (tmp_path / module).is_file()
+    assert " ".join(omni_additions()) in (ROOT / "docs/minicpm.md").read_text()
