@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import socket
@@ -7,6 +8,8 @@ import pytest
 from antiphon_engine.voxtral import check
 from antiphon_server.setup import checks
 from tests.support.backends import MODEL, Backend
+from tests.support.command import FAST_SIM
+from tests.support.paths import FIXTURES
 
 
 def findings(ran):
@@ -19,12 +22,12 @@ def voxtral(antiphon, tmp_path, monkeypatch):
     """Examines a machine whose nvidia-smi says this, with an empty folder for a model."""
     monkeypatch.setenv("PATH", str(tmp_path))
 
-    def examine(nvidia_smi=None):
+    def examine(nvidia_smi=None, *more):
         if nvidia_smi:
             (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{nvidia_smi}\\n'\n")
             (tmp_path / "nvidia-smi").chmod(0o755)
         flags = ("--engine", "voxtral", "--model", tmp_path, "--transcribe-only", "--port", 0)
-        ran = antiphon("doctor", *flags)
+        ran = antiphon("doctor", *flags, *more)
         assert ran.code == 1
         return findings(ran)
 
@@ -65,8 +68,8 @@ def test_every_fault_is_listed_with_the_flag_to_mend(antiphon):
     [
         (None, "FAULT", "nvidia-smi is not installed"),
         ("Failed to initialize NVML: Driver/library version mismatch", "FAULT", "mismatch"),
-        ("NVIDIA L4, 2048, 23034", "FAULT", "2.0 of 22.5 GiB free. Voxtral needs"),
-        ("NVIDIA L4, 0, 23034\\nNVIDIA H100, 81000, 81559", "ok", "NVIDIA H100, with 79.1 of"),
+        ("NVIDIA L4, 2048, 23034, 580.65", "FAULT", "2.0 of 22.5 GiB free. Voxtral needs"),
+        ("L4, 0, 23034, 580.65\\nH100, 81000, 81559, 580.65", "ok", "H100, with 79.1 of"),
     ],
 )
 def test_the_gpu(voxtral, nvidia_smi, verdict, text):
@@ -86,3 +89,77 @@ def test_vllm_its_model_and_its_shared_memory(voxtral, monkeypatch):
     monkeypatch.setattr(checks, "find_spec", lambda _: True)
     monkeypatch.setattr(check, "check_vllm", lambda: ["A hook is missing."])
     assert voxtral()["vLLM"] == ("FAULT", "A hook is missing.")
+
+
+@pytest.mark.parametrize(("driver", "verdict"), [("575.57.08", "FAULT"), ("580.65.06", "ok")])
+def test_the_driver_is_named_and_an_old_one_faults_only_the_built_in_vllm(
+    voxtral, antiphon, driver, verdict
+):
+    found, text = voxtral(f"NVIDIA L4, 23000, 23034, {driver}")["driver"]
+    assert found == verdict and driver in text and ("580 or later" in text) == (verdict == "FAULT")
+    ran = antiphon("doctor", "--port", 0, *FAST_SIM)
+    assert ran.code == 0 and findings(ran)["driver"] == ("ok", f"NVIDIA {driver}")
+    assert "flush" not in findings(ran)
+
+
+@pytest.mark.parametrize(
+    ("card", "flags", "steps", "cost"),
+    [
+        ("NVIDIA L4", (), 17, "504 ms at this card's 300 GB/s"),
+        ("NVIDIA GeForce RTX 4090", (), 17, "150 ms"),
+        ("NVIDIA GeForce RTX 4090", ("--delay-ms", 2400), 41, "362 ms"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", (), 17, "this one's is not known"),
+    ],
+)
+def test_the_cost_of_the_flush(voxtral, card, flags, steps, cost):
+    verdict, text = voxtral(f"{card}, 16000, 16000, 580.65", *flags)["flush"]
+    assert verdict == "note" and f"{steps} steps" in text and cost in text
+    assert "not measured" in text
+
+
+def test_the_local_engine_hears_every_word(antiphon):
+    ran = antiphon("doctor", "--engine", "local", "--listen")
+    assert ran.code == 0 and ran.out.endswith("is 0.0%.\nNo faults.\n"), ran.out
+    assert len(re.findall("^ok +heard", ran.out, re.MULTILINE)) == 5
+    assert re.search("heard +What is the capital of France", ran.out)
+
+
+def test_the_simulator_hears_wrong_words(antiphon):
+    ran = antiphon("doctor", "--listen", *FAST_SIM)
+    assert ran.code == 1 and len(re.findall("^wrong +heard", ran.out, re.MULTILINE)) == 5
+    assert findings(ran)["words"][0] == "FAULT"
+
+
+def test_one_wrong_word_in_a_folder_of_clips_is_a_fault(antiphon, tmp_path):
+    for name in ("capital.wav", "germany.wav"):
+        shutil.copy(FIXTURES / name, tmp_path)
+    texts = {
+        "capital.wav": "WHAT is the capital, of France",
+        "germany.wav": "And what about Spain?",
+    }
+    (tmp_path / "manifest.json").write_text(json.dumps(texts), encoding="utf-8-sig")
+    ran = antiphon("doctor", "--engine", "local", "--listen", tmp_path)
+    assert ran.code == 1 and findings(ran)["words"] == ("FAULT", "The word error rate is 10.0%.")
+    assert re.search(r"said +And what about Spain.*\nwrong +heard +And what about Germany", ran.out)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "cause"),
+    [
+        (None, "manifest.json: No such file"),
+        ("{", "must give the words of each clip"),
+        ("{}", "must give the words of each clip"),
+        ('{"a.wav": 1}', "must give the words of each clip"),
+        ('{"a.wav": "one"}', "a.wav: The file cannot be read"),
+    ],
+)
+def test_a_wrong_folder_is_refused_before_the_engine_starts(antiphon, tmp_path, manifest, cause):
+    if manifest:
+        (tmp_path / "manifest.json").write_text(manifest)
+    ran = antiphon("doctor", "--listen", tmp_path)
+    assert (ran.code, ran.out) == (1, "") and cause in ran.err and ran.err.count("\n") == 1
+
+
+def test_an_engine_that_cannot_start_is_examined(voxtral):
+    found = voxtral("NVIDIA L4, 23000, 23034, 550.54", "--listen")
+    assert found["words"][0] == found["driver"][0] == "FAULT"

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import shutil
-import subprocess
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
@@ -16,25 +15,26 @@ from antiphon_engine.contract.engine import EngineInfo
 from antiphon_engine.contract.errors import StartupError
 from antiphon_server.setup import registry
 from antiphon_server.setup.config import Config
+from antiphon_server.setup.gpu import describe_flush, emptiest_gpu
 
 SHARED_MEMORY = Path("/dev/shm")
 # vLLM keeps only a lock there.
 _MIN_SHARED_MEMORY_MIB = 1
 # Voxtral's weights take 8.3 GiB, and vLLM needs room for its graphs and some KV cache.
 _MIN_FREE_GPU_MIB = 10 * 1024
-_GPU_QUERY = "--query-gpu=name,memory.free,memory.total"
+_MIN_DRIVER = 580
 _WEIGHTS = "consolidated.safetensors"
 
 
 class Finding(NamedTuple):
-    verdict: Literal["ok", "note", "FAULT"]
+    verdict: Literal["ok", "note", "wrong", "FAULT"]
     subject: str
     text: str
 
 
 def examine(config: Config) -> Iterator[Finding]:
     models = registry.choose_models(config)
-    yield _check_gpu(needed=any(model.runs_vllm for model in models.values()))
+    yield from _check_gpu(config, needed=any(model.runs_vllm for model in models.values()))
     # A whole engine starts its own parts.
     for model in [models["models"]] if "models" in models else models.values():
         if model.runs_vllm:
@@ -73,36 +73,32 @@ def _start_and_stop(model: registry.Model, config: Config) -> str:
         return asyncio.run(run(detector))
 
 
-def _check_gpu(*, needed: bool) -> Finding:
+def _check_gpu(config: Config, *, needed: bool) -> Iterator[Finding]:
     try:
-        name, free_mib, total_mib = _emptiest_gpu()
+        gpu = emptiest_gpu()
     except LookupError as cause:
-        if not needed:
-            return Finding("note", "GPU", f"none is needed, and none was found ({cause})")
-        remedy = "Install NVIDIA's driver, give a container --gpus all, or use --engine local."
-        return Finding("FAULT", "GPU", f"None was found ({cause}). {remedy}")
-    found = f"{name}, with {free_mib / 1024:.1f} of {total_mib / 1024:.1f} GiB free"
-    if needed and free_mib < _MIN_FREE_GPU_MIB:
+        if needed:
+            remedy = "Install NVIDIA's driver, give a container --gpus all, or use --engine local."
+            yield Finding("FAULT", "GPU", f"None was found ({cause}). {remedy}")
+        else:
+            yield Finding("note", "GPU", f"none is needed, and none was found ({cause})")
+        return
+    found = f"{gpu.name}, with {gpu.free_mib / 1024:.1f} of {gpu.total_mib / 1024:.1f} GiB free"
+    if needed and gpu.free_mib < _MIN_FREE_GPU_MIB:
         remedy = "Stop other programs on the GPU, or use --engine local."
         needs = f"Voxtral needs at least {_MIN_FREE_GPU_MIB // 1024} GiB."
-        return Finding("FAULT", "GPU", f"{found}. {needs} {remedy}")
-    return Finding("ok", "GPU", found)
-
-
-def _emptiest_gpu() -> tuple[str, int, int]:
-    command = ["nvidia-smi", _GPU_QUERY, "--format=csv,noheader,nounits"]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
-    except OSError:
-        raise LookupError("nvidia-smi is not installed") from None
-    except subprocess.TimeoutExpired:
-        raise LookupError("nvidia-smi hangs") from None
-    try:
-        rows = [line.rsplit(",", 2) for line in done.stdout.splitlines()]
-        return max(((n, int(free), int(total)) for n, free, total in rows), key=lambda g: g[1])
-    except ValueError:
-        said = (done.stdout + done.stderr).strip().partition("\n")[0]
-        raise LookupError(f"nvidia-smi says: {said or 'nothing'}") from None
+        yield Finding("FAULT", "GPU", f"{found}. {needs} {remedy}")
+    else:
+        yield Finding("ok", "GPU", found)
+    major = gpu.driver.partition(".")[0]
+    if needed and major.isdecimal() and int(major) < _MIN_DRIVER:
+        needs = f"The built-in vLLM uses CUDA 13, which needs {_MIN_DRIVER} or later."
+        remedy = "Upgrade the host's driver, or use --engine local."
+        yield Finding("FAULT", "driver", f"NVIDIA {gpu.driver} is too old. {needs} {remedy}")
+    else:
+        yield Finding("ok", "driver", f"NVIDIA {gpu.driver}")
+    if needed:
+        yield Finding("note", "flush", describe_flush(gpu, config.delay_ms))
 
 
 def _check_vllm() -> Iterator[Finding]:

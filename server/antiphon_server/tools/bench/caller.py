@@ -6,13 +6,11 @@ import math
 import random
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from antiphon_server.client import ClientError, Event, Session, connect
 from antiphon_server.client_socket.errors import error_in
 from antiphon_server.tools import event_names as names
 
-DEFAULT_SPEECH = Path(__file__).parents[1] / "speech" / "greeting.flac"
 CHUNK_MS = 80
 RATE_HZ = 24_000
 CHUNK_BYTES = 2 * RATE_HZ * CHUNK_MS // 1000

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from antiphon_server.tools.cli.common import (
+    SPEECH_FOLDER,
     CommandError,
     check_writable,
     positive,
@@ -120,7 +121,7 @@ def _measure(args: argparse.Namespace) -> "Report":
     from antiphon_server.tools.bench.levels import check_server, run_level
     from antiphon_server.tools.bench.report import Report, heading, row, verdict
 
-    speech = read_speech(args.audio or caller.DEFAULT_SPEECH, caller.RATE_HZ).tobytes()
+    speech = read_speech(args.audio or SPEECH_FOLDER / "greeting.flac", caller.RATE_HZ).tobytes()
     speech += bytes(-len(speech) % caller.CHUNK_BYTES)
     api_key = args.api_key or os.environ.get("ANTIPHON_API_KEY")
     load = caller.Load(args.url, api_key, speech, args.seconds, args.server_vad, args.replies)

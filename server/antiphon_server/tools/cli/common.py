@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, TypeVar
 if TYPE_CHECKING:
     from antiphon_engine.audio.pcm import Pcm
 
+SPEECH_FOLDER = Path(__file__).parents[1] / "speech"
+
 _Number = TypeVar("_Number", int, float)
 
 
