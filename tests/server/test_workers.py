@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import socket
 import time
@@ -13,16 +14,15 @@ from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.voxtral import embedded
 from antiphon_server.hosting.server import hosted, listen, url_of
 from antiphon_server.hosting.workers import supervisor
-from antiphon_server.hosting.workers.board import Row
+from antiphon_server.hosting.workers.load_table import Load
 from antiphon_server.hosting.workers.front import FrontService
-from antiphon_server.hosting.workers.handover import handing_over
+from antiphon_server.hosting.workers.handover import FrontProtocol
 from antiphon_server.setup.flags import parse_config
-from antiphon_server.transports.realtime.client_events import SessionResume
 from tests.server.test_resume import credentials, returning
 from tests.support.draining import check_sigterm_drains
 from tests.support.paced_voxtral import SITE, paced_voxtral
 from tests.support.paths import FIXTURES
-from tests.support.polling import until_gone
+from tests.support.polling import until, until_gone
 from tests.support.server import (
     COMPLETED,
     DEADLINE_S,
@@ -68,7 +68,9 @@ async def fronting(*flags):
     """The front in this event loop. Sockets stay with it while the list that it yields has any."""
     config = parse_config([*SIM, "--port", "0", *flags])
     front, keep = FrontService(config), []
-    protocol = handing_over(lambda *offered: not keep and front.hand_over(*offered))
+    protocol = functools.partial(
+        FrontProtocol, front, lambda *offered: not keep and front.hand_over(*offered)
+    )
     with listen(config) as listener:
         async with hosted(front, listener, protocol):
             await front.start()
@@ -156,18 +158,22 @@ async def test_a_refused_resume_has_the_same_code_on_any_worker(server, wrong, c
         assert second.socket.close_code == 1008
 
 
-async def test_a_tunnel_tells_a_drop_from_hanging_up_and_the_front_can_hold_a_session():
+async def sockets_are_closed(server):
+    """Those that this process, the front, serves itself."""
+    connections = psutil.Process().net_connections("tcp")
+    return not any(c.laddr.port == server.port and c.raddr for c in connections)
+
+
+async def test_a_relay_tells_a_drop_from_hanging_up_and_the_front_can_hold_a_session():
     async with fronting("--resume-grace", "600") as (server, keep):
         keep.append(True)
         async with server.connect(turn_detection=None, extensions=1) as first:
             keep.clear()
-            runner = server.service.find_session(credentials(first)["session_id"])
             async with returning(server, **credentials(first)) as second:
                 assert await second.transcribe(speech(words(3), 24_000)) == words(3)
-                released = runner._connection.released
                 second.socket.transport.abort()
-                await released
-        assert runner.farewell is None
+        await until(lambda: sockets_are_closed(server), DEADLINE_S)
+        assert server.service.open_sessions == 1
         renewed = credentials(first) | {"resume_token": second.events[0]["resume_token"]}
         async with returning(server, **renewed) as third:
             assert third.events[0]["type"] == "session.resumed"
@@ -175,7 +181,7 @@ async def test_a_tunnel_tells_a_drop_from_hanging_up_and_the_front_can_hold_a_se
 
 
 @pytest.mark.parametrize("hangs_up", [True, False])
-async def test_a_callers_going_overtakes_its_audio_in_the_tunnel(hangs_up):
+async def test_a_callers_going_overtakes_its_audio_in_the_relay(hangs_up):
     flags = ("--sim-options", '{"step_ms": 400}', "--resume-grace", "600" if hangs_up else "1")
     async with (
         fronting(*flags) as (server, _),
@@ -188,43 +194,64 @@ async def test_a_callers_going_overtakes_its_audio_in_the_tunnel(hangs_up):
         await gauge_reaches(server, "antiphon_sessions", 0)
 
 
-class SlowLink:
-    """A caller who asks for one reply, and takes 50 ms to read each event."""
-
-    has_waiting = False
-
-    def __init__(self):
-        self.read = []
-        self.replying = asyncio.Event()
-        self._said = asyncio.Queue()
-        self._said.put_nowait('{"type": "response.create"}')
-        self.receive = self._said.get
-
-    async def send(self, text):
-        await asyncio.sleep(0.05)
-        self.read.append(json.loads(text)["type"])
-        if self.read[-1] == "response.created":
-            self.replying.set()
-
-
-async def test_a_drain_waits_for_a_reply_that_is_still_in_the_tunnel():
+async def test_a_drain_waits_for_a_reply_that_is_still_in_the_relay():
     async with fronting() as (server, _), server.connect(extensions=1) as first:
-        await first.type("sim:words=5")
-        link = SlowLink()
-        request = SessionResume(last_received_server_event_seq=1, **credentials(first))
-        relaying = asyncio.create_task(server.service.resume(link, request))
-        await link.replying.wait()
-        await server.service.drain()
-        assert "response.done" in link.read
-        assert (await relaying).code == 1012
+        await first.type("sim:words=100")
+        async with returning(server, **credentials(first)) as second:
+            second.socket.transport.pause_reading()
+            await second.send("response.create")
+            await gauge_reaches(server, "antiphon_responses_total", 1)
+            draining = asyncio.create_task(server.service.drain())
+            await gauge_reaches(server, "antiphon_sessions", 0)
+            assert not draining.done()
+            second.socket.transport.resume_reading()
+            reply = (await second.until("response.done"))["response"]
+            assert len(second.reply_audio(reply["id"])) == 100 * 9600
+            await second.socket.wait_closed()
+            await draining
+        assert second.socket.close_code == 1012
+
+
+async def test_a_resume_in_fragments_ends_the_session_that_its_socket_opened_by_accident():
+    async with (
+        fronting("--resume-grace", "600") as (server, keep),
+        server.connect(extensions=1) as first,
+    ):
+        keep.append(True)
+        async with server.connect(extensions=1) as second:
+            keep.clear()
+            await (await second.socket.ping())
+            request = {"type": "session.resume", "last_received_server_event_seq": 1}
+            await second.socket.send(iter(json.dumps(request | credentials(first))))
+            await second.send("session.heartbeat")
+            resumed = await second.until("session.resumed")
+            assert resumed["session_id"] == credentials(first)["session_id"]
+            await second.until("session.heartbeat_ack")
+            await gauge_reaches(server, "antiphon_sessions", 1)
+
+
+async def test_a_relayed_caller_is_told_when_its_sessions_worker_dies():
+    async with fronting() as (server, keep), server.connect(extensions=1) as first:
+        keep.append(True)
+        async with server.open_socket(extensions=1, resume=1) as socket:
+            keep.clear()
+            second = Caller(socket)
+            await second.send(
+                "session.resume", last_received_server_event_seq=1, **credentials(first)
+            )
+            await second.until("session.resumed")
+            for worker in children(psutil.Process(), "antiphon_server.hosting.workers"):
+                worker.kill()
+            await socket.wait_closed()
+        assert socket.close_code == 1011
 
 
 @pytest.mark.parametrize("late", [{"short_of_cpu": True}, {"posted_at_s": 0.0}])
 async def test_callers_avoid_a_worker_that_is_late(late, monkeypatch):
     async with fronting() as (server, _):
-        well = Row(posted_at_s=time.monotonic() + 600)
+        well = Load(posted_at_s=time.monotonic() + 600)
         rows = [well._replace(**late), well, well]
-        monkeypatch.setattr(server.service._board, "rows", lambda: rows)
+        monkeypatch.setattr(server.service._loads, "read", lambda: rows)
         async with server.connect() as first, server.connect() as second:
             assert holder(first) == holder(second) == "w1"
 

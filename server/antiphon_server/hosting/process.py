@@ -2,20 +2,22 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import math
 import signal
 import socket
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 
 import uvloop
 
+from antiphon_server.hosting.holders import Holder, session_id_prefix
 from antiphon_server.hosting.server import hosted, listen, url_of
 from antiphon_server.hosting.socket_protocol import AudioSocketProtocol
 from antiphon_server.hosting.workers.front import FrontService
-from antiphon_server.hosting.workers.handover import handing_over
+from antiphon_server.hosting.workers.handover import FrontProtocol
 from antiphon_server.runtime.service import Service
 from antiphon_server.setup.config import MAX_WORKERS, Config
 from antiphon_server.setup.logs import configure_logging
@@ -40,28 +42,39 @@ def freeze_loaded_objects() -> None:
     gc.freeze()
 
 
+def build_server(
+    config: Config, replica: str | None = None
+) -> tuple[Service, Callable[..., AudioSocketProtocol]]:
+    """What `hosted` needs for a whole server, with its workers if it has any."""
+    if config.workers == 1:
+        prefix = session_id_prefix(Holder(replica, worker=None))
+        return Service(config, session_id_prefix=prefix), AudioSocketProtocol
+    front = FrontService(config, replica)
+    return front, functools.partial(FrontProtocol, front, front.hand_over)
+
+
+async def start_server(service: Service) -> None:
+    """Raises `StartupError`."""
+    await service.start()
+    freeze_loaded_objects()
+    _suggest_workers(service)
+
+
 def serve_until_signalled(config: Config) -> None:
     prepare_process(config)
     with listen(config) as listener:
-        if config.workers == 1:
-            uvloop.run(_serve(Service(config), listener, AudioSocketProtocol))
-        else:
-            front = FrontService(config)
-            uvloop.run(_serve(front, listener, handing_over(front.hand_over)))
+        uvloop.run(_serve(config, listener))
 
 
-async def _serve(
-    service: Service, listener: socket.socket, protocol: type[AudioSocketProtocol]
-) -> None:
+async def _serve(config: Config, listener: socket.socket) -> None:
+    service, protocol = build_server(config)
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     async with hosted(service, listener, protocol):
         log.info("Listening on %s, and loading the models", url_of(listener))
-        await _unless(signalled, service.start())
+        await _unless(signalled, start_server(service))
         if service.started:
-            freeze_loaded_objects()
-            _suggest_workers(service)
             log.info("Ready for up to %d sessions: open %s", service.max_sessions, url_of(listener))
         await signalled.wait()
         signalled.clear()

@@ -5,14 +5,16 @@ import contextlib
 import errno
 import ipaddress
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import cast
 
 import uvicorn
 
 from antiphon_engine.contract.errors import StartupError
-from antiphon_server.hosting.socket_protocol import AudioSocketProtocol, socket_options
+from antiphon_server.hosting.socket_protocol import AudioSocketProtocol
 from antiphon_server.http.app import create_app
 from antiphon_server.runtime.service import Service
+from antiphon_server.session.limits import MAX_MESSAGE_BYTES
 from antiphon_server.setup.config import Config
 
 _BACKLOG = 2048
@@ -59,7 +61,7 @@ def url_of(listener: socket.socket) -> str:
 async def hosted(
     service: Service,
     listener: socket.socket | None,
-    protocol: type[AudioSocketProtocol] = AudioSocketProtocol,
+    protocol: Callable[..., AudioSocketProtocol] = AudioSocketProtocol,
 ) -> AsyncIterator[uvicorn.Server]:
     """Answer requests, with 503 until the caller has started the service. Closes it on exit."""
     server = _Server(
@@ -70,7 +72,12 @@ async def hosted(
             access_log=False,
             backlog=_BACKLOG,
             timeout_graceful_shutdown=2,
-            **socket_options(service.config.timeouts.ping_s, protocol),
+            ws=cast(type[AudioSocketProtocol], protocol),
+            ws_max_size=MAX_MESSAGE_BYTES,
+            ws_ping_interval=service.config.timeouts.ping_s,
+            ws_ping_timeout=service.config.timeouts.ping_s,
+            # Audio hardly compresses, and each socket's compressor costs memory and CPU.
+            ws_per_message_deflate=False,
         )
     )
     listeners = [listener, *(listener.dup() for _ in range(_LISTENER_COPIES))] if listener else []

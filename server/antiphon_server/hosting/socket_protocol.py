@@ -10,7 +10,6 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from antiphon_server.session.limits import (
     MAX_CLIENT_SECRET_CHARS,
-    MAX_MESSAGE_BYTES,
     MAX_READ_AHEAD_BYTES,
 )
 from antiphon_server.transports.realtime.link import MORE_WAITING
@@ -76,17 +75,3 @@ class AudioSocketProtocol(WebSocketsSansIOProtocol):
         # Closing waits for unsent data, which a peer that has stopped reading never takes.
         if self in self.connections:
             self.loop.call_later(_LINGER_S, self.transport.abort)
-
-
-def socket_options(
-    ping_s: float, protocol: type[AudioSocketProtocol] = AudioSocketProtocol
-) -> dict[str, Any]:
-    """Uvicorn's settings for our sockets, wherever they are hosted."""
-    return {
-        "ws": protocol,
-        "ws_max_size": MAX_MESSAGE_BYTES,
-        "ws_ping_interval": ping_s,
-        "ws_ping_timeout": ping_s,
-        # Audio hardly compresses, and each socket's compressor costs memory and CPU.
-        "ws_per_message_deflate": False,
-    }

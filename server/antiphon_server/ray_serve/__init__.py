@@ -1,4 +1,5 @@
 """The server on Ray Serve. deploy/ray.yaml names these parts, and docs/deploy.md explains them.
 
-caller -> `gateway` (in Ray's proxy) -> `router` (Ray's choice of replica) -> `pipe` -> `replica`
+The `gateway`, in Ray's proxy, asks Ray for a `replica`, which the `router` helps to choose. It then
+relays the caller to that replica's own port.
 """

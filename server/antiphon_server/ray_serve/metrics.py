@@ -1,17 +1,16 @@
 """Copies a replica's metrics into Ray's, because `GET /metrics` reaches only one replica."""
 
-from prometheus_client import CollectorRegistry
+from prometheus_client.registry import Collector
 from ray.util.metrics import Gauge
 
 
 class MetricsExport:
-    def __init__(self, registry: CollectorRegistry, replica: str) -> None:
-        self._registry = registry
+    def __init__(self, replica: str) -> None:
         self._replica = replica
         self._gauges: dict[str, Gauge] = {}
 
-    def update(self) -> None:
-        for family in self._registry.collect():
+    def update(self, scraped: Collector) -> None:
+        for family in scraped.collect():
             for name, labels, value, *_ in family.samples:
                 if name.startswith("antiphon_") and not name.endswith("_created"):
                     tags = labels | {"replica": self._replica}

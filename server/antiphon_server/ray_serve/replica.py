@@ -1,24 +1,25 @@
-"""The deployment: one `Service` for each replica, with its health check and its drain."""
+"""The deployment: each replica is a whole server, workers included, on a port of its own."""
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import time
+from typing import cast
 
 import ray
 from pydantic import BaseModel, ConfigDict, Field
 from ray import serve
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from antiphon_engine.contract.errors import StartupError
-from antiphon_server.http.app import create_app
+from antiphon_server.hosting.process import build_server, prepare_process, start_server
+from antiphon_server.hosting.server import hosted, listen
+from antiphon_server.ray_serve.gateway import OFFER, Offer
 from antiphon_server.ray_serve.metrics import MetricsExport
-from antiphon_server.ray_serve.pipe import Door
-from antiphon_server.ray_serve.sockets import ReplicaService, behind_gateway
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.flags import parse_config
-from antiphon_server.setup.logs import configure_logging
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ _GATEWAY_VARIABLE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
 _TICK_S = 1.0
 
 
-class Patience(BaseModel):
+class ReplicaArgs(BaseModel):
     """The application's `args` in the Ray config."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -39,60 +40,69 @@ class Patience(BaseModel):
 
 class Antiphon:
     # Ray awaits a constructor and a destructor that are coroutines.
-    async def __init__(self, patience: Patience) -> None:  # type: ignore[misc]
-        config = _read_config()
-        configure_logging(config.log_level, config.log_format)
-        self._patience = patience
-        self._service = ReplicaService(config, serve.get_replica_context().replica_id.unique_id)
+    async def __init__(self, args: ReplicaArgs) -> None:  # type: ignore[misc]
+        self._lifetime = contextlib.AsyncExitStack()
+        self._args = args
+        self._name: str = serve.get_replica_context().replica_id.unique_id
         self._down_since_s: float | None = None
         _is_stopping()  # A Ray that lacks this must fail now, and not at the first scale-down.
-        await self._service.start()
-        self._watcher = asyncio.create_task(self._watch())
+        config = _read_config()
+        prepare_process(config)
+        on_this_node = dataclasses.replace(config, host=ray.util.get_node_ip_address(), port=0)
+        listener = self._lifetime.enter_context(listen(on_this_node))
+        self._address = listener.getsockname()[:2]
+        self._service, protocol = build_server(config, self._name)
+        server = await self._lifetime.enter_async_context(hosted(self._service, listener, protocol))
+        self._app = cast(ASGIApp, server.config.app)
+        await start_server(self._service)
+        self._lifetime.callback(asyncio.create_task(self._watch()).cancel)
         log.info("Ready for up to %d sessions", self._service.max_sessions)
 
     async def __del__(self) -> None:
-        if watcher := getattr(self, "_watcher", None):
-            watcher.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await watcher
-        if service := getattr(self, "_service", None):
-            await service.aclose()
+        await self._lifetime.aclose()
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
-        door = Door()
-        await door.open(ray.util.get_node_ip_address())
-        return behind_gateway(create_app(self._service), self._service.replica, door)
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            if OFFER not in scope:
+                await self._app(scope, receive, send)
+                return
+            offer = Offer(self._name, self._address, self._service.refusal() is None)
+            await send({"type": "websocket.accept", OFFER: offer})
+            await receive()  # The gateway says nothing until the call is over.
+            await send({"type": "websocket.close", "code": 1000})
+
+        return answer
 
     async def check_health(self) -> None:
         if self._engine_is_lost():
-            raise RuntimeError(f"The engine has been down for over {self._patience.restart_s:g} s.")
+            raise RuntimeError(f"The engine has been down for over {self._args.restart_s:g} s.")
 
     async def record_routing_stats(self) -> dict[str, bool]:
-        return {"has_room": self._service.has_room}
+        return {"has_room": self._service.refusal() is None}
 
     def _engine_is_lost(self) -> bool:
         if self._service.engine.healthy:
             self._down_since_s = None
             return False
         self._down_since_s = self._down_since_s or time.monotonic()
-        return time.monotonic() - self._down_since_s >= self._patience.restart_s
+        return time.monotonic() - self._down_since_s >= self._args.restart_s
 
     async def _watch(self) -> None:
         """Ray waits for open sockets and then kills the process, so they must be ended in time."""
-        export = MetricsExport(self._service.metrics.registry, self._service.replica)
+        export = MetricsExport(self._name)
         while not _is_stopping():
-            export.update()
+            export.update(await self._service.scrape())
             await asyncio.sleep(_TICK_S)
-        log.info("Stopping: calls may go on for %g s", self._patience.linger_s)
-        drain_at_s = time.monotonic() + self._patience.linger_s
+        log.info("Stopping: calls may go on for %g s", self._args.linger_s)
+        drain_at_s = time.monotonic() + self._args.linger_s
         # With no engine the calls are over anyway, and the replacement is waiting for this GPU.
         while time.monotonic() < drain_at_s and self._service.engine.healthy:
-            export.update()
+            export.update(await self._service.scrape())
             await asyncio.sleep(_TICK_S)
         await self._service.drain()
 
 
-def build(args: Patience) -> serve.Application:
+def build(args: ReplicaArgs) -> serve.Application:
     return serve.deployment(serve.ingress()(Antiphon)).bind(args)
 
 
@@ -106,8 +116,6 @@ def _read_config() -> Config:
         config = parse_config([])
     except SystemExit:
         raise StartupError("An ANTIPHON_ variable is wrong. The replica's log names it.") from None
-    if config.workers > 1:
-        raise StartupError("ANTIPHON_WORKERS has no effect on Ray. Add replicas instead.")
     # A replica cannot see where the proxies listen, and Ray's default is every address.
     if config.api_key is None and not config.allow_no_key:
         raise StartupError(

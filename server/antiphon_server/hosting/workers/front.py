@@ -4,7 +4,6 @@ caller's socket only when no worker can take it."""
 import asyncio
 import contextlib
 import pickle
-import socket
 import sys
 
 from prometheus_client.core import Metric
@@ -12,20 +11,20 @@ from prometheus_client.registry import Collector
 
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.voxtral.embedded import EmbeddedVoxtral
-from antiphon_server.hosting.workers.board import Board
-from antiphon_server.hosting.workers.channel import Kind
-from antiphon_server.hosting.workers.member import MemberService
+from antiphon_server.hosting.holders import worker_named_in
+from antiphon_server.hosting.workers.control import PacketKind
+from antiphon_server.hosting.workers.load_table import LoadTable
 from antiphon_server.hosting.workers.metrics import FRONT, MergedMetrics
+from antiphon_server.hosting.workers.shared_limit import SharedLimitService
 from antiphon_server.hosting.workers.supervisor import Supervisor
-from antiphon_server.hosting.workers.tunnel import hold
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.registry import build_voxtral, choose_engine
 
 _SCRAPE_TIMEOUT_S = 3.0
 
 
-class FrontService(MemberService):
-    def __init__(self, config: Config) -> None:
+class FrontService(SharedLimitService):
+    def __init__(self, config: Config, replica: str | None = None) -> None:
         engine, reason = choose_engine(config)
         if engine not in ("voxtral", "sim"):
             raise StartupError(
@@ -34,29 +33,23 @@ class FrontService(MemberService):
         if sys.platform != "linux":
             raise StartupError("--workers needs Linux.")
         recogniser = build_voxtral(config) if engine == "voxtral" else None
-        board = Board.create(config.workers)
-        super().__init__(config, recogniser, config.workers, board, self._pass_tunnel)
+        loads = LoadTable.create(config.workers)
+        super().__init__(config, recogniser, replica, config.workers, loads)
         voxtral = recogniser if isinstance(recogniser, EmbeddedVoxtral) else None
-        self._tunnels: set[asyncio.Task[None]] = set()
         self._workers = [
-            Supervisor(config, index, board, voxtral, self._pass_tunnel)
-            for index in range(config.workers)
+            Supervisor(config, index, loads, voxtral, replica) for index in range(config.workers)
         ]
 
     def hand_over(self, fd: int, handshake: bytes) -> bool:
-        """Give a caller's socket to the worker that has the fewest, of those that keep up."""
-        self.post()
-        rows = self._board.rows()
-
-        def load(worker: Supervisor) -> tuple[bool, bool, int]:
-            row = rows[worker.index]
-            return row.is_stale, row.short_of_cpu, worker.sockets_handed - row.sockets_closed
-
-        for worker in sorted(self._workers, key=load):
-            if self.started and worker.channel and worker.channel.send(Kind.CALLER, handshake, fd):
-                worker.sockets_handed += 1
-                return True
-        return False
+        """Give a caller's socket to a worker. False leaves it with the front."""
+        named = worker_named_in(handshake)
+        if named is None:
+            return self.started and any(w.take(fd, handshake) for w in self._least_loaded_first())
+        if named >= len(self._workers) or not self._workers[named].control:
+            return False
+        # If the worker is too busy the socket closes, since the front would call the session lost.
+        self._workers[named].take(fd, handshake)
+        return True
 
     async def scrape(self) -> Collector:
         scraped = await asyncio.gather(*map(_scrape, self._workers))
@@ -76,28 +69,28 @@ class FrontService(MemberService):
             await asyncio.gather(*(worker.aclose() for worker in self._workers))
         finally:
             await super().aclose()
-            for task in self._tunnels:
-                task.cancel()
 
     async def _load(self) -> None:
         # One after the other, so that a first start downloads each model once.
         await super()._load()
         await asyncio.gather(*(worker.start() for worker in self._workers))
 
-    def _pass_tunnel(self, holder: int, tunnel: socket.socket) -> bool:
-        if holder < len(self._workers):
-            channel = self._workers[holder].channel
-            return channel is not None and channel.send(Kind.TUNNEL, fd=tunnel.fileno())
-        task = asyncio.create_task(hold(self, tunnel.dup()))
-        self._tunnels.add(task)
-        task.add_done_callback(self._tunnels.discard)
-        return True
+    def _least_loaded_first(self) -> list[Supervisor]:
+        """By their number of sockets, with those that do not keep up last."""
+        self.post()
+        loads = self._loads.read()
+
+        def rank(worker: Supervisor) -> tuple[bool, bool, int]:
+            load = loads[worker.index]
+            return load.is_stale, load.short_of_cpu, worker.sockets_handed - load.sockets_closed
+
+        return sorted(self._workers, key=rank)
 
 
 async def _scrape(worker: Supervisor) -> list[Metric]:
     """A worker that is down or late is left out."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_SCRAPE_TIMEOUT_S):
-            if worker.channel and (answer := await worker.channel.ask(Kind.METRICS)):
+            if worker.control and (answer := await worker.control.ask(PacketKind.METRICS)):
                 return list(pickle.loads(answer))
     return []

@@ -1,55 +1,95 @@
-"""Moves a caller's socket from the front process to a worker, before the handshake is answered."""
+"""Gets a caller's socket to the right process.
+
+The front moves a socket to a worker before the handshake is answered. A resume names its session
+only in its first event, when it is too late for that, so it is relayed back through the port.
+"""
 
 import asyncio
 import socket
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
+from websockets.protocol import Side
 
+from antiphon_server.hosting.frames import Opening
+from antiphon_server.hosting.holders import Holder, holder_to_resume, worker_named_in
+from antiphon_server.hosting.relay import NotTaken, Relay
 from antiphon_server.hosting.socket_protocol import AudioSocketProtocol
+from antiphon_server.hosting.workers.shared_limit import SharedLimitService
 
 
-def handing_over(offer: Callable[[int, bytes], bool]) -> type[AudioSocketProtocol]:
-    """The front's protocol. `offer` takes a socket and its handshake, or leaves them here."""
+class _RelayingProtocol(AudioSocketProtocol):
+    def __init__(self, service: SharedLimitService, **options: Any) -> None:
+        super().__init__(**options)
+        self._service = service
+        self._opening: Opening | None = None
 
-    class HandingOver(AudioSocketProtocol):
-        _began = False
+    def data_received(self, data: bytes) -> None:
+        if not self.handshake_initiated:
+            # A socket is relayed only once, since the process that it names may be down.
+            self._opening = Opening(Side.SERVER) if worker_named_in(data) is None else None
+        elif self._opening and (holder := holder_to_resume(self._opening.feed(data))):
+            accepted = self.handshake_complete and not (self.close_sent or self.initial_response)
+            if accepted and holder.worker not in (None, self._service.index):
+                port = self.transport.get_extra_info("sockname")[:2]
+                relay = Relay(self, self._service.config.timeouts.unread_s, self._opening)
+                self._service.keep_relay(_relay(relay, port, holder))
+                return
+        super().data_received(data)
 
-        def data_received(self, data: bytes) -> None:
-            # Uvicorn's first call has the whole handshake. Unsent data is an earlier response.
-            movable = not self._began and not self.transport.get_write_buffer_size()
-            self._began = True
-            if movable and offer(self.transport.get_extra_info("socket").fileno(), data):
-                self.transport.abort()
-            else:
-                super().data_received(data)
 
-    return HandingOver
+async def _relay(relay: Relay, port: tuple[str, int], holder: Holder) -> None:
+    async with relay:
+        try:
+            await relay.join(port, holder)
+        except NotTaken:
+            relay.turn_away("server_full", "The server is too busy. Try again shortly.")
 
 
-class _Adopted(AudioSocketProtocol):
-    def __init__(self, server: uvicorn.Server, handshake: bytes, closed: asyncio.Event) -> None:
-        super().__init__(config=server.config, server_state=server.server_state, app_state={})
+class FrontProtocol(_RelayingProtocol):
+    """`offer` takes a socket and its handshake, or leaves them here."""
+
+    def __init__(
+        self, service: SharedLimitService, offer: Callable[[int, bytes], bool], **options: Any
+    ) -> None:
+        super().__init__(service, **options)
+        self._offer = offer
+
+    def data_received(self, data: bytes) -> None:
+        # Uvicorn's first call has the whole handshake. Unsent data is an earlier response.
+        movable = not self.handshake_initiated and not self.transport.get_write_buffer_size()
+        if movable and self._offer(self.transport.get_extra_info("socket").fileno(), data):
+            self.transport.abort()
+        else:
+            super().data_received(data)
+
+
+class _AdoptedProtocol(_RelayingProtocol):
+    def __init__(
+        self, service: SharedLimitService, server: uvicorn.Server, handshake: bytes
+    ) -> None:
+        state = server.server_state
+        super().__init__(service, config=server.config, server_state=state, app_state={})
         self._handshake = handshake
-        self._closed = closed
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self.data_received(self._handshake)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._closed.set()
+        self._service.count_closed_socket()
         super().connection_lost(exc)
 
 
-async def adopt(server: uvicorn.Server, caller: socket.socket, handshake: bytes) -> None:
-    """Serve a socket that was handed over, and return when it has closed."""
-    closed = asyncio.Event()
+async def adopt(
+    service: SharedLimitService, server: uvicorn.Server, caller: socket.socket, handshake: bytes
+) -> None:
+    """Begin to serve a socket that was handed over."""
     try:
         await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: _Adopted(server, handshake, closed), caller
+            lambda: _AdoptedProtocol(service, server, handshake), caller
         )
     except OSError:
         caller.close()
-    else:
-        await closed.wait()
+        service.count_closed_socket()

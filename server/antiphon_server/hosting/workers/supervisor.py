@@ -6,14 +6,14 @@ import logging
 import pickle
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 from antiphon_engine.contract.delays import hear_within
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.voxtral.embedded import EmbeddedVoxtral
 from antiphon_engine.voxtral.lending import lend
-from antiphon_server.hosting.workers.board import Board, Row
-from antiphon_server.hosting.workers.channel import Channel, Kind, Setup
+from antiphon_server.hosting.workers.control import ControlSocket, PacketKind, WorkerSetup
+from antiphon_server.hosting.workers.load_table import Load, LoadTable
 from antiphon_server.setup.config import Config
 
 log = logging.getLogger(__name__)
@@ -30,19 +30,19 @@ class Supervisor:
         self,
         config: Config,
         index: int,
-        board: Board,
+        loads: LoadTable,
         voxtral: EmbeddedVoxtral | None,
-        on_tunnel: Callable[[int, socket.socket], object],
+        replica: str | None,
     ) -> None:
         self.index = index
-        self.channel: Channel | None = None
+        self.control: ControlSocket | None = None
         """Set while the worker is ready."""
         self.sockets_handed = 0
         self.restarts = 0
         self._config = config
-        self._board = board
+        self._loads = loads
         self._voxtral = voxtral
-        self._on_tunnel = on_tunnel
+        self._replica = replica
         self._draining = False
         self._task: asyncio.Task[None] | None = None
 
@@ -52,11 +52,18 @@ class Supervisor:
         self._task = asyncio.create_task(self._keep_running(first_start))
         await first_start
 
+    def take(self, caller_fd: int, handshake: bytes) -> bool:
+        """Send the worker a caller's socket. False if it cannot have one now."""
+        if self.control and self.control.send(PacketKind.CALLER, handshake, caller_fd):
+            self.sockets_handed += 1
+            return True
+        return False
+
     async def drain(self) -> None:
         """The worker keeps the drain's deadline, or is killed for its silence."""
         self._draining = True
-        if self.channel:
-            await self.channel.ask(Kind.DRAIN)
+        if self.control:
+            await self.control.ask(PacketKind.DRAIN)
 
     async def aclose(self) -> None:
         if self._task:
@@ -67,13 +74,13 @@ class Supervisor:
         delay_s = 1.0
         while not self._draining:
             try:
-                async with self._running() as channel:
-                    await _wait_ready(channel)
+                async with self._running() as control:
+                    await _wait_ready(control)
                     if not first_start.done():
                         first_start.set_result(None)
                     delay_s = 1.0
                     if not self._draining:
-                        await self._follow(channel)
+                        await self._follow(control)
             except (StartupError, OSError) as error:
                 if not first_start.done():
                     first_start.set_exception(StartupError(f"A worker did not start: {error}"))
@@ -82,28 +89,26 @@ class Supervisor:
                 await asyncio.sleep(delay_s)
                 delay_s = min(2 * delay_s, _MAX_RETRY_DELAY_S)
 
-    async def _follow(self, channel: Channel) -> None:
+    async def _follow(self, control: ControlSocket) -> None:
         log.info("Worker %d is ready", self.index)
-        self.channel, self.sockets_handed, fate = channel, 0, "stopped"
+        self.control, self.sockets_handed, fate = control, 0, "stopped"
         try:
-            while message := await hear_within(SILENCE_TIMEOUT_S, channel.receive):
-                if message.attached:
-                    with message.attached:
-                        self._on_tunnel(message.payload[0], message.attached)
+            while await hear_within(SILENCE_TIMEOUT_S, control.receive):
+                pass
         except TimeoutError:
             fate = f"not answered for {SILENCE_TIMEOUT_S:g} s"
         finally:
-            self.channel = None
+            self.control = None
         self.restarts += 1
         log.error("Worker %d has %s. Its sessions are lost, and it will restart.", self.index, fate)
 
     @contextlib.asynccontextmanager
-    async def _running(self) -> AsyncIterator[Channel]:
+    async def _running(self) -> AsyncIterator[ControlSocket]:
         async with contextlib.AsyncExitStack() as lifetime:
             with contextlib.ExitStack() as their_ends:
-                channel, theirs = Channel.pair()
-                lifetime.callback(channel.close)
-                fds = [their_ends.enter_context(theirs).fileno(), self._board.fd]
+                control, theirs = ControlSocket.pair()
+                lifetime.callback(control.close)
+                fds = [their_ends.enter_context(theirs).fileno(), self._loads.fd]
                 if self._voxtral:
                     ours, theirs = socket.socketpair()
                     fds.append(their_ends.enter_context(theirs).fileno())
@@ -114,15 +119,15 @@ class Supervisor:
             lifetime.push_async_callback(self._kill, process)
             assert process.stdin
             voxtral_fd = fds[2] if self._voxtral else None
-            setup = Setup(self._config, self.index, fds[0], fds[1], voxtral_fd)
+            setup = WorkerSetup(self._config, self._replica, self.index, fds[0], fds[1], voxtral_fd)
             process.stdin.write(pickle.dumps(setup))
             process.stdin.close()
             try:
-                yield channel
+                yield control
             except asyncio.CancelledError:
                 # The worker tells its callers why their sessions end.
-                channel.finish()
-                if not self._board.rows()[self.index].is_stale:
+                control.finish()
+                if not self._loads.read()[self.index].is_stale:
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(process.wait(), _EXIT_TIMEOUT_S)
                 raise
@@ -131,15 +136,15 @@ class Supervisor:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.wait()
-        self._board.post(self.index, Row())
+        self._loads.post(self.index, Load())
 
 
-async def _wait_ready(channel: Channel) -> None:
+async def _wait_ready(control: ControlSocket) -> None:
     try:
-        message = await hear_within(START_TIMEOUT_S, channel.receive)
+        packet = await hear_within(START_TIMEOUT_S, control.receive)
     except TimeoutError:
         raise StartupError(f"it was not ready in {START_TIMEOUT_S:g} s.") from None
-    if message is None:
+    if packet is None:
         raise StartupError("it exited. The log has the cause.")
-    if message.kind is Kind.FAULT:
-        raise StartupError(message.payload.decode())
+    if packet.kind is PacketKind.FAULT:
+        raise StartupError(packet.payload.decode())

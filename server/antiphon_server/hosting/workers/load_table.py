@@ -5,12 +5,12 @@ import struct
 import time
 from typing import NamedTuple
 
-from antiphon_server.hosting.workers.channel import HEARTBEAT_S
+from antiphon_server.hosting.workers.control import HEARTBEAT_S
 
 _ROW = struct.Struct("qqd?")
 
 
-class Row(NamedTuple):
+class Load(NamedTuple):
     sessions: int = 0
     sockets_closed: int = 0
     posted_at_s: float = 0.0
@@ -21,7 +21,7 @@ class Row(NamedTuple):
         return time.monotonic() - self.posted_at_s > 2.5 * HEARTBEAT_S
 
 
-class Board:
+class LoadTable:
     """A row for each worker and then one for the front. A living process alone writes its row."""
 
     def __init__(self, fd: int, workers: int) -> None:
@@ -29,13 +29,13 @@ class Board:
         self._size_bytes = (workers + 1) * _ROW.size
 
     @classmethod
-    def create(cls, workers: int) -> "Board":
-        fd = os.memfd_create("antiphon-board")
+    def create(cls, workers: int) -> "LoadTable":
+        fd = os.memfd_create("antiphon-loads")
         os.ftruncate(fd, (workers + 1) * _ROW.size)
         return cls(fd, workers)
 
-    def post(self, index: int, row: Row) -> None:
-        os.pwrite(self.fd, _ROW.pack(*row), index * _ROW.size)
+    def post(self, index: int, load: Load) -> None:
+        os.pwrite(self.fd, _ROW.pack(*load), index * _ROW.size)
 
-    def rows(self) -> list[Row]:
-        return [Row(*row) for row in _ROW.iter_unpack(os.pread(self.fd, self._size_bytes, 0))]
+    def read(self) -> list[Load]:
+        return [Load(*row) for row in _ROW.iter_unpack(os.pread(self.fd, self._size_bytes, 0))]

@@ -1,4 +1,4 @@
-"""What the front process and a worker say to each other. A message can carry an open socket."""
+"""What the front process and a worker say to each other. A packet can carry an open socket."""
 
 import asyncio
 import contextlib
@@ -14,42 +14,38 @@ _MAX_PAYLOAD_BYTES = 1 << 17
 
 
 @dataclass(frozen=True, slots=True)
-class Setup:
+class WorkerSetup:
     """A worker reads this from its stdin, which keeps the keys off its command line."""
 
     config: Config
+    replica: str | None
     index: int
-    channel_fd: int
-    board_fd: int
+    control_fd: int
+    loads_fd: int
     voxtral_fd: int | None
 
 
-class Kind(IntEnum):
+class PacketKind(IntEnum):
     CALLER = 1
-    """To a worker: a caller's socket, and the handshake that has been read from it.
-    In a tunnel: its stream, and the request to resume."""
-    TUNNEL = 2
-    """Either way: a tunnel for the worker whose index is the payload."""
-    DRAIN = 3
-    METRICS = 4
-    ANSWER = 5
+    """To a worker: a caller's socket, and the handshake that has been read from it."""
+    DRAIN = 2
+    METRICS = 3
+    ANSWER = 4
     """To `DRAIN` or `METRICS`, on the socket that came with it."""
-    HEARTBEAT = 6
+    HEARTBEAT = 5
     """From a worker that is ready."""
-    FAULT = 7
+    FAULT = 6
     """From a worker: why it cannot start."""
-    HUNG_UP = 8
-    """In a tunnel: the caller has gone on purpose."""
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
-    kind: Kind
+class Packet:
+    kind: PacketKind
     payload: bytes
     attached: socket.socket | None
 
 
-class Channel:
+class ControlSocket:
     """Nothing queues here: the kernel's buffer is the bound."""
 
     def __init__(self, end: socket.socket) -> None:
@@ -57,11 +53,11 @@ class Channel:
         end.setblocking(False)
 
     @classmethod
-    def pair(cls) -> tuple["Channel", socket.socket]:
+    def pair(cls) -> tuple["ControlSocket", socket.socket]:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         return cls(ours), theirs
 
-    def send(self, kind: Kind, payload: bytes = b"", fd: int | None = None) -> bool:
+    def send(self, kind: PacketKind, payload: bytes = b"", fd: int | None = None) -> bool:
         """False if it cannot go now. The receiver gets a copy of `fd`."""
         if len(payload) > _MAX_PAYLOAD_BYTES:
             return False
@@ -71,7 +67,7 @@ class Channel:
             return False
         return True
 
-    async def receive(self) -> Message | None:
+    async def receive(self) -> Packet | None:
         """None once the other end has closed."""
         while True:
             try:
@@ -82,11 +78,11 @@ class Channel:
                 return None
             else:
                 attached = socket.socket(fileno=fds[0]) if fds else None
-                return Message(Kind(data[0]), data[1:], attached) if data else None
+                return Packet(PacketKind(data[0]), data[1:], attached) if data else None
 
-    async def ask(self, kind: Kind) -> bytes | None:
+    async def ask(self, kind: PacketKind) -> bytes | None:
         """The answer, or None if the other end has gone. The caller sets the deadline."""
-        answers, theirs = Channel.pair()
+        answers, theirs = ControlSocket.pair()
         with contextlib.closing(answers):
             with theirs:
                 while not self.send(kind, fd=theirs.fileno()):

@@ -1,0 +1,82 @@
+"""One process's share of the sessions, under the whole server's limit."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from antiphon_engine.contract.parts import Recogniser
+from antiphon_server.hosting.holders import Holder, session_id_prefix
+from antiphon_server.hosting.workers.load_table import Load, LoadTable
+from antiphon_server.runtime.runner import Runner
+from antiphon_server.runtime.service import Service
+from antiphon_server.setup.config import Config
+
+_LAST_WORDS_S = 2.0
+
+
+class SharedLimitService(Service):
+    def __init__(
+        self,
+        config: Config,
+        recogniser: Recogniser | None,
+        replica: str | None,
+        index: int,
+        loads: LoadTable,
+    ) -> None:
+        prefix = session_id_prefix(Holder(replica, index))
+        super().__init__(config, session_id_prefix=prefix, recogniser=recogniser)
+        self.index = index
+        self._loads = loads
+        self._sockets_closed = 0
+        self._relays: set[asyncio.Task[None]] = set()
+        self._drained_by_s: float | None = None
+
+    @property
+    def sessions_elsewhere(self) -> int:
+        loads = enumerate(self._loads.read())
+        return sum(load.sessions for index, load in loads if index != self.index)
+
+    def open_session(self, *args: Any, **kwargs: Any) -> Runner:
+        # Claim, then count. Two who want the last place may both lose it, but never both win.
+        self.post(claimed=1)
+        try:
+            return super().open_session(*args, **kwargs)
+        finally:
+            self.post()
+
+    def keep_relay(self, relaying: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(relaying)
+        self._relays.add(task)
+        task.add_done_callback(self._relays.discard)
+
+    async def drain(self) -> None:
+        """Also waits for what other processes' sessions still have to say through this one."""
+        allowed_s = self.config.timeouts.drain_s + _LAST_WORDS_S
+        self._drained_by_s = self._drained_by_s or time.monotonic() + allowed_s
+        await super().drain()
+        if self._relays:
+            await asyncio.wait(self._relays, timeout=self._drained_by_s - time.monotonic())
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        if self._relays:
+            await asyncio.wait(self._relays, timeout=_LAST_WORDS_S)
+        for task in self._relays:
+            task.cancel()
+
+    def count_closed_socket(self) -> None:
+        self._sockets_closed += 1
+        self.post()
+
+    def post(self, claimed: int = 0) -> None:
+        sessions = self.open_sessions + claimed
+        load = Load(sessions, self._sockets_closed, time.monotonic(), self._strain.is_high)
+        self._loads.post(self.index, load)
+
+    def _is_short_of_cpu(self) -> bool:
+        # All audio for the model passes through the front.
+        return super()._is_short_of_cpu() or self._loads.read()[-1].short_of_cpu
+
+    def _on_session_ending(self) -> None:
+        self.post()
