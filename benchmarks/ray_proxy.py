@@ -1,161 +1,148 @@
-"""What Ray's proxy costs: the same callers against the plain server and against Ray Serve.
+"""How many callers Ray holds, beside the plain server with as many workers, and where the CPU goes.
 
     make .peers/ray/.ready && python -m benchmarks.ray_proxy
 
-Both run the simulator with instant steps, on loopback. Prints Markdown for docs/deploy.md.
+Both run the simulator with instant steps, on loopback, one after the other. Callers talk in real
+time and get spoken replies. Each capacity is found by bisection. Prints Markdown.
 """
 
 import argparse
+import contextlib
 import json
-import math
-import multiprocessing
 import os
 import sys
 import time
-from concurrent.futures import Executor, ProcessPoolExecutor
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-import numpy as np
 import psutil
-from websockets.sync.client import connect
 
 from antiphon_server.setup.open_files import allow_many_sockets
-from antiphon_server.tools.bench.caller import CHUNK_BYTES, CHUNK_MS, Load
+from antiphon_server.tools.bench.caller import CHUNK_BYTES, Load
 from antiphon_server.tools.bench.levels import run_level
+from antiphon_server.tools.bench.report import Level, Report
 from tests.peers.ray.cluster import ray_cluster
-from tests.support.server import Server, server_process
+from tests.support.server import server_process
 from tests.support.sim_speech import speech, words
 
 KEY = "benchmark"
 SETTINGS = {
     "ANTIPHON_ENGINE": "sim",
     "ANTIPHON_API_KEY": KEY,
-    "ANTIPHON_MAX_SESSIONS": "2000",
+    "ANTIPHON_MAX_SESSIONS": "10000",
     "ANTIPHON_SIM_OPTIONS": json.dumps({"step_ms": 0}),
     "ANTIPHON_RESUME_GRACE": "0",
 }
-# Callers arrive, and the load processes start, before anything is measured.
-SETTLE_S = 4.0
-PROBE_GAP_S = 0.02
-MAX_ADDED_P95_MS = 100
+PARTS = ("Callers", "Front", "Workers", "Ray's proxy", "Rest of Ray", "Idle")
 HEADROOM = 0.7
-CALLERS = (100, 300, 1000, 3000, 10_000)
 
 
 @dataclass(frozen=True)
-class Level:
-    streams: int
-    p50_ms: float
-    p95_ms: float
-    cores: list[float]
-    """The share of a core that each watched process used."""
-    failures: int
+class Measured:
+    level: Level
+    cores: dict[str, float]
+    """The cores that each of `PARTS` used."""
 
 
-def probe(url: str, pids: list[int], seconds: float) -> tuple[list[float], list[float]]:
-    """Heartbeat round trips on one more socket, and CPU use, while the load is steady."""
-    processes, trips_ms = [psutil.Process(pid) for pid in pids], []
-    headers = {"Authorization": f"Bearer {KEY}"}
-    with connect(Server(url).socket_url(extensions=1), additional_headers=headers, proxy=None) as s:
-        s.recv(60)
-        time.sleep(SETTLE_S)
-        before_s, start_s = [sum(p.cpu_times()[:2]) for p in processes], time.monotonic()
-        while time.monotonic() - start_s < seconds:
-            sent_s = time.monotonic()
-            s.send('{"type": "session.heartbeat"}')
-            s.recv(60)
-            trips_ms.append((time.monotonic() - sent_s) * 1000)
-            time.sleep(PROBE_GAP_S)
-        used_s = np.array([sum(p.cpu_times()[:2]) for p in processes]) - before_s
-        return trips_ms, list(used_s / (time.monotonic() - start_s))
+def cpu_seconds(part_by_pid: dict[int, str]) -> Counter[str]:
+    """Any process of ours that has no part is one of the callers'."""
+    used_s = Counter({"Idle": psutil.cpu_times().idle})
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            used_s[part_by_pid.get(process.pid, "Callers")] += sum(process.cpu_times()[:2])
+    return used_s
 
 
-def measure(prober: Executor, url: str, pids: list[int], streams: int, seconds: float) -> Level:
+def profile(part_by_pid: dict[int, str], seconds: float) -> dict[str, float]:
+    """Over the second half of a level, when every caller has arrived."""
+    time.sleep(seconds / 2)
+    before_s, start_s = cpu_seconds(part_by_pid), time.monotonic()
+    time.sleep(seconds / 2)
+    after_s, window_s = cpu_seconds(part_by_pid), time.monotonic() - start_s
+    return {part: (after_s[part] - before_s[part]) / window_s for part in PARTS}
+
+
+def bisect(url: str, part_by_pid: dict[int, str], args: argparse.Namespace) -> list[Measured]:
     said = speech(words(30), 24_000).tobytes()
     said += bytes(-len(said) % CHUNK_BYTES)
-    load = Load(url, KEY, said, seconds + SETTLE_S + 2, server_vad=False, replies=True)
-    probing = prober.submit(probe, url, pids, seconds)
-    failures = [timings.failure for timings in run_level(load, streams) if timings.failure]
-    trips_ms, cores = probing.result()
-    level = Level(streams, *np.percentile(trips_ms, [50, 95]), cores, len(failures))
-    print(url, level, *failures[:1], file=sys.stderr)
-    return level
+    load = Load(url, KEY, said, args.seconds, server_vad=False, replies=True)
+    report = Report(
+        turn_detection="manual",
+        silence_wait_ms=0,
+        replies=True,
+        seconds=args.seconds,
+        limit_ms=args.limit_ms,
+    )
+    (low, high), measured = args.between, []
+    with ThreadPoolExecutor(1) as profiler:
+        for _ in range(args.steps):
+            streams = (low + high) // 2
+            cores = profiler.submit(profile, part_by_pid, args.seconds)
+            level = report.add(run_level(load, streams))
+            measured.append(Measured(level, cores.result()))
+            print(url, streams, "held" if level.holds else "did not hold", file=sys.stderr)
+            low, high = (streams, high) if level.holds else (low, streams)
+    return sorted(measured, key=lambda one: one.level.streams)
 
 
-def is_carried(plain: Level, ray: Level) -> bool:
-    return not ray.failures and ray.p95_ms - plain.p95_ms <= MAX_ADDED_P95_MS
+def parts_of_server(front: psutil.Process) -> dict[int, str]:
+    return {front.pid: "Front"} | {worker.pid: "Workers" for worker in front.children()}
 
 
-def compare(levels: list[int], seconds: float) -> list[tuple[Level, Level]]:
-    pairs = []
-    with (
-        ray_cluster() as cluster,
-        server_process(env=SETTINGS) as server,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as prober,
-    ):
-        prober.submit(is_carried, *[Level(0, 0, 0, [], 0)] * 2).result()  # Its imports take time.
-        cluster.run(env=SETTINGS, autoscaling={"max_replicas": 1})
+def measure_both(args: argparse.Namespace) -> dict[str, list[Measured]]:
+    env = SETTINGS | {"ANTIPHON_WORKERS": str(args.workers)}
+    # Ray is not running yet, since even an idle cluster would take CPU from the baseline.
+    with server_process(env=env) as server:
+        plain = bisect(server.url, parts_of_server(psutil.Process(server.process.pid)), args)
+    with ray_cluster() as cluster:
+        cluster.run(env=env, autoscaling={"max_replicas": 1})
         [replica] = cluster.replicas(1).values()
-        for streams in levels:
-            plain = measure(prober, server.url, [server.process.pid], streams, seconds)
-            ray = measure(prober, cluster.url, [cluster.proxy.pid, replica.pid], streams, seconds)
-            pairs.append((plain, ray))
-            if not is_carried(plain, ray):
-                break
-    return pairs
+        parts = {process.pid: "Rest of Ray" for process in cluster.processes}
+        parts |= {cluster.proxy.pid: "Ray's proxy"} | parts_of_server(replica)
+        return {"Plain": plain, "Ray": bisect(cluster.url, parts, args)}
 
 
-def print_measured(pairs: list[tuple[Level, Level]]) -> None:
-    print(
-        f"On {os.cpu_count()} cores shared by the callers and the servers, with audio in "
-        f"{CHUNK_MS} ms appends. Times are round trips in ms; CPU is in % of one core.\n"
-    )
-    print(
-        "| Streams | Plain p50 / p95 | Ray p50 / p95 | Added p50 / p95 "
-        "| Plain server CPU | Proxy CPU | Replica CPU | Failed callers, plain / Ray |"
-    )
-    print("|---" * 8 + "|")
-    for plain, ray in pairs:
-        added = (ray.p50_ms - plain.p50_ms, ray.p95_ms - plain.p95_ms)
-        times = [(plain.p50_ms, plain.p95_ms), (ray.p50_ms, ray.p95_ms), added]
-        cells = [f"{p50:.1f} / {p95:.1f}" for p50, p95 in times]
-        cells += [f"{100 * share:.0f}" for share in plain.cores + ray.cores]
-        print(f"| {ray.streams} | {' | '.join(cells)} | {plain.failures} / {ray.failures} |")
-
-
-def print_sizing(lowest: Level, highest: Level, sessions_per_gpu: int) -> None:
-    """The cost of a stream is the slope between two levels, which leaves out the probe's own."""
-    proxy, replica = (np.array(highest.cores) - lowest.cores) / (highest.streams - lowest.streams)
-    per_proxy = int(HEADROOM / proxy)
-    per_replica = int(HEADROOM * min(1 / replica, sessions_per_gpu))
-    print(
-        f"\nOne proxy carried {highest.streams} streams with no failure and at most "
-        f"{MAX_ADDED_P95_MS} ms added at p95. Each stream cost the proxy {100 * proxy:.2f}% of a "
-        f"core, and the replica {100 * replica:.2f}%, the simulator included.\n\n"
-        f"Calculated, not measured: at {HEADROOM:.0%} of its one core a proxy takes {per_proxy} "
-        f"streams. A replica takes {per_replica}: {HEADROOM:.0%} of its core or of a GPU that "
-        f"holds {sessions_per_gpu} sessions, whichever is less.\n"
-    )
-    print("| Callers at once | Replicas (GPUs) | Proxies (Ray nodes) |\n|---|---|---|")
-    for callers in CALLERS:
-        replicas, proxies = math.ceil(callers / per_replica), math.ceil(callers / per_proxy)
-        print(f"| {callers:,} | {replicas} | {proxies} |")
+def print_table(runs: dict[str, list[Measured]]) -> None:
+    columns = ["Server", "Callers at once", "Holds", "First audio p50 / p95, ms", "Failed", *PARTS]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for name, run in runs.items():
+        for measured in run:
+            level, wait = measured.level, measured.level.first_audio_ms
+            cells = [name, level.streams, "yes" if level.holds else "no"]
+            cells += [f"{wait.p50:.0f} / {wait.p95:.0f}" if wait else "-", level.failed_streams]
+            cells += [f"{100 * measured.cores[part]:.0f}" for part in PARTS]
+            print(f"| {' | '.join(map(str, cells))} |")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 32, 64, 128, 192, 256])
-    parser.add_argument("--seconds", type=float, default=9, help="measured at each level")
-    parser.add_argument("--sessions-per-gpu", type=int, default=116, help="for the sizing table")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--between", type=int, nargs=2, default=[0, 512], metavar="CALLERS")
+    parser.add_argument("--steps", type=int, default=5, help="of the bisection")
+    parser.add_argument("--seconds", type=float, default=12, help="of talk at each step")
+    parser.add_argument("--limit-ms", type=float, default=500, help="to first audio, at p95")
     args = parser.parse_args()
     allow_many_sockets()
-    pairs = compare(sorted(set(args.streams)), args.seconds)
-    print_measured(pairs)
-    carried = [ray for plain, ray in pairs if is_carried(plain, ray)]
-    if len(carried) < 2:
-        print("Fewer than two levels were carried, so there is no sizing.", file=sys.stderr)
+    runs = measure_both(args)
+    print(
+        f"With {args.workers} workers, on {os.cpu_count()} cores shared by the callers and the "
+        f"servers. A level holds if no caller fails and p95 is within {args.limit_ms:g} ms. "
+        "CPU is in % of one core.\n"
+    )
+    print_table(runs)
+    held = [[one for one in run if one.level.holds] for run in runs.values()]
+    if not all(held):
+        print("A server held no level. Try a lower --between.", file=sys.stderr)
         return 1
-    print_sizing(carried[0], carried[-1], args.sessions_per_gpu)
+    plain, ray = (run[-1] for run in held)
+    proxy_share = ray.cores["Ray's proxy"] / ray.level.streams
+    print(
+        f"\nRay held {ray.level.streams} callers and the plain server {plain.level.streams}: a "
+        f"ratio of {ray.level.streams / plain.level.streams:.2f}. Each caller cost Ray's proxy "
+        f"{proxy_share:.2%} of a core, so by calculation one proxy takes "
+        f"{HEADROOM / proxy_share:.0f} at {HEADROOM:.0%} of its core."
+    )
     return 0
 
 
