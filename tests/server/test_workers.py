@@ -14,9 +14,9 @@ from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.voxtral import embedded
 from antiphon_server.hosting.server import hosted, listen, url_of
 from antiphon_server.hosting.workers import supervisor
-from antiphon_server.hosting.workers.load_table import Load
 from antiphon_server.hosting.workers.front import FrontService
 from antiphon_server.hosting.workers.handover import FrontProtocol
+from antiphon_server.hosting.workers.load_table import Load
 from antiphon_server.setup.flags import parse_config
 from tests.server.test_resume import credentials, returning
 from tests.support.draining import check_sigterm_drains

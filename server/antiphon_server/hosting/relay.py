@@ -74,15 +74,18 @@ class Relay:
                 return None
             if self._acceptance:
                 self._acceptance = None
-                self._write(answer)
-            writer.write(bytes(self._opening.received or b""))
+                _write(self._writer, answer)
+            _write(writer, bytes(self._opening.received or b""))
             sending = asyncio.create_task(self._to_server(writer))
             receiving = asyncio.create_task(self._to_caller(reader, may_refuse))
             try:
                 await asyncio.wait((sending, receiving), return_when=asyncio.FIRST_COMPLETED)
                 if sending.done() and (resumed := sending.result()):
+                    # Hanging up ends any session that the caller's URL has opened here.
+                    _write(writer, _close_frame(CloseCode.NORMAL_CLOSURE).serialize(mask=True))
                     return None if self._told_to_close else resumed
-                await asyncio.wait([receiving], timeout=_LINGER_S)
+                if not receiving.done():
+                    await asyncio.wait([receiving], timeout=_LINGER_S)
                 if receiving.done() and not receiving.result():
                     raise NotTaken
                 return None
@@ -121,14 +124,14 @@ class Relay:
     async def _pass_denial(self, answer: bytes, server: asyncio.StreamReader) -> None:
         self._told_to_close = True
         with contextlib.suppress(OSError):
-            self._write(answer + await asyncio.wait_for(server.read(), _HANDSHAKE_DEADLINE_S))
+            _write(
+                self._writer, answer + await asyncio.wait_for(server.read(), _HANDSHAKE_DEADLINE_S)
+            )
 
     async def _to_server(self, server: asyncio.StreamWriter) -> Holder | None:
         with contextlib.suppress(OSError):
             while (data := await self._reader.read(_READ_BYTES)) and not server.is_closing():
                 if holder := holder_to_resume(self._opening.feed(data)):
-                    # Hanging up ends any session that the caller's URL has opened here.
-                    server.write(_close_frame(CloseCode.NORMAL_CLOSURE).serialize(mask=True))
                     return holder
                 server.write(data)
                 await server.drain()
@@ -167,12 +170,14 @@ class Relay:
         if self._acceptance:
             if "realtime" in self._scope["subprotocols"]:
                 self._acceptance.headers["Sec-WebSocket-Protocol"] = "realtime"
-            self._write(self._acceptance.serialize())
-        self._write(last_words + _close_frame(code, reason).serialize(mask=False))
+            _write(self._writer, self._acceptance.serialize())
+        _write(self._writer, last_words + _close_frame(code, reason).serialize(mask=False))
 
-    def _write(self, data: bytes) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(data)
+
+def _write(writer: asyncio.StreamWriter, data: bytes) -> None:
+    """Uvloop raises for a socket that has closed."""
+    if not writer.is_closing():
+        writer.write(data)
 
 
 def _close_frame(code: CloseCode, reason: str = "") -> Frame:

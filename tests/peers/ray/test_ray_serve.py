@@ -14,6 +14,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from antiphon_server.session.limits import MAX_EVENT_BYTES, MIB
 from tests.peers.ray.cluster import RAY_TOKEN, ray_cluster
+from tests.support.paths import ROOT
+from tests.support.polling import until, until_gone
 from tests.support.server import COMPLETED, DEADLINE_S, Caller, Server
 from tests.support.sim_speech import speech, words
 
@@ -116,6 +118,36 @@ async def close_code(caller):
     return caller.socket.close_code
 
 
+async def drop_in_mid_turn(calls, number, caller):
+    before, after = audio(3, number), audio(3, number + 3)
+    await caller.say(before)
+    await caller.sync()
+    # The others leave their old socket open, as a lost network does.
+    if number % 2:
+        drop(caller)
+    back = await calls.resume(caller)
+    # Sent at once, so that it is under way while the holder is being found.
+    await back.say(after)
+    resumed = await back.until("session.resumed")
+    assert resumed["input_audio_bytes_received"] == before.nbytes
+    await back.send("input_audio_buffer.commit")
+    assert (await back.until(COMPLETED))["transcript"] == words(6, number)
+
+
+async def until_ray_exports(cluster, sessions):
+    async def exported():
+        token = {"Authorization": f"Bearer {RAY_TOKEN}"}
+        page = await Server(cluster.metrics_url).request("GET", "/metrics", headers=token)
+        found = Counter()
+        for family in text_string_to_metric_families(page.text):
+            for sample in family.samples:
+                if sample.name == "ray_antiphon_sessions":
+                    found[sample.labels["replica"]] += sample.value
+        return sessions.items() <= found.items()
+
+    await until(exported, DEADLINE_S)
+
+
 async def test_with_no_key_nothing_starts_and_callers_are_told_to_come_back(cluster):
     cluster.run(env={})
     cluster.until(lambda status: "Set ANTIPHON_API_KEY on every node" in status["message"])
@@ -124,9 +156,25 @@ async def test_with_no_key_nothing_starts_and_callers_are_told_to_come_back(clus
     assert await close_code(caller) == 1013
 
 
-def test_workers_are_refused_in_favour_of_replicas(cluster):
-    cluster.run(env={"ANTIPHON_ALLOW_NO_KEY": "1", "ANTIPHON_WORKERS": "2"})
-    cluster.until(lambda status: "Add replicas instead" in status["message"])
+async def test_the_released_config_runs_replicas_with_workers(cluster):
+    env = SETUP["env"] | {"ANTIPHON_WORKERS": "2"}
+    released = ROOT / "tests" / "release" / "files" / "ray.yaml"
+    cluster.run(env=env, file=released, autoscaling={"min_replicas": 2, "max_replicas": 2})
+    replicas = await asyncio.to_thread(cluster.replicas, 2)
+    workers = [worker for replica in replicas.values() for worker in replica.children()]
+    calls = Calls(cluster.url)
+    callers = await calls.fill()
+    assert Counter(map(replica_of, callers)) == dict.fromkeys(replicas, SLOTS)
+    assert {caller.events[0]["session"]["id"].split("_")[2] for caller in callers} == {"w0", "w1"}
+    assert (await (await calls.dial()).until("error"))["error"]["code"] == "server_full"
+    await asyncio.gather(*(drop_in_mid_turn(calls, *pair) for pair in enumerate(callers)))
+    await until_ray_exports(cluster, dict.fromkeys(replicas, SLOTS))
+    await calls.hang_up()
+
+    cluster.run(**SETUP, autoscaling={"min_replicas": 2, "max_replicas": 2})
+    await asyncio.to_thread(cluster.replicas, 2, without=replicas)
+    assert len(workers) == 4
+    await until_gone(workers, DEADLINE_S)
 
 
 async def test_sessions_spread_until_every_replica_is_full(calls, replicas):
@@ -156,22 +204,9 @@ async def test_a_full_replica_passes_callers_on_though_ray_sees_it_idle(calls):
 
 
 async def test_every_session_resumes_while_all_replicas_are_full(calls):
-    async def drop_in_mid_turn(number, caller):
-        before, after = audio(3, number), audio(3, number + 3)
-        await caller.say(before)
-        await caller.sync()
-        # The others leave their old socket open, as a lost network does.
-        if number % 2:
-            drop(caller)
-        back = await calls.resume(caller)
-        # Sent at once, so that it is under way while the holder is being found.
-        await back.say(after)
-        resumed = await back.until("session.resumed")
-        assert resumed["input_audio_bytes_received"] == before.nbytes
-        await back.send("input_audio_buffer.commit")
-        assert (await back.until(COMPLETED))["transcript"] == words(6, number)
-
-    await asyncio.gather(*(drop_in_mid_turn(*pair) for pair in enumerate(await calls.fill())))
+    await asyncio.gather(
+        *(drop_in_mid_turn(calls, *pair) for pair in enumerate(await calls.fill()))
+    )
 
 
 async def test_a_resume_is_passed_on_from_a_session_that_it_opened_by_accident(calls):
@@ -227,16 +262,20 @@ async def test_a_wrong_key_is_refused_at_the_handshake(calls):
     assert json.loads(refused.value.response.body)["error"]["code"] == "invalid_api_key"
 
 
-async def test_a_pipe_with_a_wrong_ticket_is_closed(calls, replicas):
+async def test_a_replicas_own_port_needs_the_key_too(calls, replicas):
     caller = await calls.open()
     # Ray's own ports are IPv6 sockets.
     found = replicas[replica_of(caller)].net_connections("tcp4")
-    [door] = [connection.laddr for connection in found if connection.status == psutil.CONN_LISTEN]
-    reader, writer = await asyncio.open_connection(*door)
-    with contextlib.closing(writer):
-        writer.write(bytes(32))
-        assert await asyncio.wait_for(reader.read(), DEADLINE_S) == b""
+    [(host, port)] = {c.laddr for c in found if c.status == psutil.CONN_LISTEN}
+    with pytest.raises(InvalidStatus, match="HTTP 401"):
+        await Server(f"http://{host}:{port}").open_socket()
     await caller.sync()
+
+
+async def test_a_callers_headers_do_not_reach_ray(calls, replicas):
+    steering = {"X-Session-Id": f"to:{min(replicas)}", "X-Request-Timeout-Seconds": "0.001"}
+    callers = [await calls.open(headers=KEY | steering) for _ in range(2 * SLOTS)]
+    assert set(map(replica_of, callers)) == set(replicas)
 
 
 async def test_the_largest_event_passes_the_proxy(calls):
@@ -252,7 +291,7 @@ async def test_a_stalled_replica_holds_its_caller_back_and_loses_nothing(calls, 
     holder, sent = replicas[replica_of(caller)], 0
     holder.suspend()
     try:
-        # Far more than the window and the sockets' buffers hold.
+        # Far more than the sockets' buffers hold.
         with pytest.raises(TimeoutError):
             while sent < 200:
                 sent += 1
@@ -267,7 +306,7 @@ async def test_a_caller_that_stops_reading_is_dropped_and_slows_no_one(calls):
     other = await calls.open()
     update = {"instructions": "a" * 200_000}
     async with calls.server.connect(headers=KEY) as deaf:
-        for _ in range(16):  # While it reads, output goes on past the window.
+        for _ in range(16):  # While it reads, output goes on past the buffers.
             await deaf.update(**update)
         deaf.socket.transport.pause_reading()
 
@@ -285,20 +324,7 @@ async def test_a_caller_that_stops_reading_is_dropped_and_slows_no_one(calls):
 
 async def test_ray_exports_the_metrics_of_every_replica(cluster, calls, replicas):
     await calls.fill()
-
-    async def sessions():
-        token = {"Authorization": f"Bearer {RAY_TOKEN}"}
-        page = await Server(cluster.metrics_url).request("GET", "/metrics", headers=token)
-        return {
-            sample.labels["replica"]: sample.value
-            for family in text_string_to_metric_families(page.text)
-            for sample in family.samples
-            if sample.name == "ray_antiphon_sessions"
-        }
-
-    async with asyncio.timeout(DEADLINE_S):
-        while not dict.fromkeys(replicas, SLOTS).items() <= (await sessions()).items():
-            await asyncio.sleep(0.5)
+    await until_ray_exports(cluster, dict.fromkeys(replicas, SLOTS))
 
 
 async def test_a_killed_replica_is_replaced_and_the_other_is_untouched(cluster, calls, replicas):
