@@ -29,6 +29,7 @@ from antiphon_engine.contract.engine import (
 )
 from antiphon_engine.contract.turn_audio import Pause
 from tests.support.engine_caller import DEADLINE_S, calling, question, send
+from tests.support.polling import until
 
 TRANSCRIPTION = SessionSetup(wants_replies=False)
 
@@ -60,9 +61,10 @@ async def words_of(subject, utterance):
 
 async def requests_return_to_zero(engine):
     # An engine may release a request in another process, and has no event for that.
-    async with asyncio.timeout(DEADLINE_S):
-        while engine.stats().open_requests:
-            await asyncio.sleep(0.01)
+    async def released():
+        return not engine.stats().open_requests
+
+    await until(released, DEADLINE_S)
 
 
 async def states_what_it_is(subject):
@@ -161,7 +163,8 @@ async def releases_a_session_that_leaves_in_mid_turn(subject):
 async def taken(audio):
     async with asyncio.timeout(DEADLINE_S):
         while audio.queued_samples:
-            await asyncio.sleep(0.001)
+            audio._has_room.clear()
+            await audio._has_room.wait()
 
 
 async def ask_aloud(caller, name, utterance, **fields):

@@ -1,4 +1,4 @@
-"""Waits on other processes."""
+"""Waits for what sends no event: a gauge, or the state of another process."""
 
 import asyncio
 
@@ -6,10 +6,11 @@ import psutil
 
 
 async def until(condition, deadline_s):
-    """For what sends no event: another process's state."""
+    """The first true result of the coroutine function `condition`."""
     async with asyncio.timeout(deadline_s):
-        while not await condition():
-            await asyncio.sleep(0.1)
+        while not (result := await condition()):
+            await asyncio.sleep(0.02)
+    return result
 
 
 async def until_gone(processes, deadline_s):

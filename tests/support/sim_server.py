@@ -1,8 +1,8 @@
 """A server on the simulator whose steps take no time."""
 
-import asyncio
 import json
 
+from tests.support.polling import until
 from tests.support.server import DEADLINE_S, serving
 
 RATE_HZ = 24_000
@@ -17,10 +17,10 @@ def simulating(*flags, timeouts=None, **options):
 
 
 async def gauge_reaches(server, name, value):
-    """A gauge can only be polled."""
-    async with asyncio.timeout(DEADLINE_S):
-        while await server.metric(name) != value:
-            await asyncio.sleep(0.02)
+    async def reached():
+        return await server.metric(name) == value
+
+    await until(reached, DEADLINE_S)
 
 
 def reply_text(response):

@@ -11,6 +11,7 @@ const RECORDER = `registerProcessor("recorder", class extends AudioWorkletProces
 window.instruments = {
   tracks: [],
   recording: [],
+  onRecorded() {},
 
   // The device's sound is replaced inside the audio graph, where a busy machine loses no sample.
   replaceMicrophone() {
@@ -57,7 +58,10 @@ window.instruments = {
       async #record() {
         await this.audioWorklet.addModule(URL.createObjectURL(new Blob([RECORDER], { type: "text/javascript" })));
         const recorder = new AudioWorkletNode(this, "recorder");
-        recorder.port.onmessage = ({ data }) => instruments.recording.push(data);
+        recorder.port.onmessage = ({ data }) => {
+          instruments.recording.push(data);
+          instruments.onRecorded();
+        };
         this.#tap.connect(recorder).connect(super.destination);
       }
     };
@@ -66,7 +70,7 @@ window.instruments = {
   /** The recording, once this many more samples have been added. */
   async recorded(moreSamples) {
     const blocks = this.recording.length + moreSamples / 128;
-    while (this.recording.length < blocks) await new Promise((resolve) => setTimeout(resolve, 20));
+    while (this.recording.length < blocks) await new Promise((resolve) => (this.onRecorded = resolve));
     const pcm = Int16Array.from(this.recording.flatMap((block) => [...block]), (sample) => Math.round(sample * 32768));
     return btoa(Array.from(new Uint8Array(pcm.buffer), (byte) => String.fromCharCode(byte)).join(""));
   },

@@ -1,6 +1,5 @@
 """Runs vLLM-Omni with scripted stages (see peer/), and reads back what its model was given."""
 
-import asyncio
 import base64
 import json
 import os
@@ -12,6 +11,7 @@ import httpx
 import numpy as np
 
 from tests.support.paths import peer_env
+from tests.support.polling import until
 
 PEER = Path(__file__).with_name("peer")
 DEADLINE_S = 120
@@ -76,10 +76,10 @@ class Omni:
         return session["units"]
 
     async def wait_until(self, condition):
-        async with asyncio.timeout(DEADLINE_S):
-            while not condition(sessions := await self.sessions()):
-                await asyncio.sleep(0.05)
-        return sessions
+        async def met():
+            return condition(sessions := await self.sessions()) and sessions
+
+        return await until(met, DEADLINE_S)
 
     async def wait_for_units(self, count):
         await self.wait_until(lambda sessions: sessions and len(sessions[-1]["units"]) >= count)

@@ -13,6 +13,7 @@ from antiphon_engine.minicpm.units import MAX_WAITING_UNITS
 from tests.peers.omni.omni import DEADLINE_S, loud, script, sounds
 from tests.support.images import picture
 from tests.support.server import COMPLETED, fixture, server_process
+from tests.support.sim_server import gauge_reaches
 from tests.support.sim_speech import silence, speech, words
 
 AUDIO = "response.output_audio.delta"
@@ -160,8 +161,7 @@ async def test_antiphon_serve_transcribes_with_whisper_and_outlives_upstream(omn
         assert "capital of france" in caller.all(COMPLETED)[0]["transcript"].lower()
         assert (response["status"], error["code"]) == ("failed", "upstream_lost")
         assert "vLLM-Omni" in error["message"]
-        async with asyncio.timeout(DEADLINE_S):
-            while (await server.request("GET", "/health")).status_code == 200:
-                await asyncio.sleep(0.1)
+        await gauge_reaches(server, "antiphon_engine_healthy", 0)
+        assert (await server.request("GET", "/health")).status_code == 503
         async with server.open_socket() as socket:
             assert "engine_unavailable" in await socket.recv()
