@@ -4,13 +4,17 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 # A folder under tests/peers with a setup.sh gets an environment of its own in .peers.
 PEER_ENVS := $(patsubst tests/peers/%/setup.sh,.peers/%/.ready,$(wildcard tests/peers/*/setup.sh))
 
-.PHONY: run test test-peers lint
+.PHONY: run test test-long test-peers lint
 
 run: .venv/.installed
 	$(BIN)/antiphon serve $(ARGS)
 
+# Whole files go to each worker, and in order, so that neighbours share servers and models.
 test: .venv/.dev
-	$(BIN)/pytest --ignore=tests/peers $(ARGS)
+	$(BIN)/pytest --ignore=tests/peers -m "not long" -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-long: .venv/.dev
+	$(BIN)/pytest --ignore=tests/peers -m long $(ARGS)
 
 test-peers: .venv/.dev $(PEER_ENVS)
 	$(BIN)/pytest tests/peers $(ARGS)

@@ -45,6 +45,7 @@ def word_error_rate(reference, hypothesis):
     return jiwer.wer(*(re.sub(r"[^a-z']+", " ", text.lower()) for text in (reference, hypothesis)))
 
 
+@pytest.mark.long
 async def test_two_minutes_in_one_turn_are_heard_as_well_as_the_clips_alone(engine):
     clips, references = [], []
     for path, reference in librispeech():

@@ -15,6 +15,7 @@ def server():
 
 
 @pytest.mark.parametrize("turns", [accuracy.manual_turns, accuracy.detected_turns])
+@pytest.mark.long
 async def test_the_word_error_rate_on_librispeech_is_at_most_14_percent(server, turns):
     paths, references = zip(*librispeech(), strict=True)
     transcripts = await turns(server, [read_audio(p, rate_hz=accuracy.RATE_HZ) for p in paths])

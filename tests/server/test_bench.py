@@ -34,6 +34,7 @@ def bench(antiphon, url, tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_it_stops_at_the_level_that_is_refused(bench, antiphon, tmp_path, monkeypatch):
     monkeypatch.setattr(levels, "STREAMS_PER_PROCESS", 3)
     ran, saved = bench("--streams", 8, 5, 2, "--limit-ms", 15_000, "--plot", tmp_path / "a.png")

@@ -199,6 +199,7 @@ def test_a_closed_pipe_ends_quietly(sim_url):
         assert child("transcribe", CAPITAL, "--url", sim_url, stdout=pipe) == (141, "", "")
 
 
+@pytest.mark.long
 def test_a_long_file_shows_progress_and_stops_at_ctrl_c(recording):
     soundfile.write(recording, join([speech(words(3)), silence(1)] * 300), 16000)
     ours, theirs = pty.openpty()

@@ -42,6 +42,7 @@ async def test_a_caller_who_vanishes_in_mid_word_is_released_and_disturbs_no_one
         assert await stays.transcribe(said[50_000:]) == words(10)
 
 
+@pytest.mark.long
 async def test_an_hour_on_one_socket_grows_neither_memory_nor_lag():
     words_a_minute = 150
     # The model's delay, and what is held back in search of a pause before a rollover.
@@ -177,6 +178,7 @@ async def test_peers_that_stop_answering_pings_give_their_slots_back():
             assert await caller.transcribe(speech(words(2), RATE_HZ)) == words(2)
 
 
+@pytest.mark.long
 async def test_two_hundred_cancelled_replies_leave_no_task_and_no_connection(backend):
     backend.default_reply = Reply("One. Two. Three. Four.", stall_after=3)
     async with simulating(*remote(backend)) as server, server.connect(check=False) as caller:

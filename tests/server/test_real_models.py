@@ -111,6 +111,7 @@ async def test_a_committed_silence_has_an_empty_transcript(server):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.long
 async def test_every_audio_container_gives_the_clean_files_transcript(server, form):
     upload = {"file": ("RECORDING.WAV", FORMS[form](fixture("five_words.wav", 16_000)))}
     response = await server.request(

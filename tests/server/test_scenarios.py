@@ -1,5 +1,7 @@
 """The shipped scenarios, through `antiphon replay`."""
 
+import pytest
+
 from tests.support.command import child
 from tests.support.paths import FIXTURES
 
@@ -16,5 +18,6 @@ def test_on_the_simulator(antiphon, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_on_the_embedded_models(tmp_path):
     check(child("replay", *SCENARIOS, "--engine", "local", "--keep", tmp_path))

@@ -119,6 +119,7 @@ async def test_the_limit_is_the_whole_servers_in_a_burst_and_for_uploads(server)
     assert (await server.request("POST", "/v1/audio/transcriptions", files=upload)).is_success
 
 
+@pytest.mark.long
 async def test_a_turn_cut_in_half_is_finished_through_the_other_worker():
     data = speech(words(60), 24_000).tobytes()
     async with (
@@ -164,6 +165,7 @@ async def sockets_are_closed(server):
     return not any(c.laddr.port == server.port and c.raddr for c in connections)
 
 
+@pytest.mark.long
 async def test_a_relay_tells_a_drop_from_hanging_up_and_the_front_can_hold_a_session():
     async with fronting("--resume-grace", "600") as (server, keep):
         keep.append(True)
@@ -181,6 +183,7 @@ async def test_a_relay_tells_a_drop_from_hanging_up_and_the_front_can_hold_a_ses
 
 
 @pytest.mark.parametrize("hangs_up", [True, False])
+@pytest.mark.long
 async def test_a_callers_going_overtakes_its_audio_in_the_relay(hangs_up):
     flags = ("--sim-options", '{"step_ms": 400}', "--resume-grace", "600" if hangs_up else "1")
     async with (
@@ -194,6 +197,7 @@ async def test_a_callers_going_overtakes_its_audio_in_the_relay(hangs_up):
         await gauge_reaches(server, "antiphon_sessions", 0)
 
 
+@pytest.mark.long
 async def test_a_drain_waits_for_a_reply_that_is_still_in_the_relay():
     async with fronting() as (server, _), server.connect(extensions=1) as first:
         await first.type("sim:words=100")
@@ -212,6 +216,7 @@ async def test_a_drain_waits_for_a_reply_that_is_still_in_the_relay():
         assert second.socket.close_code == 1012
 
 
+@pytest.mark.long
 async def test_a_resume_in_fragments_ends_the_session_that_its_socket_opened_by_accident():
     async with (
         fronting("--resume-grace", "600") as (server, keep),
@@ -230,6 +235,7 @@ async def test_a_resume_in_fragments_ends_the_session_that_its_socket_opened_by_
             await gauge_reaches(server, "antiphon_sessions", 1)
 
 
+@pytest.mark.long
 async def test_a_relayed_caller_is_told_when_its_sessions_worker_dies():
     async with fronting() as (server, keep), server.connect(extensions=1) as first:
         keep.append(True)
@@ -247,6 +253,7 @@ async def test_a_relayed_caller_is_told_when_its_sessions_worker_dies():
 
 
 @pytest.mark.parametrize("late", [{"short_of_cpu": True}, {"posted_at_s": 0.0}])
+@pytest.mark.long
 async def test_callers_avoid_a_worker_that_is_late(late, monkeypatch):
     async with fronting() as (server, _):
         well = Load(posted_at_s=time.monotonic() + 600)
@@ -256,6 +263,7 @@ async def test_callers_avoid_a_worker_that_is_late(late, monkeypatch):
             assert holder(first) == holder(second) == "w1"
 
 
+@pytest.mark.long
 async def test_a_pause_of_the_front_is_not_blamed_on_the_workers_or_on_vllm(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", SITE, prepend=":")
     for module in (supervisor, embedded):
@@ -268,6 +276,7 @@ async def test_a_pause_of_the_front_is_not_blamed_on_the_workers_or_on_vllm(monk
         assert await server.metric("antiphon_engine_restarts_total") == 0
 
 
+@pytest.mark.long
 async def test_keys_and_client_secrets_hold_in_workers_and_sigterm_drains_them():
     key = {"Authorization": "Bearer hush-key"}
     flags = ("--workers", "2", "--api-key", "hush-key", "--drain-timeout", "120")
@@ -282,6 +291,7 @@ async def test_keys_and_client_secrets_hold_in_workers_and_sigterm_drains_them()
     assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
 
 
+@pytest.mark.long
 async def test_workers_end_their_calls_and_exit_when_the_front_is_killed():
     with server_process(*SIM) as server:
         workers = children(server.process, "antiphon_server.hosting.workers")
@@ -297,6 +307,7 @@ async def test_workers_end_their_calls_and_exit_when_the_front_is_killed():
         await until_gone(workers, DEADLINE_S)
 
 
+@pytest.mark.long
 async def test_a_frozen_worker_is_replaced(monkeypatch):
     monkeypatch.setattr(supervisor, "SILENCE_TIMEOUT_S", 4)
     async with fronting() as (server, _), pair(server) as callers:
@@ -357,6 +368,7 @@ async def test_workers_share_one_voxtral_and_its_slots_and_outlive_its_death(sai
         assert await server.metric("antiphon_engine_restarts_total") == 1
 
 
+@pytest.mark.long
 async def test_a_dead_workers_places_and_slots_come_back(said, expected):
     with paced_voxtral("--workers", "2", "--max-sessions", "2", slots=2) as server:
         async with pair(server, extensions=1) as callers:
@@ -376,6 +388,7 @@ async def test_a_dead_workers_places_and_slots_come_back(said, expected):
 
 
 @pytest.mark.parametrize("workers", ["1", "2"])
+@pytest.mark.long
 async def test_a_model_that_falls_behind_refuses_new_callers_and_serves_the_admitted(workers, said):
     with paced_voxtral("--workers", workers, step_ms=40) as server:
         async with contextlib.AsyncExitStack() as stack:
@@ -394,6 +407,7 @@ async def test_a_model_that_falls_behind_refuses_new_callers_and_serves_the_admi
     ("sessions", "workers", "advice"),
     [(128, 1, []), (346, 1, ["6."]), (346, 2, []), (5000, 1, ["64."])],
 )
+@pytest.mark.long
 def test_a_server_too_large_for_one_process_says_how_many_workers_it_needs(
     sessions, workers, advice
 ):
