@@ -58,7 +58,6 @@ async def test_a_caller_may_send_nothing_for_longer_than_any_engine_deadline(com
     assert " ".join(event["transcript"] for event in caller.all(COMPLETED)) == words(8)
 
 
-@pytest.mark.long
 async def test_five_minutes_of_silence_cost_no_model_work_and_no_buffer():
     async with simulating() as server, server.connect(turn_detection=VAD_ONLY) as caller:
         assert await hear(caller, spoken(words(4), then_s=1), VAD_ONLY) == words(4)
