@@ -1,6 +1,6 @@
 """The GPU figures of docs/performance.md, at full model size with random weights.
 
-    python benchmarks/gpu.py PART... --load-tool stream_load.py --audio speech.wav --out DIR
+    python benchmarks/gpu.py PART... --out DIR
 
 Run it where Antiphon and vLLM are installed. All the servers start together and are then loaded
 one at a time, so the card must hold them all: docs/performance.md has sets of parts that fit in
@@ -19,6 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 import gpu_equality
 from gpu_rig import ROOT, VLLM_ENV, Rig, random_weights
 
+from antiphon_server.tools.cli.common import SPEECH_FOLDER
+
 
 def baseline(rig, args, ours):
     stock = rig.baseline(rig.checkpoint("full"), args.stock_kv_gib)
@@ -31,7 +33,9 @@ def baseline(rig, args, ours):
 def capacity(rig, args, ours):
     yield from (None, None)
     narrow_down(args.streams, lambda streams: rig.load(ours, streams, args.seconds))
-    narrow_down(args.vad_streams, lambda streams: rig.load_with_vad(ours, streams, args.seconds))
+    narrow_down(
+        args.vad_streams, lambda streams: rig.load(ours, streams, args.seconds, server_vad=True)
+    )
 
 
 def narrow_down(levels, load):
@@ -110,7 +114,7 @@ def compose(rig, args, ours):
     yield
     chat.wait()
     places = int(listener.wait().metric("antiphon_max_sessions"))
-    load = rig.begin_load(listener, places, 10)
+    load, figures = rig.begin_load(listener, places, 10)
     body = {"messages": [{"role": "user", "content": "Hello " * 500}], "max_tokens": 64}
     request = urllib.request.Request(
         f"{chat.url}/v1/chat/completions",
@@ -120,7 +124,7 @@ def compose(rig, args, ours):
     replies = 0
     while load.poll() is None:
         replies += bool(json.loads(chat.get(request))["usage"]["completion_tokens"])
-    row = json.loads(load.stdout.read())
+    row = figures()
     memory = {f"{server.name}_mib": server.gpu_mib() for server in (chat, listener)}
     rig.record(server="compose", replies=replies, **row, **memory)
     chat.stop()
@@ -138,8 +142,7 @@ PARTS = {
 def parse_args(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=PARTS)
-    parser.add_argument("--load-tool", required=True)
-    parser.add_argument("--audio", required=True, help="a WAV file of speech")
+    parser.add_argument("--audio", default=SPEECH_FOLDER / "greeting.flac", help="speech to loop")
     parser.add_argument("--out", required=True)
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--streams", type=int, nargs="*", default=[1, 64, 320, 512, 640, 704, 576])
@@ -167,7 +170,7 @@ def advance(rig, running):
 
 def main():
     args = parse_args()
-    with Rig(args.out, args.load_tool, args.audio) as rig:
+    with Rig(args.out, args.audio) as rig:
         vllm_args = random_weights(args.kv_gib) | args.vllm_args
         places = max(*args.streams, *args.vad_streams) if args.places is None else args.places
         flags = ("--workers", args.workers, *(("--max-sessions", places) if places else ()))

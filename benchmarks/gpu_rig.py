@@ -47,10 +47,10 @@ def cpu_seconds(server_process):
     return [sum(sum(process.cpu_times()[:2]) for process in group) for group in groups]
 
 
-def begin_bench(url, audio, streams, seconds, report, *, server_vad=False):
+def begin_bench(url, audio, streams, seconds, report, *, server_vad=False, dialect="openai"):
     command = [sys.executable, "-m", "antiphon_server", "bench", "--url", url]
     command += ["--audio", audio, "--streams", streams, "--seconds", seconds, "--json", report]
-    command += ["--server-vad"] * server_vad
+    command += ["--dialect", dialect] + ["--server-vad"] * server_vad
     return subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
 
 
@@ -112,8 +112,8 @@ class Server:
 
 
 class Rig:
-    def __init__(self, out, load_tool, audio):
-        self.out, self.load_tool, self.audio = Path(out), load_tool, audio
+    def __init__(self, out, audio):
+        self.out, self.audio = Path(out), audio
         self.out.mkdir(parents=True, exist_ok=True)
         self.servers = []
         self._started = time.monotonic()
@@ -170,31 +170,29 @@ class Rig:
         )
         return self.stock("stock", model, engine_args)
 
-    def begin_load(self, server, streams, seconds):
-        command = [sys.executable, self.load_tool, "--dialect", server.dialect]
-        command += ["--port", server.port, "--audio", self.audio]
-        command += ["--streams", streams, "--seconds", seconds]
-        return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True)
+    def begin_load(self, server, streams, seconds, *, server_vad=False):
+        """Returns the load's process, and a function that waits for its figures."""
+        report = self.out / f"{server.name}-{streams}{'-vad' * server_vad}.json"
+        report.unlink(missing_ok=True)
+        options = {"server_vad": server_vad, "dialect": server.dialect}
+        bench = begin_bench(server.url, self.audio, streams, seconds, report, **options)
+
+        def figures():
+            bench.wait()
+            return json.loads(report.read_text())["levels"][0]
+
+        return bench, figures
 
     def warm(self):
         running = [server for server in self.servers if server.process.poll() is None]
-        for load in [self.begin_load(server, 4, 8.2) for server in running]:
-            load.communicate()
+        for bench, _ in [self.begin_load(server, 4, 8.2) for server in running]:
+            bench.wait()
 
-    def load(self, server, streams, seconds=30, **labels):
-        load = self.begin_load(server, streams, seconds)
+    def load(self, server, streams, seconds=30, *, server_vad=False, **labels):
+        _, figures = self.begin_load(server, streams, seconds, server_vad=server_vad)
         busy = _busy_cores(server, seconds)
-        row = json.loads(load.communicate()[0])
-        self.record(server=server.name, **labels, **row, **busy)
-        return row
-
-    def load_with_vad(self, server, streams, seconds=30):
-        report = self.out / f"vad-{streams}.json"
-        bench = begin_bench(server.url, self.audio, streams, seconds, report, server_vad=True)
-        busy = _busy_cores(server, seconds)
-        bench.wait()
-        (row,) = json.loads(report.read_text())["levels"]
-        self.record(server=server.name, server_vad=True, **row, **busy)
+        row = figures()
+        self.record(server=server.name, server_vad=server_vad, **labels, **row, **busy)
         return row
 
     def pcm(self, seconds, rate_hz):

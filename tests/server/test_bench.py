@@ -5,7 +5,8 @@ import pytest
 import soundfile
 
 from antiphon_server.tools.bench import levels
-from antiphon_server.tools.bench.caller import Load, Timings, _Caller
+from antiphon_server.tools.bench.caller import Load, Timings
+from antiphon_server.tools.bench.openai_caller import OpenAiCaller
 from antiphon_server.tools.bench.report import Report, verdict
 from tests.support.server import COMPLETED, server_process
 from tests.support.sim_speech import silence
@@ -35,9 +36,12 @@ def bench(antiphon, url, tmp_path):
 
 
 @pytest.mark.long
-def test_it_stops_at_the_level_that_is_refused(bench, antiphon, tmp_path, monkeypatch):
+@pytest.mark.parametrize("dialect", ["openai", "vllm"])
+def test_it_stops_at_the_level_that_is_refused(bench, antiphon, tmp_path, monkeypatch, dialect):
     monkeypatch.setattr(levels, "STREAMS_PER_PROCESS", 3)
-    ran, saved = bench("--streams", 8, 5, 2, "--limit-ms", 15_000, "--plot", tmp_path / "a.png")
+    flags = ("--dialect", dialect, "--limit-ms", 15_000, "--plot", tmp_path / "a.png")
+    ran, saved = bench("--streams", 8, 5, 2, *flags)
+    assert saved["dialect"] == dialect
     held, refused = saved["levels"]
     assert (held["streams"], held["holds"], held["failed_streams"]) == (2, True, 0)
     assert held["turns"] >= 2 and held["transcript_ms"]["p50"] >= FLUSH_MS
@@ -65,7 +69,9 @@ def test_voice_to_voice(bench, flags):
 @pytest.mark.parametrize(("audio_end_ms", "waited_ms"), [(2000, 150), (2016, 70)])
 def test_the_clock_starts_when_the_chunk_that_ends_the_wait_is_due(audio_end_ms, waited_ms):
     timings = Timings()
-    caller = _Caller(None, Load("", None, b"", 30, server_vad=True, replies=True), timings, None)
+    caller = OpenAiCaller(
+        None, Load("", None, b"", 30, server_vad=True, replies=True), timings, None
+    )
     began_s = caller._first_chunk_s
     stopped = {"type": "input_audio_buffer.speech_stopped", "audio_end_ms": audio_end_ms}
     caller._note(stopped | {"item_id": "a"}, began_s + 2.1)
@@ -98,3 +104,13 @@ def test_a_plot_without_matplotlib_is_refused_before_the_run(antiphon, url, tmp_
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     ran = antiphon("bench", "--url", url, "--plot", tmp_path / "a.png")
     assert (ran.code, ran.out) == (1, "") and "`plot` extra" in ran.err
+
+
+def test_a_run_saved_before_there_were_dialects_opens(antiphon, tmp_path):
+    report = Report(
+        turn_detection="manual", silence_wait_ms=0, replies=False, seconds=1, limit_ms=500
+    )
+    report.add([Timings([10.0])])
+    (tmp_path / "old.json").write_text(report.model_dump_json(exclude={"dialect"}))
+    ran = antiphon("bench", "--from-json", tmp_path / "old.json")
+    assert ran.code == 0 and "at least 1 stream" in ran.out

@@ -159,6 +159,8 @@ def test_talk(antiphon, sim_url, recording, tmp_path):
         ("talk good.wav -o reply.wav --url CLOSED", "connection refused"),
         ("replay .", "holds no .yaml files"),
         ("bench --url CLOSED", "connection refused"),
+        ("bench --url CLOSED --dialect vllm", "Is the server running?"),
+        ("bench --url URL --dialect vllm --replies", "has neither"),
         ("bench --url URL --audio notes.wav", "is not audio"),
         ("bench --url URL --plot plot.gif", "must end in .png"),
         ("bench --from-json notes.wav", "was not saved by"),

@@ -56,7 +56,7 @@ class Endpoint:
             message = f"Cannot connect to {self.name}: {_cause(error)}. Is the server running?"
             raise ClientError("connection_failed", message) from error
 
-    async def is_simulated(self) -> bool:
+    async def first_model(self) -> dict[str, Any]:
         import httpx
 
         try:
@@ -66,9 +66,11 @@ class Endpoint:
                 url = f"http{self._root.removeprefix('ws')}/models"
                 answer = await http.get(url, headers=self._headers)
             if answer.is_success:
-                return answer.json()["data"][0]["simulated"] is True
+                return dict(answer.json()["data"][0])
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
-            message = f"{self.name} did not list its models: {_cause(error)}."
+            message = (
+                f"{self.name} did not list its models: {_cause(error)}. Is the server running?"
+            )
             raise ClientError("connection_failed", message) from error
         raise self._refusal(answer.status_code, answer.content)
 

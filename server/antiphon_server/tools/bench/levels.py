@@ -1,27 +1,37 @@
 """Runs one level of load, in several processes when one would slow its own callers."""
 
 import asyncio
+import dataclasses
 import gc
 import multiprocessing
 import os
+import random
 import signal
+import time
 from multiprocessing.synchronize import Barrier
 
 import uvloop
 
 from antiphon_server.client import ClientError, connect
-from antiphon_server.tools.bench.caller import TURN_TIMEOUT_S, Load, Timings, call, settings_for
+from antiphon_server.client_socket.endpoint import Endpoint
+from antiphon_server.tools.bench import openai_caller, vllm_caller
+from antiphon_server.tools.bench.caller import TURN_TIMEOUT_S, Load, Timings
 
 STREAMS_PER_PROCESS = 64
 _START_DEADLINE_S = 120
+_RAMP_S = 4.0
+_OPENERS = {"openai": openai_caller.open_caller, "vllm": vllm_caller.open_caller}
 
 _all_ready: Barrier | None = None
 
 
-async def check_server(load: Load) -> None:
+async def prepare(load: Load) -> Load:
     """A wrong address or key is a mistake to report, not a level that failed."""
-    async with connect(load.url, api_key=load.api_key, settings=settings_for(load)):
-        pass
+    if load.dialect == "vllm":
+        model = await Endpoint(load.url, load.api_key).first_model()
+        return dataclasses.replace(load, model=str(model.get("id")))
+    async with connect(load.url, api_key=load.api_key, settings=openai_caller.settings_for(load)):
+        return load
 
 
 def run_level(load: Load, streams: int) -> list[Timings]:
@@ -55,8 +65,28 @@ def _join(all_ready: Barrier) -> None:
 
 def _run_callers(load: Load, seeds: range) -> list[Timings]:
     async def run() -> list[Timings]:
-        return await asyncio.gather(*(call(load, seed) for seed in seeds))
+        return await asyncio.gather(*(_call(load, seed) for seed in seeds))
 
     if _all_ready:
         _all_ready.wait(_START_DEADLINE_S)
     return uvloop.run(run())
+
+
+async def _call(load: Load, seed: int) -> Timings:
+    timings, rng = Timings(), random.Random(seed)
+    end_s = time.monotonic() + load.seconds
+    await asyncio.sleep(rng.uniform(0, min(_RAMP_S, load.seconds / 6)))
+    try:
+        async with (
+            _OPENERS[load.dialect](load, timings, rng) as caller,
+            asyncio.timeout(load.seconds + 3 * TURN_TIMEOUT_S),
+            asyncio.TaskGroup() as tasks,
+        ):
+            listening = tasks.create_task(caller.listen())
+            await caller.talk(end_s)
+            listening.cancel()
+    except* ClientError as errors:
+        timings.failure = str(errors.exceptions[0])
+    except* TimeoutError:
+        timings.failure = "The server fell far behind the audio."
+    return timings

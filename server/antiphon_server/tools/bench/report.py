@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, Field, computed_field
 
-from antiphon_server.tools.bench.caller import Timings
+from antiphon_server.tools.bench.caller import DialectName, Timings
 
 # Past this, the load generator's own lateness is a visible part of the figures.
 _NOTABLE_LAG_MS = 20
@@ -31,6 +31,7 @@ class Level(BaseModel):
 
 class Report(BaseModel):
     version: Literal[1] = 1
+    dialect: DialectName = "openai"
     turn_detection: Literal["manual", "server_vad"]
     silence_wait_ms: int
     replies: bool

@@ -33,6 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)")
     add("--api-key", metavar="KEY", help="its key (default: ANTIPHON_API_KEY)")
     add(
+        "--dialect",
+        choices=("openai", "vllm"),
+        default="openai",
+        help="vllm: the realtime protocol of `vllm serve`, for a baseline (default: openai)",
+    )
+    add(
         "--streams",
         type=positive(int, 10_000),
         nargs="+",
@@ -70,6 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.from_json and args.json:
         raise CommandError("--from-json measures nothing, so there is nothing for --json to save.")
+    if args.dialect == "vllm" and (args.server_vad or args.replies):
+        raise CommandError("vLLM's dialect has neither --server-vad nor --replies.")
     image_format = _check_plot(args.plot) if args.plot else ""
     check_writable(args.json, args.audio)
     if args.from_json:
@@ -117,19 +125,24 @@ def _measure(args: argparse.Namespace) -> "Report":
     import asyncio
 
     from antiphon_server.setup.open_files import allow_many_sockets
-    from antiphon_server.tools.bench import caller
-    from antiphon_server.tools.bench.levels import check_server, run_level
+    from antiphon_server.tools.bench.caller import RATES_HZ, Load, chunk_bytes
+    from antiphon_server.tools.bench.levels import prepare, run_level
+    from antiphon_server.tools.bench.openai_caller import SILENCE_WAIT_MS
     from antiphon_server.tools.bench.report import Report, heading, row, verdict
 
-    speech = read_speech(args.audio or SPEECH_FOLDER / "greeting.flac", caller.RATE_HZ).tobytes()
-    speech += bytes(-len(speech) % caller.CHUNK_BYTES)
+    audio = args.audio or SPEECH_FOLDER / "greeting.flac"
+    speech = read_speech(audio, RATES_HZ[args.dialect]).tobytes()
+    speech += bytes(-len(speech) % chunk_bytes(args.dialect))
     api_key = args.api_key or os.environ.get("ANTIPHON_API_KEY")
-    load = caller.Load(args.url, api_key, speech, args.seconds, args.server_vad, args.replies)
+    load = Load(
+        args.url, api_key, speech, args.seconds, args.server_vad, args.replies, args.dialect
+    )
     allow_many_sockets()
-    asyncio.run(check_server(load))
+    load = asyncio.run(prepare(load))
     report = Report(
+        dialect=load.dialect,
         turn_detection="server_vad" if load.server_vad else "manual",
-        silence_wait_ms=caller.SILENCE_WAIT_MS if load.server_vad else 0,
+        silence_wait_ms=SILENCE_WAIT_MS if load.server_vad else 0,
         replies=load.replies,
         seconds=load.seconds,
         limit_ms=args.limit_ms or (2000 if load.replies else 500),

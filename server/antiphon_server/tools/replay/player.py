@@ -44,7 +44,7 @@ async def play(scenario: Scenario, endpoint: Endpoint, *, realtime: bool) -> Out
         endpoint, transcription=transcription, resume_timeout_s=_RESUME_TIMEOUT_S
     ) as channel:
         differs = any(step.on_simulator is not step.on_model for step in scenario.steps)
-        simulated = differs and await endpoint.is_simulated()
+        simulated = differs and (await endpoint.first_model()).get("simulated") is True
         try:
             settings = await apply_settings(channel, scenario.settings)
             await _Player(channel, settings, outcome, realtime).run(simulated)
