@@ -1,21 +1,18 @@
 """`GET /` and the page's files. They hold no secret, so they need no key."""
 
-import hashlib
-from dataclasses import dataclass
-from importlib.resources import files
-from pathlib import PurePath
+import mimetypes
+from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request, Response
+from starlette.staticfiles import StaticFiles
 
 router = APIRouter()
 
-# Listed here because a system's own table may call a script plain text, which browsers refuse.
-_MEDIA_TYPES = {
-    ".css": "text/css",
-    ".html": "text/html",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
+# A system's own table may call a script plain text, which browsers refuse to run.
+mimetypes.add_type("text/javascript", ".js")
+
+_FILES = StaticFiles(directory=Path(__file__).parent.parent / "web", follow_symlink=True)
+_PAGE = "index.html"
 _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
@@ -37,41 +34,19 @@ _HEADERS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class _File:
-    content: bytes
-    media_type: str
-    etag: str
-
-
-def _read_files() -> dict[str, _File]:
-    found = {}
-    for entry in (files("antiphon_server.http") / "web").iterdir():
-        if media_type := _MEDIA_TYPES.get(PurePath(entry.name).suffix):
-            content = entry.read_bytes()
-            etag = f'"{hashlib.sha256(content).hexdigest()[:20]}"'
-            found[entry.name] = _File(content, media_type, etag)
-    return found
-
-
-_ASSETS = _read_files()
-_PAGE = _ASSETS.pop("index.html")
-
-
 @router.api_route("/", methods=["GET", "HEAD"])
 async def page(request: Request) -> Response:
-    return _serve(_PAGE, request)
+    return await _serve(_PAGE, request)
 
 
 @router.api_route("/assets/{name}", methods=["GET", "HEAD"])
 async def asset(name: str, request: Request) -> Response:
-    if name not in _ASSETS:
+    if name == _PAGE:  # Its relative links work only from the root.
         raise HTTPException(404)
-    return _serve(_ASSETS[name], request)
+    return await _serve(name, request)
 
 
-def _serve(file: _File, request: Request) -> Response:
-    headers = _HEADERS | {"ETag": file.etag}
-    if file.etag in request.headers.get("if-none-match", ""):
-        return Response(status_code=304, headers=headers)
-    return Response(file.content, headers=headers, media_type=file.media_type)
+async def _serve(name: str, request: Request) -> Response:
+    response = await _FILES.get_response(name, request.scope)
+    response.headers.update(_HEADERS)
+    return response
