@@ -5,11 +5,10 @@ import contextlib
 import time
 
 import pytest
-from websockets.exceptions import ConnectionClosed
 
 from antiphon_server.hosting import socket_protocol
 from antiphon_server.runtime import service, strain
-from antiphon_server.session.limits import REPLY_HIGH_WATER_BYTES
+from antiphon_server.transports.realtime.outbox import REPLY_HIGH_WATER_BYTES
 from tests.support.server import INSTANT, Caller, serving
 from tests.support.sim_speech import speech, words
 
@@ -76,31 +75,19 @@ async def test_a_late_loop_refuses_no_one_under_a_given_limit_or_without_a_crowd
         assert (await first_event(server))["type"] == "session.created"
 
 
-async def test_an_idle_session_is_closed_with_the_limit_and_its_open_turn_is_reported():
-    async with (
-        serving(*INSTANT, idle_s=1.5) as server,
-        server.connect(turn_detection=None) as caller,
-    ):
-        await caller.say(speech(words(2), 24_000))
-        error = (await caller.until("error"))["error"]
-        with pytest.raises(ConnectionClosed):
-            await caller.receive()
-    assert (error["code"], "1.5 s" in error["message"]) == ("session_expired", True)
-    assert len(caller.all("conversation.item.input_audio_transcription.failed")) == 1
-
-
 async def test_a_caller_that_stops_reading_is_closed_and_slows_no_one():
     async with serving("--llm-max-model-len", "100000", *INSTANT, unread_s=1) as server:
         async with server.connect() as deaf, server.connect(turn_detection=None) as other:
             runner = server.service.find_session(deaf.events[0]["session"]["id"])
+            [transport] = runner.transports
             await deaf.type("sim:words=50000")
             deaf.socket.transport.pause_reading()
             await deaf.send("response.create")
             async with asyncio.timeout(60):
-                while runner.farewell is None:
+                while runner.ending is None:
                     assert await other.transcribe(speech(words(2), 24_000)) == words(2)
-                    assert runner._outbox.unsent_bytes < 2 * REPLY_HIGH_WATER_BYTES
-            assert "read nothing for 1 s" in runner.farewell.reason
+                    assert transport._outbox.unsent_bytes < 2 * REPLY_HIGH_WATER_BYTES
+            assert "read nothing for 1 s" in runner.ending.reason
             deaf.socket.transport.abort()
         assert await server.metric("antiphon_sessions") == 0
 

@@ -19,6 +19,8 @@ from antiphon_server.setup.config import Config
 from antiphon_server.transports.realtime.client_events import SessionResume
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.link import LinkClosed
+from antiphon_server.transports.realtime.session_object import initial_settings
+from antiphon_server.transports.realtime.transport import RealtimeTransport
 from tests.support.openai_types import check_server_event
 from tests.support.server import COMPLETED, DELTA, FAILED
 from tests.support.sim_speech import speech, words
@@ -59,12 +61,12 @@ class LossyLink:
 
 
 class WildCaller:
-    def __init__(self, runner, seed):
-        self.runner, self.rng = runner, random.Random(seed)
+    def __init__(self, transport, seed):
+        self.transport, self.rng = transport, random.Random(seed)
         self.sent, self.events, self.link = [], [], LossyLink()
         self.item_ids, self.response_ids, self.token = ["none"], ["none"], None
         self.speech = speech(words(64), 24_000).tobytes()
-        runner.attach(self.link)
+        transport.connect(self.link)
 
     def send(self, event):
         self.sent.append(event if isinstance(event, str) else json.dumps(event))
@@ -97,11 +99,11 @@ class WildCaller:
             await asyncio.sleep(0)
         self.link = LossyLink()
         request = SessionResume(
-            session_id=self.runner.id,
+            session_id=self.events[0]["session"]["id"],
             resume_token=self.token,
             last_received_server_event_seq=len(self.events),
         )
-        self.runner.resume(self.link, request)
+        self.transport.resume(self.link, request)
         for message in self.sent[(await self.receive())["client_events_received"] :]:
             self.link.up.put_nowait(message)
 
@@ -220,8 +222,8 @@ def check_endings(events):
 async def test_every_turn_and_response_ends_exactly_once(seed, caplog):
     service = Service(Config(engine="sim", sim_options={"step_ms": 0} | SIMULATORS[seed]))
     await service.start()
-    settings = service.default_settings(transcription=False)
-    caller = WildCaller(service.open_session(settings, Dialect(extensions=True)), seed)
+    transport = RealtimeTransport(service, initial_settings(service), Dialect(extensions=True))
+    caller = WildCaller(transport, seed)
     try:
         await caller.sync()
         for _ in range(EVENTS_PER_SEED):

@@ -109,9 +109,10 @@ async def test_a_server_that_is_shutting_down_does_not_pass_for_a_whole_transcri
     async with serving(*FAST_SIM) as server:
         play = transcription._play
 
-        async def play_to_a_server_that_starts_no_turns(session, samples):
-            server.service.find_session(session.id)._session.input.accepts_new_turns = False
-            await play(session, samples)
+        async def play_to_a_server_that_starts_no_turns(runner, samples):
+            [held] = server.service._sessions.values()
+            held._session.input.accepts_new_turns = False
+            return await play(runner, samples)
 
         monkeypatch.setattr(transcription, "_play", play_to_a_server_that_starts_no_turns)
         async with asyncio.timeout(90):

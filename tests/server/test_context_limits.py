@@ -1,7 +1,5 @@
 """A caller never meets the listening limit, and meets the replying limit only as documented."""
 
-import asyncio
-
 import pytest
 
 from antiphon_engine.audio.pcm import join
@@ -44,18 +42,6 @@ async def test_two_minutes_of_silence_then_of_speech_outlast_the_context(turn_de
         assert len(caller.all("input_audio_buffer.committed")) == 1
         assert await server.metric("antiphon_rollovers_total") >= rollovers + 3
         await caller.sync()
-
-
-@pytest.mark.parametrize("commits_first", [True, False])
-async def test_a_caller_may_send_nothing_for_longer_than_any_engine_deadline(commits_first):
-    async with simulating(deadline_s=0.25) as server, server.connect(turn_detection=None) as caller:
-        await caller.say(spoken(words(4)))
-        if commits_first:
-            await caller.send("input_audio_buffer.commit")
-            await caller.until(COMPLETED)
-        await asyncio.sleep(0.75)
-        await caller.transcribe(spoken(words(4, start=4)))
-    assert " ".join(event["transcript"] for event in caller.all(COMPLETED)) == words(8)
 
 
 async def test_five_minutes_of_silence_cost_no_model_work_and_no_buffer():

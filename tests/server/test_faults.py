@@ -9,6 +9,7 @@ from tests.support.backends import Backend, Reply, Speech
 from tests.support.server import COMPLETED, DEADLINE_S, DELTA, FAILED, server_process
 from tests.support.sim_server import RATE_HZ, gauge_reaches, reply_text, sim_flags, simulating
 from tests.support.sim_speech import speech, words
+from tests.support.virtual_time import connect, in_memory, on_virtual_time
 
 AUDIO = "response.output_audio.delta"
 COMMIT = "input_audio_buffer.commit"
@@ -63,22 +64,6 @@ async def test_an_hour_on_one_socket_grows_neither_memory_nor_lag():
     assert resident_bytes[60] - resident_bytes[15] < 8e6
 
 
-async def test_paced_audio_then_a_wait_then_a_commit_completes_once():
-    async with (
-        simulating(step_ms=1, deadline_s=0.5) as server,
-        server.connect(turn_detection=None) as caller,
-    ):
-        for word in words(5).split():
-            await caller.say(speech(word, RATE_HZ))
-            await asyncio.sleep(0.05)
-        await asyncio.sleep(0.8)
-        await caller.send(COMMIT)
-        await caller.until(COMPLETED, FAILED)
-        await caller.sync()
-    assert [event["transcript"] for event in caller.all(COMPLETED)] == [words(5)]
-    assert not caller.all(FAILED)
-
-
 @pytest.mark.parametrize("fault", ["no_final", "stall"])
 async def test_a_recogniser_that_never_finishes_fails_the_turn_once(fault):
     async with (
@@ -93,20 +78,17 @@ async def test_a_recogniser_that_never_finishes_fails_the_turn_once(fault):
     assert len(caller.all(FAILED)) == len(caller.all(COMPLETED)) == 1
 
 
+@on_virtual_time
 async def test_a_dead_engine_is_reported_restarted_and_given_the_turn_again():
-    async with (
-        simulating(fault="die", fault_after_s=2, fault_count=1) as server,
-        server.connect(turn_detection=None) as caller,
-    ):
-        engine = server.service.engine
+    async with in_memory({"fault": "die", "fault_after_s": 2, "fault_count": 1}) as service:
+        caller = await connect(service, turn_detection=None)
         await caller.say(speech(words(12), RATE_HZ))
-        while engine.healthy:
-            await asyncio.sleep(0.01)
-        assert server.service.unhealthy().code == "engine_unavailable"
+        await asyncio.sleep(0.01)
+        assert service.unhealthy().code == "engine_unavailable"
         await caller.send(COMMIT)
         assert (await caller.until(COMPLETED, FAILED))["transcript"] == words(12)
-        assert (await server.request("GET", "/health")).status_code == 200
-        assert await server.metric("antiphon_engine_restarts_total") == 1
+        assert service.unhealthy() is None
+        assert service.metrics.registry.get_sample_value("antiphon_engine_restarts_total") == 1
 
 
 async def test_the_next_caller_gets_nothing_of_one_who_left_in_mid_reply(backend):

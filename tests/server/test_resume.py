@@ -68,13 +68,13 @@ async def test_the_token_rotates_and_the_older_socket_is_closed():
 
 async def test_a_resume_whose_answer_was_lost_may_be_repeated_until_the_client_speaks():
     async with serving() as server, server.connect(extensions=1) as first:
-        runner = server.service.find_session(credentials(first)["session_id"])
+        [transport] = server.service.find_session(credentials(first)["session_id"]).transports
         for speaks in (False, True):
             async with returning(server, **credentials(first)) as again:
                 assert again.events[0]["type"] == "session.resumed"
                 if speaks:
                     await again.sync()
-                released = runner._connection.released
+                released = transport._connection.released
                 again.socket.transport.abort()
                 await released
         async with returning(server, **credentials(first)) as late:
@@ -102,14 +102,11 @@ async def test_a_stock_session_has_no_token_and_cannot_be_taken_over():
             assert other.events[0]["error"]["code"] == "invalid_resume_token"
 
 
-@pytest.mark.parametrize("dropped", [True, False])
-async def test_the_slot_returns_after_the_grace_period_or_on_hanging_up(dropped):
-    async with serving("--resume-grace", "1" if dropped else "600") as server:
+async def test_hanging_up_ends_the_session_with_no_grace_period():
+    async with serving("--resume-grace", "600") as server:
         async with server.connect(extensions=1) as first:
             sessions = set(server.service._tasks)
             await first.say(speech(words(20), 24_000))
-            if dropped:
-                first.socket.transport.abort()
         await asyncio.wait_for(asyncio.wait(sessions), 60)
         async with returning(server, **credentials(first)) as second:
             assert second.events[0]["error"]["code"] == "session_resume_expired"

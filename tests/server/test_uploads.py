@@ -20,7 +20,7 @@ from antiphon_server.transports.uploads.decoding import raise_quiet_passages
 from antiphon_server.transports.uploads.subtitles import TimedText, to_srt, to_vtt
 from tests.support.server import serving
 from tests.support.sim_speech import silence, speech, words
-from tests.support.spies import record_turns
+from tests.support.spies import before_listening, record_turns
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -71,10 +71,11 @@ async def raw_request(server, headers, body=b""):
         writer.close()
 
 
-async def eventually(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
+def first_turn(server):
+    """An event that is set when the engine is given a turn."""
+    began = asyncio.Event()
+    before_listening(server.service.engine, lambda *_: began.set())
+    return began
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -239,11 +240,12 @@ async def test_a_full_server_refuses_an_upload():
 async def test_a_client_that_leaves_frees_its_slot(stream):
     headers, body = form_of(TWO_TURNS, stream=stream)
     async with serving(*sim(fault="stall", deadline_s=600)) as server:
-        service = server.service
+        service, began = server.service, first_turn(server)
         async with raw_request(server, headers | {"Content-Length": len(body)}, body):
-            await eventually(lambda: service.engine.stats().open_requests)
-        await eventually(lambda: not service.engine.stats().open_requests)
-        assert service.open_sessions == 0
+            await began.wait()
+            sessions = set(service._tasks)
+        await asyncio.wait_for(asyncio.wait(sessions), 60)
+        assert service.open_sessions == service.engine.stats().open_requests == 0
 
 
 async def test_a_failed_turn_is_an_error_and_never_a_gap():
@@ -261,7 +263,8 @@ async def test_a_failed_turn_is_an_error_and_never_a_gap():
 
 async def test_a_shutdown_in_mid_file_is_an_error_and_never_a_short_transcript():
     async with serving(*sim(step_ms=5)) as server:
+        began = first_turn(server)
         uploading = asyncio.create_task(upload(server, np.tile(TWO_TURNS, 12)))
-        await eventually(lambda: server.service.engine.stats().open_requests)
+        await began.wait()
         await server.service.drain()
         assert refusal(await uploading) == (503, "server_shutting_down")

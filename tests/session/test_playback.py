@@ -84,7 +84,7 @@ def test_a_truncation_is_final_and_stops_a_running_reply():
 def test_an_interruption_goes_by_the_time_until_the_client_reports(end):
     bare, reply_id = answered(end)
     bare.context.now_s = 1.5
-    bare.send("response.cancel")
+    bare.send("output_audio_buffer.clear")
     assert bare.next_history()[-1] == ("assistant", "One two, six")
     ack(bare, reply_id, 500)
     assert bare.next_history()[-1] == ("assistant", "One")
@@ -93,8 +93,85 @@ def test_an_interruption_goes_by_the_time_until_the_client_reports(end):
 def test_a_reply_that_had_time_to_play_is_kept_whole():
     bare, _ = answered()
     bare.context.now_s = 10
-    bare.send("response.cancel")
+    bare.send("output_audio_buffer.clear")
     assert bare.next_history()[-1] == ("assistant", "One two, six ten. End.")
+
+
+def test_a_cancel_with_no_id_after_the_response_is_done_changes_nothing():
+    bare, _ = answered()
+    bare.context.now_s, told = 1.5, len(bare.events)
+    bare.send("response.cancel")
+    assert (bare.events[told:], bare.port.reports) == ([], [])
+    assert bare.next_history()[-1] == ("assistant", "One two, six ten. End.")
+
+
+def preamble_and_follow_up(end=True):
+    """5 s of audio and then 2 s, all sent at once, as around a quick tool call."""
+    bare = BareSession({"type": "server_vad"})
+    bare.send("response.create")
+    preamble = bare.speak(("Well,", 1000), (" let me look that up.", 4000))
+    bare.send("response.create")
+    return bare, preamble, bare.speak(("It is", 1000), (" ten.", 1000), end=end)
+
+
+def said(bare):
+    return [text for _, text in bare.next_history()]
+
+
+INTERRUPTIONS = {
+    "speech": (True, lambda bare, _: bare.sound(4)),
+    "speech in mid-reply": (False, lambda bare, _: bare.sound(4)),
+    "clear": (True, lambda bare, _: bare.send("output_audio_buffer.clear")),
+    "cancel": (False, lambda bare, _: bare.send("response.cancel")),
+    "cancel by id": (False, lambda bare, id: bare.send("response.cancel", response_id=id)),
+}
+
+
+@pytest.mark.parametrize("how", INTERRUPTIONS)
+@pytest.mark.parametrize(
+    ("at_s", "heard"), [(1, ["Well,"]), (6, ["Well, let me look that up.", "It is"])]
+)
+def test_a_reply_plays_only_after_the_one_before_it(how, at_s, heard):
+    end, interrupt = INTERRUPTIONS[how]
+    bare, preamble, follow_up = preamble_and_follow_up(end)
+    bare.context.now_s = at_s
+    interrupt(bare, follow_up)
+    assert said(bare) == heard
+    cuts = {preamble: 24_000, follow_up: 0} if at_s == 1 else {follow_up: 24_000}
+    assert dict(bare.port.reports) == cuts
+
+
+def test_truncating_a_reply_drops_the_one_queued_behind_it():
+    bare, preamble, _ = preamble_and_follow_up()
+    bare.context.now_s = 1.2
+    bare.send("conversation.item.truncate", item_id=f"item_{preamble}", audio_end_ms=1000)
+    assert said(bare) == ["Well,"]
+
+
+def test_a_report_on_a_later_reply_shows_that_the_earlier_one_was_played():
+    bare, _, follow_up = preamble_and_follow_up()
+    ack(bare, follow_up, 1000)
+    bare.sound(4)
+    assert said(bare) == ["Well, let me look that up.", "It is"]
+
+
+def test_a_stall_in_a_reply_is_not_counted_as_playing():
+    bare = BareSession({"type": "server_vad"})
+    bare.send("response.create")
+    bare.speak(CLAUSES[0], end=False)
+    bare.context.now_s = 1 + 3.5
+    bare.speak(*CLAUSES[1:])
+    bare.context.now_s = 5
+    bare.sound(4)
+    assert said(bare) == ["One two, six"]
+
+
+def test_the_idle_timeout_waits_for_every_queued_reply_to_play():
+    bare, _, _ = preamble_and_follow_up()
+    bare.update(turn_detection={"type": "server_vad", "idle_timeout_ms": 100})
+    for bare.context.now_s, timeouts in ((6.9, 0), (7.1, 1)):
+        bare.quiet(4)
+        assert len(bare.all("timeout_triggered")) == timeouts
 
 
 def test_an_unknown_response_is_refused_by_field():

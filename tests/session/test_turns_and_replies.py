@@ -221,6 +221,15 @@ def test_a_model_that_listens_resolves_the_request(extensions, kinds):
     assert bare.session.at_rest
 
 
+@pytest.mark.parametrize(("transcription", "transcripts"), [({}, 1), (None, 0)])
+def test_an_idle_timeout_has_a_transcript_only_where_they_are_on(transcription, transcripts):
+    bare = BareSession(VAD | {"idle_timeout_ms": 100})
+    bare.update(transcription=transcription)
+    bare.quiet(4)
+    assert len(bare.all("timeout_triggered")) == 1
+    assert len(bare.all("transcription.completed")) == transcripts
+
+
 def test_a_model_that_speaks_first_answers_the_waiting_request():
     bare = BareSession()
     bare.sound(3)

@@ -16,12 +16,13 @@ from antiphon_engine.contract.engine import (
     Transcript,
     Usage,
 )
+from antiphon_server.session.commands import AppendAudio
 from antiphon_server.session.context import Context
 from antiphon_server.session.core import Session
 from antiphon_server.session.settings import SessionSettings
-from antiphon_server.transports.realtime.dispatch import dispatch
 from antiphon_server.transports.realtime.render import render
 from antiphon_server.transports.realtime.session_object import merge_settings
+from antiphon_server.transports.realtime.to_commands import to_command
 from tests.support.openai_types import check_server_event
 
 RATE_HZ = 16_000
@@ -77,7 +78,8 @@ class BareSession:
         self.events = []
         self.port = RecordingPort()
         settings = merge_settings(SessionSettings(), update)
-        self.context = Context("sess_1", settings, INFO, self.port, self._record, extensions)
+        self.context = Context("sess_1", settings, INFO, self.port, self._record)
+        self._extensions = extensions
         self.session = Session(self.context)
 
     def _record(self, event):
@@ -89,18 +91,19 @@ class BareSession:
         return [event for event in self.events if event["type"].endswith(kind)]
 
     def send(self, kind, **fields):
-        dispatch(self.session, {"type": kind, **fields})
-        self.session.replies.advance()
+        event = {"type": kind, **fields}
+        self._apply(to_command(event, self.context.settings, self._extensions))
 
     def append(self, data):
-        self._score(self.session.input.append(bytes(data)))
+        self._apply(AppendAudio(bytes(data)))
 
     def update(self, **audio_input):
-        settings = merge_settings(self.context.settings, {"audio": {"input": audio_input}})
-        self._score(self.session.update(settings))
+        self.send("session.update", session={"audio": {"input": audio_input}})
 
-    def _score(self, frames):
-        self.session.input.add_scores([float(s >= LOUD) for s in frames[::FRAME_SAMPLES]])
+    def _apply(self, command):
+        frames = self.session.apply(command)
+        if len(frames):
+            self.session.input.add_scores([float(s >= LOUD) for s in frames[::FRAME_SAMPLES]])
         self.session.replies.advance()
 
     def sound(self, frames):

@@ -8,7 +8,7 @@ import numpy as np
 def record_turns(engine):
     """The list that will hold each `Turn`."""
     turns = []
-    _before_listening(engine, lambda turn, _: turns.append(turn))
+    before_listening(engine, lambda turn, _: turns.append(turn))
     return turns
 
 
@@ -32,11 +32,11 @@ def record_audio(engine):
                 chunks.append(item)
             return item
 
-    _before_listening(engine, lambda _, audio: Tapped(audio))
+    before_listening(engine, lambda _, audio: Tapped(audio))
     return chunks
 
 
-def _before_listening(engine, hook):
+def before_listening(engine, hook):
     """`hook(turn, audio)` may return a stand-in for the audio."""
     open_session = engine.open_session
 

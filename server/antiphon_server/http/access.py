@@ -7,16 +7,10 @@ from urllib.parse import urlsplit
 from starlette.requests import HTTPConnection
 
 from antiphon_server.http.client_secrets import ClientSecrets, Grant
-from antiphon_server.session.errors import Refused
 from antiphon_server.setup.config import Config
+from antiphon_server.transports.errors import HttpRefused
 
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
-
-
-class Denied(Refused):
-    def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(code, message)
-        self.status = status
 
 
 class Access:
@@ -27,12 +21,12 @@ class Access:
         self.secrets = ClientSecrets(config.api_key)
 
     def check_request(self, connection: HTTPConnection) -> None:
-        """Admit a holder of the API key, or anyone local where there is none. Raises `Denied`."""
+        """Admit the API key, or anyone local where there is none. Raises `HttpRefused`."""
         if self._api_key is None:
             self._check_host_and_origin(connection)
         elif not self._is_api_key(_credential(connection)):
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            raise Denied(401, "invalid_api_key", message)
+            raise HttpRefused(401, "invalid_api_key", message)
 
     def check_socket(self, connection: HTTPConnection, *, resuming: bool) -> Grant | None:
         """Also admit a client secret, and return what it grants.
@@ -43,7 +37,7 @@ class Access:
         if grant is None or self._api_key is None:
             self.check_request(connection)
         if grant and grant.expired and not resuming:
-            raise Denied(401, "client_secret_expired", "The client secret has expired.")
+            raise HttpRefused(401, "client_secret_expired", "The client secret has expired.")
         return grant
 
     def _is_api_key(self, credential: str) -> bool:
@@ -55,11 +49,11 @@ class Access:
         host = connection.headers.get("host", "").lower()
         if not self._is_our_name(host):
             message = "This server has no key and does not answer to that Host. See --allow-host."
-            raise Denied(403, "host_not_allowed", message)
+            raise HttpRefused(403, "host_not_allowed", message)
         origin = connection.headers.get("origin", "").lower()
         if origin and origin not in (f"http://{host}", f"https://{host}", *self._origins):
             message = "This server has no key and does not serve that Origin. See --allow-origin."
-            raise Denied(403, "origin_not_allowed", message)
+            raise HttpRefused(403, "origin_not_allowed", message)
 
     def _is_our_name(self, host: str) -> bool:
         try:

@@ -95,6 +95,8 @@ class EngineCalls:
         return None
 
     def stop(self) -> None:
+        for listen in self._turns.values():
+            listen.audio.abandon()
         for task in self._running:
             task.cancel()
 

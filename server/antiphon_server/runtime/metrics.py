@@ -1,6 +1,6 @@
 """Prometheus metrics. docs/operations.md lists them."""
 
-import time
+import asyncio
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -71,20 +71,18 @@ class SessionMeter:
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
+        self._now_s = asyncio.get_running_loop().time
         self._unanswered_since_s: float | None = None
-
-    def refused_event(self, code: str) -> None:
-        self._metrics.refused_events.labels(code).inc()
 
     def observe(self, event: events.SessionEvent) -> None:
         match event:
             case events.TranscriptDelta():
                 pass
             case events.AudioDelta() if self._unanswered_since_s is not None:
-                self._metrics.first_audio.observe(time.monotonic() - self._unanswered_since_s)
+                self._metrics.first_audio.observe(self._now_s() - self._unanswered_since_s)
                 self._unanswered_since_s = None
             case events.Committed():
-                self._unanswered_since_s = time.monotonic()
+                self._unanswered_since_s = self._now_s()
             case events.TranscriptCompleted():
                 self._metrics.turns.labels("completed").inc()
                 self._metrics.commit_to_final.observe(event.waited_s)

@@ -8,18 +8,15 @@ from prometheus_client.registry import Collector
 
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import Engine
+from antiphon_engine.contract.ids import new_id
 from antiphon_engine.contract.parts import Recogniser
 from antiphon_server.runtime.metrics import Metrics, SessionMeter
-from antiphon_server.runtime.runner import Runner
+from antiphon_server.runtime.runner import SHUTDOWN, Runner
 from antiphon_server.runtime.strain import LoopStrain
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.registry import build_engine
-from antiphon_server.transports.realtime.client_events import SessionResume
-from antiphon_server.transports.realtime.dialect import Dialect
-from antiphon_server.transports.realtime.link import CLOSE_RESTARTING, Farewell, Link
-from antiphon_server.transports.realtime.session_object import initial_settings
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +54,7 @@ class Service:
 
     @property
     def open_sessions(self) -> int:
-        return sum(runner.farewell is None for runner in self._sessions.values())
+        return sum(runner.ending is None for runner in self._sessions.values())
 
     @property
     def sessions_elsewhere(self) -> int:
@@ -98,26 +95,18 @@ class Service:
         self._strain.start()
         self.started = True
 
-    def default_settings(self, model: str | None = None, *, transcription: bool) -> SessionSettings:
-        """Any model name is taken, and stands for the models that are running."""
-        listening_model = self.engine.info.models[0].name[-200:] if self.started else "antiphon"
-        return initial_settings(
-            model or listening_model, listening_model, transcription=transcription
-        )
-
-    def open_session(self, settings: SessionSettings, dialect: Dialect) -> Runner:
-        """Admit a caller, who must `attach` a link before awaiting. Raises `Unavailable`."""
+    def open_session(self, settings: SessionSettings) -> Runner:
+        """Admit a caller, who must `attach` a transport before awaiting. Raises `Unavailable`."""
         if refusal := self.refusal():
             self.metrics.refusals.labels(refusal.code).inc()
             raise refusal
         runner = Runner(
+            new_id(self._session_id_prefix),
             settings,
-            dialect,
             engine=self.engine,
             detector=self._detector,
-            meter=SessionMeter(self.metrics),
             timeouts=self.config.timeouts,
-            id_prefix=self._session_id_prefix,
+            observers=[SessionMeter(self.metrics).observe],
             on_ending=self._on_session_ending,
         )
         self._sessions[runner.id] = runner
@@ -128,19 +117,9 @@ class Service:
         task.add_done_callback(self._tasks.discard)
         return runner
 
-    def find_session(self, session_id: str) -> Runner:
+    def find_session(self, session_id: str) -> Runner | None:
         runner = self._sessions.get(session_id)
-        if runner is None or runner.farewell:
-            message = "There is no such session: it has ended, or its grace period is over."
-            raise Refused("session_resume_expired", message, "session_id")
-        return runner
-
-    async def resume(self, link: Link, request: SessionResume) -> Farewell:
-        """Give a session its caller back, and return how to close the link. Raises `Refused`."""
-        outcome: Farewell | SessionResume = request
-        while isinstance(outcome, SessionResume):
-            outcome = await self._reattach(link, outcome)
-        return outcome
+        return runner if runner and runner.ending is None else None
 
     async def scrape(self) -> Collector:
         return self.metrics.registry
@@ -166,15 +145,10 @@ class Service:
         await self.engine.aclose()
         self._detector.close()
 
-    async def _reattach(self, link: Link, request: SessionResume) -> Farewell | SessionResume:
-        released = self.find_session(request.session_id).resume(link, request)
-        self.metrics.resumes.inc()
-        return await released
-
     def _end_sessions(self) -> None:
         self._draining = True
         for runner in self._sessions.values():
-            runner.end(Farewell(CLOSE_RESTARTING, "The server is shutting down."))
+            runner.end(SHUTDOWN)
 
     def _is_short_of_cpu(self) -> bool:
         return self._strain.is_high

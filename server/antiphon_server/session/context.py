@@ -9,6 +9,7 @@ from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.conversation import Conversation
 from antiphon_server.session.events import ItemAdded, ItemDone, SessionEvent
 from antiphon_server.session.items import Item
+from antiphon_server.session.playout import PlayoutClock
 from antiphon_server.session.settings import SessionSettings
 
 
@@ -33,10 +34,10 @@ class Context:
     engine_info: EngineInfo
     engine: EnginePort
     emit: Callable[[SessionEvent], None]
-    extensions: bool = False
     now_s: float = 0.0
     """When the input in hand arrived. Only estimates of playback depend on it."""
     conversation: Conversation = field(default_factory=Conversation)
+    playout: PlayoutClock = field(default_factory=PlayoutClock)
 
     def announce(self, item: Item) -> None:
         """Tell the client of a finished item that has joined the conversation."""

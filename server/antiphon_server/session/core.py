@@ -19,7 +19,7 @@ from antiphon_engine.contract.engine import (
     Transcript,
 )
 from antiphon_engine.contract.turn_audio import VideoFrames
-from antiphon_server.session import events
+from antiphon_server.session import commands, events
 from antiphon_server.session.context import Context
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.input_buffer import InputBuffer
@@ -31,7 +31,6 @@ from antiphon_server.session.limits import (
     MAX_TURNS_AWAITING_TEXT,
 )
 from antiphon_server.session.replies import Replies
-from antiphon_server.session.response import ResponseOptions
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.session.transcripts import Transcripts
 
@@ -56,53 +55,48 @@ class Session:
     def at_rest(self) -> bool:
         return not (self.input.in_turn or self._transcripts.awaited or self.replies.busy)
 
-    def update(self, settings: SessionSettings) -> Pcm:
-        """Apply new settings. Returns frames to score, like `InputBuffer.append`."""
-        self._check_tools(settings, "session.tools")
-        self.context.settings = settings
-        self._configure_engine()
-        self.context.emit(events.SessionUpdated(self.context.session_id, settings))
-        return self.input.reconfigure(settings.audio.input)
-
-    def show(self, frames: VideoFrames) -> None:
-        self._check_images("video_frames")
-        self.input.show(frames)
-
-    def create_item(self, item: Item, after: str | None, recording: bytes = b"") -> None:
-        """Add an item. `recording` is the audio of its one part that needs a transcript."""
+    def apply(self, command: commands.Command) -> Pcm:
+        """Returns the frames whose scores `input.add_scores` now needs. Raises `Refused`."""
         conversation = self.context.conversation
-        if conversation.find(item.id) or self._transcripts.knows(item.id):
-            message = f"An item with id {item.id!r} already exists."
-            raise Refused("item_create_duplicate_item_id", message, "item.id")
-        self._check_items([item], "item")
-        parts = item.parts if isinstance(item, MessageItem) else []
-        index = next((i for i, part in enumerate(parts) if part.text is None), None)
-        samples = pcm.NO_SAMPLES if index is None else self._decode_recording(recording)
-        conversation.insert(item, after)
-        self._configure_engine()
-        self.context.announce(item)
-        if index is not None:
-            turn = self._transcripts.open(item.id, index)
-            self._transcripts.feed(turn, samples, len(samples))
-            self._transcripts.commit(turn, parts[index])
-
-    def retrieve_item(self, item_id: str) -> None:
-        item = self.context.conversation.require(item_id, "item_retrieve_invalid_item_id")
-        self.context.emit(events.ItemRetrieved(item))
-
-    def delete_item(self, item_id: str) -> None:
-        conversation = self.context.conversation
-        conversation.items.remove(conversation.require(item_id, "item_delete_invalid_item_id"))
-        self._configure_engine()
-        self.context.emit(events.ItemDeleted(item_id))
-
-    def create_response(self, options: ResponseOptions) -> None:
-        if self.context.settings.type == "transcription":
-            message = "A transcription session makes no responses. Use a realtime session."
-            raise Refused("unsupported_event", message, "type")
-        self._check_tools(options.settings, "response.tools")
-        self._check_items(options.input or (), "response.input")
-        self.replies.create(options)
+        match command:
+            case commands.AppendAudio():
+                return self.input.append(command.data)
+            case commands.UpdateSettings():
+                return self._update(command.change(self.context.settings))
+            case VideoFrames():
+                self._check_images("video_frames")
+                self.input.show(command)
+            case commands.CommitAudio():
+                self.input.commit()
+                if command.wants_answer:
+                    self.replies.answer_turn(asked=True)
+            case commands.ClearAudio():
+                self.input.clear()
+            case commands.CreateItem(item, previous_item_id, recording):
+                self._create_item(item, previous_item_id, recording)
+            case commands.RetrieveItem(item_id):
+                item = conversation.require(item_id, "item_retrieve_invalid_item_id")
+                self.context.emit(events.ItemRetrieved(item))
+            case commands.DeleteItem(item_id):
+                item = conversation.require(item_id, "item_delete_invalid_item_id")
+                conversation.items.remove(item)
+                self._configure_engine()
+                self.context.emit(events.ItemDeleted(item_id))
+            case commands.TruncateItem(item_id, audio_end_ms):
+                self.replies.truncate(item_id, audio_end_ms)
+            case commands.CreateResponse():
+                self._create_response(command)
+            case commands.CancelResponse(response_id):
+                self.replies.cancel(response_id)
+            case commands.ClearOutput():
+                self.replies.clear_output()
+            case commands.AcknowledgePlayback(response_id, played_ms, committed_ms):
+                self.replies.acknowledge(response_id, played_ms, committed_ms)
+            case commands.Abandon(failure):
+                self.abandon(failure)
+            case _:
+                assert_never(command)
+        return pcm.NO_SAMPLES
 
     def on_engine_event(self, event: EngineEvent) -> None:
         match event:
@@ -127,6 +121,45 @@ class Session:
         self.input.accepts_new_turns = False
         self._transcripts.fail_all(failure)
         self.replies.fail_all(failure)
+
+    def _update(self, settings: SessionSettings) -> Pcm:
+        self._check_tools(settings, "session.tools")
+        self.context.settings = settings
+        self._configure_engine()
+        self.context.emit(events.SessionUpdated(self.context.session_id, settings))
+        return self.input.reconfigure(settings.audio.input)
+
+    def _create_item(self, item: Item, after: str | None, recording: bytes) -> None:
+        conversation = self.context.conversation
+        if conversation.find(item.id) or self._transcripts.knows(item.id):
+            message = f"An item with id {item.id!r} already exists."
+            raise Refused("item_create_duplicate_item_id", message, "item.id")
+        self._check_items([item], "item")
+        parts = item.parts if isinstance(item, MessageItem) else []
+        index = next((i for i, part in enumerate(parts) if part.text is None), None)
+        samples = pcm.NO_SAMPLES if index is None else self._decode_recording(recording)
+        conversation.insert(item, after)
+        self._configure_engine()
+        self.context.announce(item)
+        if index is not None:
+            turn = self._transcripts.open(item.id, index)
+            self._transcripts.feed(turn, samples, len(samples))
+            self._transcripts.commit(turn, parts[index])
+
+    def _create_response(self, command: commands.CreateResponse) -> None:
+        require = self.context.conversation.require
+        items = tuple(
+            require(entry, "invalid_value", f"response.input[{index}].id")
+            if isinstance(entry, str)
+            else entry
+            for index, entry in enumerate(command.input or ())
+        )
+        if self.context.settings.type == "transcription":
+            message = "A transcription session makes no responses. Use a realtime session."
+            raise Refused("unsupported_event", message, "type")
+        self._check_tools(command.options.settings, "response.tools")
+        self._check_items(items, "response.input")
+        self.replies.create(command.options, None if command.input is None else items)
 
     def _on_failure(self, failure: Failed) -> None:
         if failure.turn_id:

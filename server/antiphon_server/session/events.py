@@ -1,7 +1,7 @@
 """What a session tells its client. Items and responses change, so render an event at once."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from antiphon_engine.contract.engine import Failed
 from antiphon_server.session.items import CallItem, Item, MessageItem
@@ -112,7 +112,7 @@ class ResponseDone:
 
 @dataclass(frozen=True, slots=True)
 class ModelListened:
-    """The model chose silence. Only for clients that take extension events."""
+    """The model chose silence."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,14 +159,26 @@ class OutputCleared:
 
 
 @dataclass(frozen=True, slots=True)
+class PlaybackStopped:
+    """A transport that plays the replies itself drops what it has queued, and acknowledges."""
+
+
+@dataclass(frozen=True, slots=True)
 class PlaybackAcknowledged:
     playback: Playback
     item_id: str
     history_committed: bool
 
 
+@dataclass(frozen=True, slots=True)
+class SessionEnded:
+    cause: Literal["closed", "caller_left", "idle", "shutdown", "failure"]
+    reason: str = ""
+
+
 SessionEvent: TypeAlias = (
     SessionUpdated
+    | SessionEnded
     | SpeechStarted
     | SpeechStopped
     | IdleTimeout
@@ -189,6 +201,7 @@ SessionEvent: TypeAlias = (
     | AudioDelta
     | OutputDone
     | OutputCleared
+    | PlaybackStopped
     | PlaybackAcknowledged
     | Failed
 )

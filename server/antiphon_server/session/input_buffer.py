@@ -17,7 +17,7 @@ from antiphon_server.session.events import (
     TranscriptCompleted,
 )
 from antiphon_server.session.input_decoder import InputDecoder
-from antiphon_server.session.items import MessageItem, Part
+from antiphon_server.session.items import ContentPart, MessageItem
 from antiphon_server.session.replies import Replies
 from antiphon_server.session.sentence import sounds_finished
 from antiphon_server.session.settings import AudioInput, ServerVad
@@ -140,7 +140,10 @@ class InputBuffer:
 
     def _new_detector(self) -> TurnDetector | None:
         mode = self._settings.turn_detection
-        return TurnDetector(mode, self._position, in_turn=self.in_turn) if mode else None
+        if mode is None:
+            return None
+        gets_verdicts = self._context.engine_info.gives_drafts
+        return TurnDetector(mode, self._position, in_turn=self.in_turn, gets_verdicts=gets_verdicts)
 
     def _route(self, samples: Pcm) -> Pcm:
         self._position += len(samples)
@@ -206,7 +209,7 @@ class InputBuffer:
             self._context.emit(SpeechStopped(turn.id, at_samples // _SAMPLES_PER_MS))
         self._speech_announced = False
         self._last_turn_end = self._idle_since = at_samples
-        part = Part("input_audio")
+        part = ContentPart("input_audio")
         self._add_user_item(MessageItem(turn.id, "user", [part]))
         self._transcripts.commit(turn, part)
         return True
@@ -223,10 +226,13 @@ class InputBuffer:
         if timeout_ms is None or self._turn or self._transcripts.awaited or self._replies.audible:
             self._idle_since = position
         elif position - self._idle_since >= timeout_ms * _SAMPLES_PER_MS and self.accepts_new_turns:
-            item = MessageItem(new_id("item"), "user", [Part("input_audio", "")], is_silence=True)
+            item = MessageItem(
+                new_id("item"), "user", [ContentPart("input_audio", "")], is_silence=True
+            )
             start_ms = self._idle_since // _SAMPLES_PER_MS
             self._idle_since = position
             self._context.emit(IdleTimeout(item.id, start_ms, start_ms + timeout_ms))
             self._add_user_item(item)
-            self._context.emit(TranscriptCompleted(item.id, "", 0))
+            wanted = self._context.settings.wants_transcripts
+            self._context.emit(TranscriptCompleted(item.id, "", 0, wanted=wanted))
             self._replies.answer_turn()

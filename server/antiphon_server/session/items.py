@@ -6,14 +6,14 @@ from typing import Literal, TypeAlias
 from antiphon_server.session.playback import Playback
 
 ItemStatus: TypeAlias = Literal["in_progress", "completed", "incomplete"]
-PartKind: TypeAlias = Literal[
+ContentKind: TypeAlias = Literal[
     "input_text", "input_audio", "input_image", "output_text", "output_audio"
 ]
 
 
 @dataclass(slots=True, eq=False)
-class Part:
-    kind: PartKind
+class ContentPart:
+    kind: ContentKind
     text: str | None = None
     """The text, an audio part's transcript (None until it is known), or an image's data URI."""
 
@@ -22,7 +22,7 @@ class Part:
 class MessageItem:
     id: str
     role: Literal["system", "user", "assistant"]
-    parts: list[Part]
+    parts: list[ContentPart]
     status: ItemStatus = "completed"
     playback: Playback | None = None
     """Set on a reply that the server spoke."""

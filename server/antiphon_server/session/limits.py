@@ -30,8 +30,4 @@ MAX_IDLE_AUDIO_S = 5
 MAX_UPLOAD_BYTES = 200 * MIB
 MAX_UPLOAD_S = 2 * 3600
 
-# A reply waits when this much is unsent; the rest of the session waits at the higher mark.
-REPLY_HIGH_WATER_BYTES = MIB // 4
-OUTBOX_HIGH_WATER_BYTES = 4 * MIB
-MAX_JOURNAL_BYTES = 8 * MIB
 MAX_CLIENT_SECRET_CHARS = 60_000

@@ -29,7 +29,6 @@ class Playback:
         self.sent_ms = 0
         self.played_ms = 0
         self.committed_ms = 0
-        self.first_audio_at_s: float | None = None
         self.complete = False
         """Every word of the text has all of its audio."""
         self._clauses: list[_Clause] = []
@@ -55,16 +54,9 @@ class Playback:
         self.acknowledge(end_ms, end_ms)
         self._truncated = True
 
-    def interrupt(self, now_s: float) -> None:
-        """Playback has stopped. With no report from the client, go by the time it has had."""
-        if self._estimate_ms is None:
-            self._estimate_ms = self.sent_ms - self.remaining_ms(now_s)
-
-    def remaining_ms(self, now_s: float) -> int:
-        """How much is left to play, for a client that began with the first audio."""
-        if self.first_audio_at_s is None or self._truncated or self._estimate_ms is not None:
-            return 0
-        return max(0, self.sent_ms - int((now_s - self.first_audio_at_s) * 1000))
+    def interrupt(self, unplayed_ms: int) -> None:
+        """Playback has stopped. The estimate counts unless the client reports."""
+        self._estimate_ms = self.sent_ms - unplayed_ms
 
     @property
     def heard_ms(self) -> int:

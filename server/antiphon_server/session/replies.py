@@ -18,7 +18,7 @@ from antiphon_server.session import events
 from antiphon_server.session.context import Context
 from antiphon_server.session.conversation import history_of
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.items import MessageItem
+from antiphon_server.session.items import Item, MessageItem
 from antiphon_server.session.limits import MAX_ACKNOWLEDGEABLE_REPLIES, MAX_OUT_OF_BAND_REPLIES
 from antiphon_server.session.playback import Playback
 from antiphon_server.session.reply import Origin, Reply, Stage, item_id_of
@@ -35,7 +35,7 @@ class Replies:
         self._transcripts = transcripts
         self._live: dict[str, Reply] = {}
         self._playbacks: dict[str, Playback] = {}
-        self._last_played: Playback | None = None
+        self._last_opened_id = ""
         self._turn_unanswered = False
         self._guessing = False
 
@@ -46,10 +46,9 @@ class Replies:
     @property
     def audible(self) -> bool:
         """A reply is on its way, or the caller is probably still playing one."""
-        playback = self._last_played
-        return self.busy or bool(playback and playback.remaining_ms(self._context.now_s))
+        return self.busy or bool(self._context.playout.unplayed_ms(self._context.now_s))
 
-    def create(self, options: ResponseOptions) -> None:
+    def create(self, options: ResponseOptions, items: tuple[Item, ...] | None) -> None:
         main = self._main()
         if options.out_of_band:
             if len(self._live) - bool(main) >= MAX_OUT_OF_BAND_REPLIES:
@@ -67,7 +66,7 @@ class Replies:
                 f"Conversation already has an active response in progress: {main.id}.",
             )
         self._turn_unanswered &= options.out_of_band
-        self._add(new_id("resp"), options, Origin.CLIENT)
+        self._add(new_id("resp"), options, Origin.CLIENT).input = items
 
     def answer_turn(self, *, asked: bool = False) -> None:
         """A turn has ended. Its answer, if it gets one, waits for any reply under way."""
@@ -76,7 +75,7 @@ class Replies:
 
     def advance(self) -> None:
         """Ask the engine for each reply that has nothing left to wait for."""
-        if self._transcripts.awaited or not self.busy:
+        if not self.busy or self._transcripts.awaited:
             return
         main = self._main()
         if self._turn_unanswered and not (main and main.stage is not Stage.WAITING):
@@ -85,12 +84,11 @@ class Replies:
                 self._add(new_id("resp"), self._default_options(), Origin.TURN_DETECTION)
             elif main is None:
                 self.withdraw_guess()
-                self._report_listening()
+                self._context.emit(events.ModelListened())
         for reply in self._live.values():
             if reply.stage is Stage.WAITING:
                 reply.ask()
-                items = reply.options.input
-                history = self._history() if items is None else history_of(items)
+                history = self._history() if reply.input is None else history_of(reply.input)
                 self._context.engine.respond(reply.id, reply_request(reply.options, history))
 
     def guess(self, transcript: str) -> None:
@@ -111,20 +109,22 @@ class Replies:
             self._interrupt("turn_detected")
 
     def cancel(self, response_id: str | None) -> None:
-        if response_id in self._live:
-            self._cancel(self._live[response_id], "client_cancelled")
-        elif response_id is None and (self.busy or self._playbacks):
+        main = self._main()
+        if response_id is None and (main or self._turn_unanswered):
             self._interrupt("client_cancelled")
+        elif response_id in self._live:
+            self._cancel(self._live[response_id], "client_cancelled")
+            if main and main.id == response_id:
+                self._stop_playback()
         # A cancel that crossed its `response.done` on the wire is no mistake.
-        elif response_id not in self._playbacks:
+        elif not (response_id in self._playbacks if response_id else self._playbacks or self._live):
             raise Refused(
                 "response_cancel_not_active", "Cancellation failed: no active response found."
             )
 
     def clear_output(self) -> None:
         self._interrupt("client_cancelled")
-        playback = self._last_played
-        self._context.emit(events.OutputCleared(playback.reply_id if playback else ""))
+        self._context.emit(events.OutputCleared(self._last_opened_id))
 
     def fail_all(self, failure: Failed) -> None:
         self._turn_unanswered = False
@@ -137,6 +137,8 @@ class Replies:
             message = f"There is no recent response with id {response_id!r}."
             raise Refused("playback_item_not_found", message, "response_id")
         playback.acknowledge(played_ms, committed_ms)
+        if played_ms:
+            self._context.playout.skip_to(response_id, self._context.now_s)
         self._report_heard(playback)
         item_id = item_id_of(response_id)
         item = self._context.conversation.find(item_id)
@@ -148,11 +150,17 @@ class Replies:
         if not isinstance(item, MessageItem) or item.playback is None:
             message = "Only the audio of the model's own replies can be truncated."
             raise Refused("unsupported_content_type", message, "item_id")
+        reply_id, playout = item.playback.reply_id, self._context.playout
         item.playback.truncate(end_ms)
+        if end_ms:
+            playout.skip_to(reply_id, self._context.now_s)
+        was_playing = playout.drop(reply_id, self._context.now_s) > 0
         if item.status == "in_progress":
-            self._cancel(self._live[item.playback.reply_id], "client_cancelled")
+            self._cancel(self._live[reply_id], "client_cancelled")
         else:
             self._report_heard(item.playback)
+        if was_playing:
+            self._stop_playback()
         self._context.emit(events.ItemTruncated(item_id, item.playback.committed_ms))
 
     def on_started(self, event: ReplyStarted) -> None:
@@ -178,21 +186,16 @@ class Replies:
         reply = self._live.get(event.reply_id)
         if reply is None:
             return
-        extensions = self._context.extensions
-        if reply.stage is Stage.OPEN or (reply.origin is Origin.CLIENT and not extensions):
+        if reply.stage is Stage.OPEN or reply.options.needs_response:
             self._finish(reply, "completed", Usage())
             return
         del self._live[reply.id]
-        self._report_listening()
+        self._context.emit(events.ModelListened())
 
     def on_failure(self, reply_id: str, failure: Failed) -> None:
         if reply := self._live.get(reply_id):
             reply.response.failure = failure
             self._finish(reply, "failed", self._context.engine.cancel(reply_id))
-
-    def _report_listening(self) -> None:
-        if self._context.extensions:
-            self._context.emit(events.ModelListened())
 
     def _main(self) -> Reply | None:
         return next((reply for reply in self._live.values() if not reply.options.out_of_band), None)
@@ -231,16 +234,26 @@ class Replies:
         if len(self._playbacks) > MAX_ACKNOWLEDGEABLE_REPLIES:
             del self._playbacks[next(iter(self._playbacks))]
         if not reply.options.out_of_band:
-            self._last_played = reply.playback
+            self._last_opened_id = reply.id
         reply.open()
 
     def _interrupt(self, reason: CancelReason) -> None:
         self._turn_unanswered = False
-        playback = self._last_played
         if main := self._main():
             self._cancel(main, reason)
-        if playback and playback.remaining_ms(self._context.now_s):
-            playback.interrupt(self._context.now_s)
+        self._stop_playback()
+
+    def _stop_playback(self) -> None:
+        """A reply that is still being made goes on, so it keeps its place on the clock."""
+        for reply_id in self._context.playout.unplayed_ms(self._context.now_s):
+            if reply_id not in self._live:
+                self._cut_short(reply_id)
+        self._context.emit(events.PlaybackStopped())
+
+    def _cut_short(self, reply_id: str) -> None:
+        unplayed_ms = self._context.playout.drop(reply_id, self._context.now_s)
+        if playback := self._playbacks.get(reply_id):
+            playback.interrupt(unplayed_ms)
             self._report_heard(playback)
 
     def _cancel(self, reply: Reply, reason: CancelReason) -> None:
@@ -248,8 +261,7 @@ class Replies:
         if reply.origin is Origin.TURN_DETECTION and reply.stage is not Stage.OPEN:
             del self._live[reply.id]  # The client never knew of it.
             return
-        reply.playback.interrupt(self._context.now_s)
-        self._report_heard(reply.playback)
+        self._cut_short(reply.id)
         reply.response.cancel_reason = reason
         self._finish(reply, "cancelled", usage)
 

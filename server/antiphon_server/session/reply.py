@@ -9,7 +9,7 @@ from antiphon_engine.contract.ids import new_id
 from antiphon_server.session import events
 from antiphon_server.session.context import Context
 from antiphon_server.session.conversation import ROOT
-from antiphon_server.session.items import CallItem, MessageItem, Part
+from antiphon_server.session.items import CallItem, ContentPart, Item, MessageItem
 from antiphon_server.session.playback import Playback
 from antiphon_server.session.response import Response, ResponseOptions, ResponseStatus
 
@@ -40,6 +40,8 @@ class Reply:
         self.id = reply_id
         self.options = options
         self.origin = origin
+        self.input: tuple[Item, ...] | None = None
+        """The items to answer, in place of the conversation."""
         self.stage = Stage.WAITING
         self.response = Response(reply_id, options, conversation_id)
         self.playback = Playback(reply_id)
@@ -96,13 +98,13 @@ class Reply:
         self.response.status = status
         self._context.emit(events.ResponseDone(self.response))
 
-    def _message(self) -> tuple[events.Output, Part] | None:
+    def _message(self) -> tuple[events.Output, ContentPart] | None:
         """The reply's one message, begun if need be. None once tool calls have begun."""
         if self._output is None:
             spoken = self.options.settings.spoken
             item = MessageItem(item_id_of(self.id), "assistant", [], "in_progress")
             output = self._begin(item)
-            item.parts.append(Part("output_audio" if spoken else "output_text", ""))
+            item.parts.append(ContentPart("output_audio" if spoken else "output_text", ""))
             item.playback = self.playback if spoken else None
             self._context.emit(events.PartAdded(output))
         if self._output and isinstance(self._output.item, MessageItem):
@@ -112,10 +114,10 @@ class Reply:
     def _send_audio(self, samples: Pcm) -> None:
         if not len(samples) or self._output is None:
             return
-        if self.playback.first_audio_at_s is None:
-            self.playback.first_audio_at_s = self._context.now_s
         self._samples_sent += len(samples)
-        self.playback.sent_ms = self._samples_sent * 1000 // self._format.rate_hz
+        sent_ms = self._samples_sent * 1000 // self._format.rate_hz
+        self._context.playout.add(self.id, sent_ms - self.playback.sent_ms, self._context.now_s)
+        self.playback.sent_ms = sent_ms
         self._context.emit(events.AudioDelta(self._output, pcm.encode(samples, self._format.type)))
 
     def _begin(self, item: MessageItem | CallItem) -> events.Output:

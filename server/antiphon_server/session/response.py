@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from antiphon_engine.contract.engine import Failed, Usage
-from antiphon_server.session.items import CallItem, Item, MessageItem
+from antiphon_server.session.items import CallItem, MessageItem
 from antiphon_server.session.settings import SessionSettings
 
 ResponseStatus: TypeAlias = Literal["in_progress", "completed", "incomplete", "cancelled", "failed"]
@@ -19,9 +19,9 @@ class ResponseOptions:
     settings: SessionSettings
     """The session's settings, with this response's overrides."""
     out_of_band: bool = False
-    input: tuple[Item, ...] | None = None
-    """The items to answer, in place of the conversation."""
     metadata: Mapping[str, str] | None = None
+    needs_response: bool = False
+    """If the model chooses silence, the caller gets an empty response and not `ModelListened`."""
 
 
 @dataclass(slots=True)

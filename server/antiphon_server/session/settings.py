@@ -141,5 +141,9 @@ class SessionSettings(Frozen):
         return ref_audio
 
     @property
+    def wants_transcripts(self) -> bool:
+        return self.audio.input.transcription is not None or self.type == "transcription"
+
+    @property
     def spoken(self) -> bool:
         return "audio" in self.output_modalities

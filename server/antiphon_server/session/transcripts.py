@@ -7,7 +7,7 @@ from antiphon_engine.contract.engine import Failed, Transcript, Turn
 from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.context import Context
 from antiphon_server.session.events import TranscriptCompleted, TranscriptDelta, TranscriptFailed
-from antiphon_server.session.items import Part
+from antiphon_server.session.items import ContentPart
 from antiphon_server.session.settings import Transcription
 
 
@@ -18,7 +18,7 @@ class TurnRecord:
     id: str
     content_index: int = 0
     samples: int = 0
-    part: Part | None = None
+    part: ContentPart | None = None
     """Where the transcript belongs. Set by the commit."""
     committed_at_s: float = 0.0
     sent: list[str] = field(default_factory=list)
@@ -37,7 +37,8 @@ class Transcripts:
     @property
     def awaited(self) -> int:
         """Committed turns whose transcript has not been delivered."""
-        return sum(turn.part is not None for turn in self._turns)
+        # They come first, so the one open turn can only be the last.
+        return len(self._turns) - bool(self._turns and self._turns[-1].part is None)
 
     def knows(self, turn_id: str) -> bool:
         return any(turn.id == turn_id for turn in self._turns)
@@ -56,7 +57,7 @@ class Transcripts:
         turn.samples += samples
         self._context.engine.feed_turn(turn.id, item)
 
-    def commit(self, turn: TurnRecord, part: Part) -> None:
+    def commit(self, turn: TurnRecord, part: ContentPart) -> None:
         turn.part, turn.committed_at_s = part, self._context.now_s
         # An audio item that arrives whole overtakes the turn still being spoken.
         self._turns.sort(key=lambda other: other.part is None)
@@ -90,8 +91,7 @@ class Transcripts:
         return None
 
     def _deliver(self) -> None:
-        emit, settings = self._context.emit, self._context.settings
-        wanted = settings.audio.input.transcription is not None or settings.type == "transcription"
+        emit, wanted = self._context.emit, self._context.settings.wants_transcripts
         while self._turns:
             turn = self._turns[0]
             if turn.unsent:

@@ -28,6 +28,8 @@ SEMANTIC_WAITS_MS: dict[Eagerness, tuple[int, int]] = {
     "auto": (384, 2000),
     "low": (480, 4000),
 }
+# The one wait for a recogniser that gives no drafts to judge.
+FIXED_WAITS_MS: dict[Eagerness, int] = {"high": 500, "medium": 800, "auto": 800, "low": 1600}
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +53,13 @@ Cut: TypeAlias = Began | Pcm | Pause | Resumed | Ended
 class TurnDetector:
     """Each sample that goes in comes out once, from `cuts` or `release`, or is idle and dropped."""
 
-    def __init__(self, mode: ServerVad | SemanticVad, position: int, *, in_turn: bool) -> None:
+    def __init__(
+        self, mode: ServerVad | SemanticVad, position: int, *, in_turn: bool, gets_verdicts: bool
+    ) -> None:
         self.position = position
         """Samples of the session's audio that have been examined."""
         self.in_turn = in_turn
+        self._gets_verdicts = gets_verdicts
         self._partial_frame = NO_SAMPLES
         self._frames: deque[Pcm] = deque()
         self._probabilities: deque[float] = deque()
@@ -69,11 +74,13 @@ class TurnDetector:
         vad = mode if isinstance(mode, ServerVad) else ServerVad()
         self._threshold = vad.threshold
         self._pre_roll_frames = -(-vad.prefix_padding_ms // FRAME_MS) + _ONSET_FRAMES
-        self._finished_wait_ms, self._unfinished_wait_ms = (
-            (mode.silence_duration_ms,) * 2
-            if isinstance(mode, ServerVad)
-            else SEMANTIC_WAITS_MS[mode.eagerness]
-        )
+        if isinstance(mode, ServerVad):
+            waits_ms = (mode.silence_duration_ms,) * 2
+        elif self._gets_verdicts:
+            waits_ms = SEMANTIC_WAITS_MS[mode.eagerness]
+        else:
+            waits_ms = (FIXED_WAITS_MS[mode.eagerness],) * 2
+        self._finished_wait_ms, self._unfinished_wait_ms = waits_ms
 
     @property
     def held_samples(self) -> int:

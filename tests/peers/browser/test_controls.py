@@ -11,7 +11,7 @@ from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade import Cascade
 from antiphon_engine.sim.options import SimOptions
 from antiphon_engine.sim.recogniser import SimRecogniser
-from antiphon_server.transports.realtime.link import Farewell
+from antiphon_server.session.events import SessionEnded
 from tests.peers.browser.driver import INSECURE_HOST, RATE_HZ, visiting
 from tests.peers.browser.proxy import proxying
 from tests.support.backends import Backend
@@ -229,7 +229,7 @@ async def test_a_failed_reply_a_lost_session_and_a_shutdown_are_explained(browse
         await visitor.page.get_by_text("The reply failed: The simulator was told").wait_for()
         proxy.go_silent()
         session_id = (await visitor.until("session.created"))["session"]["id"]
-        server.service.find_session(session_id).end(Farewell())
+        server.service.find_session(session_id).end(SessionEnded("closed"))
         proxy.cut()
         await visitor.notice("could not be resumed")
         await visitor.start()

@@ -6,9 +6,10 @@ from fastapi import Depends, Request
 from fastapi.responses import JSONResponse
 from starlette.requests import HTTPConnection
 
-from antiphon_server.http.access import Access, Denied
+from antiphon_server.http.access import Access
 from antiphon_server.runtime.service import Service, Unavailable
 from antiphon_server.session.errors import Refused
+from antiphon_server.transports.errors import HttpRefused
 
 
 async def _service(connection: HTTPConnection) -> Service:
@@ -28,14 +29,14 @@ AccessDep = Annotated[Access, Depends(_access)]
 async def require_key(request: Request, service: ServiceDep, access: AccessDep) -> None:
     try:
         access.check_request(request)
-    except Denied as denied:
-        service.metrics.refusals.labels(denied.code).inc()
+    except HttpRefused as refusal:
+        service.metrics.refusals.labels(refusal.code).inc()
         raise
 
 
 def error_response(refusal: Refused) -> JSONResponse:
     status, kind, headers = 400, "invalid_request_error", {}
-    if isinstance(refusal, Denied):
+    if isinstance(refusal, HttpRefused):
         status = refusal.status
     elif isinstance(refusal, Unavailable):
         status, kind, headers = 503, "server_error", {"Retry-After": "2"}

@@ -7,19 +7,20 @@ import orjson
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from antiphon_engine.contract.ids import new_id
-from antiphon_server.http.access import Denied
 from antiphon_server.http.client_secrets import Grant
 from antiphon_server.http.routes.common import AccessDep, ServiceDep, error_response
 from antiphon_server.runtime.service import Service, Unavailable
 from antiphon_server.session.errors import Refused
+from antiphon_server.transports.errors import HttpRefused
+from antiphon_server.transports.parsing import Json, parse_object, validate
 from antiphon_server.transports.realtime import link as codes
 from antiphon_server.transports.realtime.client_events import SessionResume
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.duplex import DuplexDialect
-from antiphon_server.transports.realtime.link import Farewell, LinkClosed
-from antiphon_server.transports.realtime.parsing import Json, parse_object, validate
+from antiphon_server.transports.realtime.link import CloseFrame, LinkClosed
 from antiphon_server.transports.realtime.render import render_refusal
-from antiphon_server.transports.realtime.session_object import merge_settings
+from antiphon_server.transports.realtime.session_object import initial_settings, merge_settings
+from antiphon_server.transports.realtime.transport import RealtimeTransport, resume
 from antiphon_server.transports.realtime.vllm import VllmOrOpenAi
 
 router = APIRouter()
@@ -62,32 +63,32 @@ class _SocketLink:
 async def realtime(socket: WebSocket, service: ServiceDep, access: AccessDep) -> None:
     try:
         grant = access.check_socket(socket, resuming=_flag(socket, "resume"))
-    except Denied as denied:
-        service.metrics.refusals.labels(denied.code).inc()
-        await socket.send_denial_response(error_response(denied))
+    except HttpRefused as refusal:
+        service.metrics.refusals.labels(refusal.code).inc()
+        await socket.send_denial_response(error_response(refusal))
         return
     await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
     link = _SocketLink(socket)
     with contextlib.suppress(LinkClosed, TimeoutError, *_GONE):
         try:
-            farewell = await _converse(socket, link, service, grant)
+            close = await _converse(socket, link, service, grant)
         except Refused as refusal:
             # After the handshake, because a browser cannot read a refused one's reason.
-            farewell = await _turn_away(link, refusal)
-        reason = farewell.reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
+            close = await _turn_away(link, refusal)
+        reason = close.reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
         async with asyncio.timeout(_CLOSE_DEADLINE_S):
-            await socket.close(farewell.code, reason)
+            await socket.close(close.code, reason)
 
 
 async def _converse(
     socket: WebSocket, link: _SocketLink, service: Service, grant: Grant | None
-) -> Farewell:
+) -> CloseFrame:
     query, dialect = socket.query_params, _dialect(socket)
     if "call_id" in query:
         raise Refused("unsupported_parameter", "WebRTC and SIP are not supported.", "call_id")
     resuming = _flag(socket, "resume")
     first = await _peek(link) if resuming or dialect.client_speaks_first else {}
-    outcome: Farewell | SessionResume
+    outcome: CloseFrame | SessionResume
     if first.get("type") == "session.resume":
         await link.receive()
         outcome = validate(SessionResume, first)
@@ -95,11 +96,11 @@ async def _converse(
         raise Refused("invalid_session_resume", "With resume=1, send 'session.resume' first.")
     else:
         transcription = query.get("intent") == "transcription"
-        settings = service.default_settings(query.get("model"), transcription=transcription)
+        settings = initial_settings(service, query.get("model"), transcription=transcription)
         for update in filter(None, (dialect.default_session, grant and grant.session)):
             settings = merge_settings(settings, update)
-        outcome = await service.open_session(settings, dialect).attach(link)
-    return await service.resume(link, outcome) if isinstance(outcome, SessionResume) else outcome
+        outcome = await RealtimeTransport(service, settings, dialect).connect(link)
+    return await resume(service, link, outcome) if isinstance(outcome, SessionResume) else outcome
 
 
 async def _peek(link: _SocketLink) -> Json:
@@ -112,14 +113,14 @@ async def _peek(link: _SocketLink) -> Json:
     return parse_object(link.unread)
 
 
-async def _turn_away(link: _SocketLink, refusal: Refused) -> Farewell:
+async def _turn_away(link: _SocketLink, refusal: Refused) -> CloseFrame:
     event = render_refusal(refusal)
     event["event_id"] = new_id("event")
     busy = isinstance(refusal, Unavailable)
     if busy:
         event["error"]["type"] = "server_error"
     await link.send(orjson.dumps(event).decode())
-    return Farewell(codes.CLOSE_TRY_LATER if busy else codes.CLOSE_POLICY, refusal.message)
+    return CloseFrame(codes.CLOSE_TRY_LATER if busy else codes.CLOSE_POLICY, refusal.message)
 
 
 def _dialect(socket: WebSocket) -> Dialect:

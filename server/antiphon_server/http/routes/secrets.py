@@ -9,14 +9,18 @@ from pydantic import Field
 from starlette.requests import ClientDisconnect
 
 from antiphon_engine.contract.ids import new_id
-from antiphon_server.http.access import Denied
 from antiphon_server.http.client_secrets import Grant
 from antiphon_server.http.routes.common import AccessDep, ServiceDep, require_key
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MIB
 from antiphon_server.session.settings import Frozen
-from antiphon_server.transports.realtime.parsing import Json, parse_object, validate
-from antiphon_server.transports.realtime.session_object import merge_settings, render_session
+from antiphon_server.transports.errors import HttpRefused
+from antiphon_server.transports.parsing import Json, parse_object, validate
+from antiphon_server.transports.realtime.session_object import (
+    initial_settings,
+    merge_settings,
+    render_session,
+)
 
 router = APIRouter()
 
@@ -39,7 +43,7 @@ async def create_client_secret(request: Request, service: ServiceDep, access: Ac
     wanted = validate(_SecretRequest, parse_object(body.decode(errors="replace") or "{}"))
     expires_at_s = int(time.time()) + (wanted.expires_after or _Expiry()).seconds
     grant = Grant(expires_at_s, wanted.session or {})
-    settings = merge_settings(service.default_settings(transcription=False), grant.session)
+    settings = merge_settings(initial_settings(service), grant.session)
     return {
         "value": access.secrets.issue(grant),
         "expires_at": expires_at_s,
@@ -56,7 +60,9 @@ async def _read_body(request: Request, deadline_s: float) -> bytearray:
                 if len(body) > _MAX_BODY_BYTES:
                     raise Refused("request_too_large", "This request's body holds at most 1 MiB.")
     except (TimeoutError, ClientDisconnect):
-        raise Denied(408, "upload_stalled", f"The body did not come in {deadline_s:g} s.") from None
+        raise HttpRefused(
+            408, "upload_stalled", f"The body did not come in {deadline_s:g} s."
+        ) from None
     return body
 
 

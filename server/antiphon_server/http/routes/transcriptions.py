@@ -14,13 +14,13 @@ from starlette.types import Receive, Scope, Send
 from antiphon_server.http.routes.common import ServiceDep, error_response, require_key
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
-from antiphon_server.transports.realtime.parsing import Json
+from antiphon_server.transports.parsing import Json
 from antiphon_server.transports.uploads.allowance import Allowance, Charge
 from antiphon_server.transports.uploads.decoding import decode
 from antiphon_server.transports.uploads.form import Options, read_form
 from antiphon_server.transports.uploads.recording import Recording
 from antiphon_server.transports.uploads.subtitles import TimedText, to_srt, to_vtt
-from antiphon_server.transports.uploads.timeline import Timeline
+from antiphon_server.transports.uploads.timeline import Timeline, session_settings
 
 router = APIRouter()
 
@@ -57,16 +57,17 @@ class _Upload(Response):
     async def _answer(
         self, request: Request, file: BinaryIO, options: Options, charge: Charge, send: Send
     ) -> None:
-        with contextlib.closing(Recording(self._service, options)) as recording:
+        runner = self._service.open_session(session_settings(options))
+        with contextlib.closing(Recording(runner)) as recording:
             samples = await decode(file)
             charge(samples.nbytes)
-            recording.play(samples)
+            deltas = recording.transcribe(samples)
             if options.stream:
                 headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-                stream = StreamingResponse(_events(recording), 200, headers, "text/event-stream")
+                stream = StreamingResponse(_events(deltas), 200, headers, "text/event-stream")
                 await stream.stream_response(send)
                 return
-            async for _ in recording.deltas():
+            async for _ in deltas:
                 pass
         await _whole(recording.timeline, options)(request.scope, request.receive, send)
 
@@ -87,15 +88,17 @@ async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) ->
         working.result()
 
 
-async def _events(recording: Recording) -> AsyncIterator[bytes]:
+async def _events(deltas: AsyncIterator[str]) -> AsyncIterator[bytes]:
+    text = ""
     try:
-        async for delta in recording.deltas():
+        async for delta in deltas:
+            text += delta
             yield _data(orjson.dumps({"type": "transcript.text.delta", "delta": delta}))
     except Refused as refusal:
         error = orjson.loads(error_response(refusal).body)
         yield _data(orjson.dumps({"type": "error", **error}))
         return
-    yield _data(orjson.dumps({"type": "transcript.text.done", "text": recording.timeline.text}))
+    yield _data(orjson.dumps({"type": "transcript.text.done", "text": text}))
     yield _data(b"[DONE]")
 
 

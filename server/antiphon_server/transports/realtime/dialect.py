@@ -1,12 +1,12 @@
 """A dialect translates between what a client speaks and OpenAI Realtime GA."""
 
-from antiphon_server.transports.realtime.parsing import Json
+from antiphon_server.transports.parsing import Json
 
 
 class Dialect:
     """GA itself. One instance lives as long as its session, across resumes.
 
-    The runner adds `event_id`, and `server_event_seq` in a session that can resume, to each
+    The outbox adds `event_id`, and `server_event_seq` in a session that can resume, to each
     event that `outbound` returns.
     """
 

@@ -2,6 +2,7 @@
 
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.reply import item_id_of
+from antiphon_server.transports.parsing import Json
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.duplex_session import (
     Formats,
@@ -9,7 +10,6 @@ from antiphon_server.transports.realtime.duplex_session import (
     object_at,
     to_ga_session,
 )
-from antiphon_server.transports.realtime.parsing import Json
 
 _CLIENT_ALIASES = {
     "audio.playback_ack": "playback.ack",

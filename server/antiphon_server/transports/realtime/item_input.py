@@ -3,15 +3,15 @@
 from antiphon_engine.contract.ids import new_id
 from antiphon_engine.contract.turn_audio import VideoFrames
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.items import CallItem, Item, MessageItem, Part, ResultItem
+from antiphon_server.session.items import CallItem, ContentPart, Item, MessageItem, ResultItem
 from antiphon_server.session.limits import MAX_FRAMES_PER_APPEND, MAX_IMAGE_CHARS
+from antiphon_server.transports.parsing import decode_base64, missing
 from antiphon_server.transports.realtime.client_events import (
     CallInput,
     Content,
     NewItem,
     ResultInput,
 )
-from antiphon_server.transports.realtime.parsing import decode_base64, missing
 
 _KINDS_BY_ROLE = {
     "system": ("input_text",),
@@ -28,7 +28,7 @@ def to_item(new: NewItem, param: str) -> tuple[Item, bytes]:
         return CallItem(item_id, new.call_id or new_id("call"), new.name, new.arguments), b""
     if isinstance(new, ResultInput):
         return ResultItem(item_id, new.call_id, new.output), b""
-    parts: list[Part] = []
+    parts: list[ContentPart] = []
     recording = b""
     for index, content in enumerate(new.content):
         where = f"{param}.content[{index}]"
@@ -44,9 +44,9 @@ def to_item(new: NewItem, param: str) -> tuple[Item, bytes]:
                 message = "An item holds at most one audio part without a transcript."
                 raise Refused("invalid_value", message, f"{where}.audio")
             recording = decode_base64(content.audio, f"{where}.audio")
-            parts.append(Part("input_audio"))
+            parts.append(ContentPart("input_audio"))
         else:
-            parts.append(Part(content.type, _text_of(content, where)))
+            parts.append(ContentPart(content.type, _text_of(content, where)))
     return MessageItem(item_id, new.role, parts), recording
 
 

@@ -1,4 +1,4 @@
-"""What a runner needs of a connection."""
+"""What the Realtime transport needs of a WebSocket."""
 
 import asyncio
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Link(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Farewell:
+class CloseFrame:
     """How to close a connection that its session is done with."""
 
     code: int = CLOSE_NORMAL

@@ -2,15 +2,19 @@
 
 import asyncio
 import secrets
-import time
 from collections import deque
 from typing import NamedTuple
 
 import orjson
 
-from antiphon_server.session.limits import MAX_JOURNAL_BYTES
+from antiphon_server.session.limits import MIB
+from antiphon_server.transports.parsing import Json
 from antiphon_server.transports.realtime.link import Link
-from antiphon_server.transports.realtime.parsing import Json
+
+# A reply waits when this much is unsent; the rest of the session waits at the higher mark.
+REPLY_HIGH_WATER_BYTES = MIB // 4
+HIGH_WATER_BYTES = 4 * MIB
+MAX_JOURNAL_BYTES = 8 * MIB
 
 
 class _Entry(NamedTuple):
@@ -24,6 +28,7 @@ class Outbox:
     def __init__(self, *, journaled: bool) -> None:
         self._journaled = journaled
         self._id_prefix = f"event_{secrets.token_hex(6)}"
+        self._now_s = asyncio.get_running_loop().time
         self._last_seq = 0
         self._unsent: deque[_Entry] = deque()
         self._journal: deque[_Entry] = deque()
@@ -54,7 +59,7 @@ class Outbox:
             await link.send(text)
         while True:
             while self._unsent:
-                self.sending_since_s = time.monotonic()
+                self.sending_since_s = self._now_s()
                 await link.send(self._unsent[0].text)
                 self._mark_sent(self._unsent.popleft())
             self.sending_since_s = None

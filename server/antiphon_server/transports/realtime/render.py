@@ -11,9 +11,9 @@ import pybase64
 from antiphon_engine.contract.engine import Failed
 from antiphon_server.session import events
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.items import CallItem, Item, MessageItem, Part, ResultItem
+from antiphon_server.session.items import CallItem, ContentPart, Item, MessageItem, ResultItem
 from antiphon_server.session.response import Response
-from antiphon_server.transports.realtime.parsing import Json
+from antiphon_server.transports.parsing import Json
 from antiphon_server.transports.realtime.session_object import render_format, render_session
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
@@ -21,9 +21,9 @@ _CALLERS_FAULTS = ("context_length_exceeded", "session_expired", "unsupported", 
 
 
 def render(event: events.SessionEvent) -> list[Json]:
-    if isinstance(event, events.TranscriptCompleted) and not event.wanted:
+    if (described := _describe(event)) is None:
         return []
-    kind, fields = _describe(event)
+    kind, fields = described
     before = _content_done(event.output) if isinstance(event, events.OutputDone) else []
     return [*before, {"type": kind, **fields}]
 
@@ -39,7 +39,7 @@ def render_refusal(refusal: Refused, client_event_id: object = None) -> Json:
     return {"type": "error", "error": error}
 
 
-def _describe(event: events.SessionEvent) -> tuple[str, Json]:
+def _describe(event: events.SessionEvent) -> tuple[str, Json] | None:
     match event:
         case events.TranscriptDelta(item_id, text, index):
             fields = {"item_id": item_id, "content_index": index, "delta": text}
@@ -49,6 +49,8 @@ def _describe(event: events.SessionEvent) -> tuple[str, Json]:
             return "response.output_audio.delta", _scope(output) | {"delta": delta}
         case events.TextDelta(output, text):
             return f"{_text_stream(output)}.delta", _scope(output) | {"delta": text}
+        case events.TranscriptCompleted(wanted=False):
+            return None
         case events.TranscriptCompleted(item_id, text, audio_s, index):
             usage = {"type": "duration", "seconds": audio_s}
             fields = {"item_id": item_id, "content_index": index, "transcript": text}
@@ -101,6 +103,8 @@ def _describe(event: events.SessionEvent) -> tuple[str, Json]:
                 "committed_ms": playback.committed_ms,
                 "history_committed": history_committed,
             }
+        case events.PlaybackStopped() | events.SessionEnded():
+            return None
         case Failed():
             return "error", {"error": _error(event) | {"param": None, "event_id": None}}
         case _:
@@ -164,7 +168,7 @@ def _item(item: Item, *, as_heard: bool = False) -> Json:
     match item:
         case MessageItem():
             heard = as_heard and item.playback is not None
-            parts = [Part("output_audio", item.heard_text)] if heard else item.parts
+            parts = [ContentPart("output_audio", item.heard_text)] if heard else item.parts
             content = [_part(part) for part in parts]
             return common | {"type": "message", "role": item.role, "content": content}
         case CallItem():
@@ -175,7 +179,7 @@ def _item(item: Item, *, as_heard: bool = False) -> Json:
             return common | {"type": "function_call_output"} | result
 
 
-def _part(part: Part) -> Json:
+def _part(part: ContentPart) -> Json:
     if part.kind == "input_image":
         return {"type": part.kind, "image_url": part.text}
     return {"type": part.kind, "transcript" if part.kind.endswith("audio") else "text": part.text}

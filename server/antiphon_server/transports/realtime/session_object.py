@@ -2,10 +2,11 @@
 
 import orjson
 
+from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MAX_SETTINGS_BYTES, MIB
 from antiphon_server.session.settings import AudioFormat, SessionSettings
-from antiphon_server.transports.realtime.parsing import Json, missing, validate
+from antiphon_server.transports.parsing import Json, missing, validate
 
 # Where null means "off". Elsewhere it means "no change": clients send it for unset fields.
 _NULLABLE = frozenset(
@@ -105,8 +106,12 @@ def render_session(session_id: str, settings: SessionSettings) -> Json:
     }
 
 
-def initial_settings(model: str, listening_model: str, *, transcription: bool) -> SessionSettings:
-    """The settings that a session starts with, given the `model` in its URL."""
+def initial_settings(
+    service: Service, model: str | None = None, *, transcription: bool = False
+) -> SessionSettings:
+    """Any `model` from a session's URL is taken, and stands for the models that are running."""
+    listening_model = service.engine.info.models[0].name[-200:] if service.started else "antiphon"
+    model = model or listening_model
     defaults = SessionSettings(type="transcription" if transcription else "realtime")
     transcriber = model if transcription else listening_model
     update = {"model": model, "audio": {"input": {"transcription": {"model": transcriber}}}}

@@ -6,8 +6,8 @@ from collections import deque
 from antiphon_engine.audio.framing import PROMPT_TOKENS, total_steps
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_server.session.errors import Refused
+from antiphon_server.transports.parsing import Json
 from antiphon_server.transports.realtime.dialect import Dialect
-from antiphon_server.transports.realtime.parsing import Json
 
 _TRANSCRIPTION_SESSION = {
     "type": "transcription",

@@ -9,11 +9,11 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from antiphon_server.http.access import Denied
 from antiphon_server.session import limits
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import Transcription
-from antiphon_server.transports.realtime.parsing import Json, missing, validate
+from antiphon_server.transports.errors import HttpRefused
+from antiphon_server.transports.parsing import Json, missing, validate
 from antiphon_server.transports.uploads.allowance import Charge
 
 _MAX_FIELDS = 256
@@ -68,7 +68,7 @@ async def _body(request: Request, charge: Charge, stall_s: float) -> AsyncGenera
             async with asyncio.timeout(stall_s):
                 chunk = await anext(chunks)
         except TimeoutError:
-            raise Denied(408, "upload_stalled", f"No data came for {stall_s:g} s.") from None
+            raise HttpRefused(408, "upload_stalled", f"No data came for {stall_s:g} s.") from None
         if not chunk:
             return
         size_bytes += len(chunk)
@@ -80,7 +80,7 @@ async def _body(request: Request, charge: Charge, stall_s: float) -> AsyncGenera
 def _check_size(file_bytes: int) -> None:
     if file_bytes > limits.MAX_UPLOAD_BYTES:
         message = f"An upload holds at most {limits.MAX_UPLOAD_BYTES / limits.MIB:g} MiB."
-        raise Denied(413, "upload_too_large", message)
+        raise HttpRefused(413, "upload_too_large", message)
 
 
 def _options(form: FormData) -> Options:

@@ -1,100 +1,95 @@
-"""Plays a recording into an ordinary transcription session, as its client."""
+"""The one way to transcribe a file: play it into an ordinary transcription session."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+import contextlib
+from collections.abc import AsyncIterator, Awaitable
+from typing import Protocol
 
-import orjson
-import pybase64
-
-from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, encode
-from antiphon_server.runtime.service import Service, Unavailable
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, encode
+from antiphon_server.runtime.runner import SHUTDOWN
+from antiphon_server.runtime.service import Unavailable
+from antiphon_server.runtime.transport import Transport
+from antiphon_server.session.commands import AppendAudio, CommitAudio
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.settings import Transcription
-from antiphon_server.transports.realtime.dialect import Dialect
-from antiphon_server.transports.realtime.link import Farewell
-from antiphon_server.transports.realtime.parsing import Json
-from antiphon_server.transports.realtime.session_object import merge_settings
-from antiphon_server.transports.uploads.timeline import Timeline, audio_input
+from antiphon_server.session.events import SessionEnded, SessionEvent
+from antiphon_server.transports.uploads.timeline import Timeline
+
+
+class RecordingRunner(Protocol):
+    """What a recording needs of a `Runner`. The command line's stands for one across a socket."""
+
+    @property
+    def shutting_down(self) -> bool: ...
+    def attach(self, transport: Transport) -> None: ...
+    def submit(self, command: AppendAudio | CommitAudio) -> Awaitable[None]: ...
+    def end(self, ending: SessionEnded) -> None: ...
 
 
 class Recording:
-    """Holds a session from its creation, which raises `Unavailable`, until it ends or is closed."""
+    """A transport, for a session that has `session_settings`. It ends that session when done."""
 
-    has_waiting = False
+    quiet_since_s = None
 
-    def __init__(self, service: Service, hints: Transcription) -> None:
+    def __init__(self, runner: RecordingRunner) -> None:
         self.timeline = Timeline(0)
-        self._service = service
+        self._runner = runner
+        self._samples = NO_SAMPLES
         self._all_taken = False
-        self._script: Iterator[Json] = iter(())
-        self._playing = asyncio.Event()
-        # Bounded by the transcript of the longest upload. None ends it.
+        self._may_start = asyncio.Event()
+        self._finished = asyncio.Event()
+        # Bounded by the recording's transcript. None ends it.
         self._news: asyncio.Queue[str | Unavailable | None] = asyncio.Queue()
-        wanted = audio_input(hints.model_dump(include=set(Transcription.model_fields)))
-        defaults = service.default_settings(transcription=True)
-        settings = merge_settings(defaults, {"audio": {"input": wanted}})
-        self._released = service.open_session(settings, Dialect()).attach(self)
-        self._released.add_done_callback(lambda _: self._on_released())
+        runner.attach(self)
 
-    def play(self, samples: Pcm) -> None:
-        self.timeline = Timeline(len(samples) / LISTEN_RATE_HZ)
-        self._script = _client_events(samples)
-        self._playing.set()
-
-    async def deltas(self) -> AsyncIterator[str]:
+    async def transcribe(self, samples: Pcm) -> AsyncIterator[str]:
         """The pieces of the text as they come. Raises `Unavailable` rather than leave a gap."""
+        self.timeline, self._samples = Timeline(len(samples) / LISTEN_RATE_HZ), samples
+        self._may_start.set()
         while (news := await self._news.get()) is not None:
             if isinstance(news, Unavailable):
                 raise news
             yield news
 
     def close(self) -> None:
-        self._released.cancel()
+        self._finished.set()
+        self._may_start.set()
+        self._runner.end(SessionEnded("caller_left"))
 
-    async def receive(self) -> str:
-        while (event := next(self._script, None)) is None:
-            self._playing.clear()
-            await self._playing.wait()
-        return orjson.dumps(event).decode()
+    async def run(self) -> None:
+        await self._may_start.wait()
+        for start in range(0, len(self._samples), LISTEN_RATE_HZ):
+            if self._finished.is_set():
+                return
+            second = self._samples[start : start + LISTEN_RATE_HZ]
+            await self._runner.submit(AppendAudio(encode(second, "audio/pcm")))
+        with contextlib.suppress(Refused):  # Turn detection may have left nothing to commit.
+            await self._runner.submit(CommitAudio())
+        self._all_taken = True
+        if self._runner.shutting_down:
+            self._fail("server_shutting_down", SHUTDOWN.reason)
+        elif not self.timeline.open_turns:
+            self._finish(None)
+        await self._finished.wait()
 
-    async def send(self, text: str) -> None:
-        if self._released.done():
+    def on_event(self, event: SessionEvent) -> None:
+        if self._finished.is_set():
             return
-        event = orjson.loads(text)
         try:
             if delta := self.timeline.follow(event):
                 self._news.put_nowait(delta)
         except Refused as refusal:
-            self._end(self._shutdown() or Unavailable(refusal.code, refusal.message))
-            return
-        if event["type"] == "session.heartbeat_ack":
-            # A session that is draining starts no new turn, so it may have passed over speech.
-            if shutdown := self._shutdown():
-                self._end(shutdown)
-                return
-            self._all_taken = True
+            self._fail(refusal.code, refusal.message)
         if self._all_taken and not self.timeline.open_turns:
-            self._end(None)
+            self._finish(None)
 
-    def _shutdown(self) -> Unavailable | None:
-        fault = self._service.unhealthy()
-        return fault if fault and fault.code == "server_shutting_down" else None
+    async def wait_for_room(self, *, for_reply: bool) -> None:
+        """Text is small enough to keep, so a slow reader never holds a session."""
 
-    def _end(self, failure: Unavailable | None) -> None:
+    def _fail(self, code: str, message: str) -> None:
+        if self._runner.shutting_down:
+            code, message = "server_shutting_down", SHUTDOWN.reason
+        self._finish(Unavailable(code, message))
+
+    def _finish(self, failure: Unavailable | None) -> None:
         self._news.put_nowait(failure)
         self.close()
-
-    def _on_released(self) -> None:
-        if not self._released.cancelled():
-            farewell = self._released.result()
-            assert isinstance(farewell, Farewell)
-            message = f"The transcription was cut short. {farewell.reason}"
-            self._end(self._shutdown() or Unavailable("session_closed", message))
-
-
-def _client_events(samples: Pcm) -> Iterator[Json]:
-    for start in range(0, len(samples), LISTEN_RATE_HZ):
-        data = encode(samples[start : start + LISTEN_RATE_HZ], "audio/pcm")
-        yield {"type": "input_audio_buffer.append", "audio": pybase64.b64encode_as_string(data)}
-    yield {"type": "input_audio_buffer.commit"}
-    yield {"type": "session.heartbeat"}

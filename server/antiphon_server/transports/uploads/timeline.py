@@ -1,12 +1,19 @@
 """Builds a recording's timed transcript from the events of the session that it is played into."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
+from antiphon_engine.contract.engine import Failed
+from antiphon_server.session import events
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MAX_IDLE_AUDIO_S
-from antiphon_server.transports.realtime.parsing import Json
+from antiphon_server.session.settings import (
+    Audio,
+    AudioFormat,
+    AudioInput,
+    ServerVad,
+    SessionSettings,
+    Transcription,
+)
 from antiphon_server.transports.uploads.subtitles import TimedText
 
 _SILENCE_MS = 500
@@ -15,14 +22,12 @@ _KEPT_SILENCE_MS = 100
 _THRESHOLD = 0.3
 
 
-def audio_input(hints: Mapping[str, object]) -> Json:
-    """The session's `audio.input`. `hints` are fields of its `transcription`."""
-    detection = {"type": "server_vad", "threshold": _THRESHOLD, "silence_duration_ms": _SILENCE_MS}
-    return {
-        "format": {"type": "audio/pcm", "rate": LISTEN_RATE_HZ},
-        "transcription": dict(hints),
-        "turn_detection": detection,
-    }
+def session_settings(hints: Transcription) -> SessionSettings:
+    detection = ServerVad(threshold=_THRESHOLD, silence_duration_ms=_SILENCE_MS)
+    heard = AudioInput(
+        format=AudioFormat(rate=16000), transcription=hints, turn_detection=detection
+    )
+    return SessionSettings(type="transcription", audio=Audio(input=heard))
 
 
 @dataclass(slots=True)
@@ -33,12 +38,13 @@ class _Turn:
 
 
 class Timeline:
-    """For a client that appends the whole recording, and then commits once."""
+    """For a caller that appends the whole recording, and then commits once."""
 
     def __init__(self, duration_s: float) -> None:
         self.duration_s = duration_s
         self.segments: list[TimedText] = []
         self.text = ""
+        self.transcribed_s = 0.0
         self._turns: dict[str, _Turn] = {}
         self._last_end_s = 0.0
 
@@ -46,35 +52,35 @@ class Timeline:
     def open_turns(self) -> int:
         return len(self._turns)
 
-    def follow(self, event: Json) -> str:
-        """What a server event adds to `text`. Raises `Refused` rather than leave a gap."""
-        match event["type"].rpartition(".")[2]:
-            case "speech_started":
-                start_s = event["audio_start_ms"] / 1000
-                self._turns[event["item_id"]] = _Turn(start_s, self.duration_s)
-            case "speech_stopped":
-                self._stop(self._turn(event), event["audio_end_ms"])
-            case "committed":
-                self._turn(event)
-            case "delta":
-                return self._add_text(self._turn(event), event["delta"])
-            case "completed":
-                turn = self._turns.pop(event["item_id"])
+    def follow(self, event: events.SessionEvent) -> str:
+        """What an event adds to `text`. Raises `Refused` rather than leave a gap."""
+        match event:
+            case events.SpeechStarted(item_id, start_ms):
+                self._turns[item_id] = _Turn(start_ms / 1000, self.duration_s)
+            case events.SpeechStopped(item_id, end_ms):
+                self._stop(self._turn(item_id), end_ms)
+            case events.Committed(item_id):
+                self._turn(item_id)
+            case events.TranscriptDelta(item_id, text):
+                return self._add_text(self._turn(item_id), text)
+            case events.TranscriptCompleted(item_id, text):
+                turn = self._turns.pop(item_id)
+                self.transcribed_s = turn.end_s
                 if turn.has_text:
-                    text = event["transcript"].strip()
-                    self.segments.append(TimedText(turn.start_s, turn.end_s, text))
-            case "failed":
-                error, start_s = event["error"], self._turn(event).start_s
-                message = f"The speech at {start_s:.1f} s was not transcribed. {error['message']}"
-                raise Refused(error["code"], message)
-            case "error" if event["error"]["code"] != "input_audio_buffer_commit_empty":
-                raise Refused(event["error"]["code"], event["error"]["message"])
+                    self.segments.append(TimedText(turn.start_s, turn.end_s, text.strip()))
+            case events.TranscriptFailed(item_id, failure):
+                where = f"The speech at {self._turn(item_id).start_s:.1f} s"
+                raise Refused(failure.code, f"{where} was not transcribed. {failure.message}")
+            case events.SessionEnded(reason=reason):
+                raise Refused("session_closed", f"The transcription was cut short. {reason}")
+            case Failed():
+                raise Refused(event.code, event.message)
         return ""
 
-    def _turn(self, event: Json) -> _Turn:
-        """A turn that had no `speech_started` is the idle audio that the commit took."""
+    def _turn(self, item_id: str) -> _Turn:
+        """A turn that had no `SpeechStarted` is the idle audio that the commit took."""
         start_s = max(self._last_end_s, self.duration_s - MAX_IDLE_AUDIO_S)
-        return self._turns.setdefault(event["item_id"], _Turn(start_s, self.duration_s))
+        return self._turns.setdefault(item_id, _Turn(start_s, self.duration_s))
 
     def _stop(self, turn: _Turn, end_ms: int) -> None:
         self._last_end_s = end_ms / 1000

@@ -1,4 +1,4 @@
-"""From a socket message to checked values, with errors that name the field."""
+"""From what a caller sent to checked values, with errors that name the field."""
 
 from typing import Any, TypeAlias, TypeVar
 

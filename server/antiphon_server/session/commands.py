@@ -1,0 +1,106 @@
+"""What a caller can ask of a session. `Session.apply` carries these out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from antiphon_engine.contract.engine import Failed
+from antiphon_engine.contract.turn_audio import VideoFrames
+from antiphon_server.session.items import Item
+from antiphon_server.session.response import ResponseOptions
+from antiphon_server.session.settings import SessionSettings
+
+
+@dataclass(frozen=True, slots=True)
+class AppendAudio:
+    data: bytes
+    """In the session's input format. It may end in mid-sample."""
+
+
+@dataclass(frozen=True, slots=True)
+class CommitAudio:
+    wants_answer: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ClearAudio:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class UpdateSettings:
+    change: Callable[[SessionSettings], SessionSettings]
+    """A function, so that updates from two transports cannot undo each other."""
+
+
+@dataclass(frozen=True, slots=True)
+class CreateItem:
+    item: Item
+    previous_item_id: str | None = None
+    recording: bytes = b""
+    """The audio of the item's one part that needs a transcript."""
+
+
+@dataclass(frozen=True, slots=True)
+class RetrieveItem:
+    item_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class DeleteItem:
+    item_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class TruncateItem:
+    item_id: str
+    audio_end_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class CreateResponse:
+    options: ResponseOptions
+    input: tuple[Item | str, ...] | None = None
+    """What to answer in place of the conversation: new items, and the ids of its own."""
+
+
+@dataclass(frozen=True, slots=True)
+class CancelResponse:
+    response_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ClearOutput:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class AcknowledgePlayback:
+    response_id: str
+    played_ms: int
+    committed_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class Abandon:
+    """Fail every turn and response that is under way, and start no more turns."""
+
+    failure: Failed
+
+
+Command: TypeAlias = (
+    AppendAudio
+    | VideoFrames
+    | CommitAudio
+    | ClearAudio
+    | UpdateSettings
+    | CreateItem
+    | RetrieveItem
+    | DeleteItem
+    | TruncateItem
+    | CreateResponse
+    | CancelResponse
+    | ClearOutput
+    | AcknowledgePlayback
+    | Abandon
+)
