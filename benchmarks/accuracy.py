@@ -1,21 +1,19 @@
 """Word error rate of the local recogniser, through the socket.
 
-    python -m benchmarks.accuracy CLIPS [--live] [flags of antiphon serve]
+    python -m benchmarks.accuracy LibriSpeech/test-other [--all] [--live] [flags of antiphon serve]
 
-CLIPS is a folder with a manifest.tsv whose columns are `file` and `reference`.
+The folder is LibriSpeech as it is published at https://www.openslr.org/12, unpacked.
 """
 
 import argparse
 import asyncio
-import csv
-import re
 from pathlib import Path
 
-import jiwer
 import numpy as np
 
 from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import Pcm, join
+from antiphon_server.tools.word_errors import word_error_rate
 from tests.support.server import COMPLETED, Caller, Server, server_process
 
 RATE_HZ = 24_000
@@ -23,15 +21,35 @@ CHUNK_S = 0.08
 LONG_TURN_S = 120
 SMALL_MODEL_LEN = 256
 TRANSCRIBER = ("--engine", "local", "--transcribe-only")
+# Four utterances from each of ten speakers of test-other.
+UTTERANCE_IDS = """
+    1688-142285-0002 1688-142285-0009 1688-142285-0008 1688-142285-0007
+    1998-15444-0008 1998-15444-0007 1998-15444-0001 1998-15444-0004
+    2033-164914-0005 2033-164914-0004 2033-164914-0007 2033-164914-0002
+    2414-128291-0009 2414-128291-0003 2414-128291-0000 2414-128291-0001
+    2609-156975-0003 2609-156975-0009 2609-156975-0000 2609-156975-0006
+    3005-163389-0007 3005-163389-0004 3005-163389-0002 3005-163389-0000
+    3080-5032-0003 3080-5032-0000 3080-5032-0004 3080-5032-0002
+    3331-159605-0004 3331-159605-0001 3331-159605-0006 3331-159605-0002
+    367-130732-0006 367-130732-0000 367-130732-0009 367-130732-0007
+    533-1066-0000 533-1066-0006 533-1066-0009 533-1066-0004
+""".split()  # noqa: SIM905
 
 
-def word_error_rate(references: list[str], transcripts: list[str]) -> float:
-    """Case and punctuation aside, any difference is an error: "10" for "ten" is one."""
-
-    def words(texts: list[str]) -> list[str]:
-        return [" ".join(re.findall(r"[\w']+", text.lower())) for text in texts]
-
-    return jiwer.wer(words(references), words(transcripts))
+def read_librispeech(folder: Path, *, everything: bool = False) -> list[tuple[Path, str]]:
+    """Each utterance's audio file and published transcript."""
+    found = {}
+    for listing in sorted(folder.rglob("*.trans.txt")):
+        for line in filter(str.strip, listing.read_text().splitlines()):
+            utterance_id, _, text = line.partition(" ")
+            found[utterance_id] = listing.with_name(f"{utterance_id}.flac"), text
+    if not found:
+        raise SystemExit(f"{folder} holds no *.trans.txt. Name a folder of LibriSpeech.")
+    if everything:
+        return list(found.values())
+    if missing := [name for name in UTTERANCE_IDS if name not in found]:
+        raise SystemExit(f"{folder} lacks {missing[0]}. Name test-other, or pass --all.")
+    return [found[name] for name in UTTERANCE_IDS]
 
 
 async def say_live(caller: Caller, samples: Pcm) -> None:
@@ -89,13 +107,13 @@ async def measure(clips: list[Pcm], references: list[str], live: bool, flags: li
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("clips", type=Path)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--all", action="store_true", help="every utterance there, not just the 40")
     parser.add_argument("--live", action="store_true", help="also send the clips in real time")
     options, flags = parser.parse_known_args()
-    with (options.clips / "manifest.tsv").open() as manifest:
-        rows = list(csv.DictReader(manifest, delimiter="\t"))
-    clips = [read_audio(options.clips / row["file"], rate_hz=RATE_HZ) for row in rows]
-    asyncio.run(measure(clips, [row["reference"] for row in rows], options.live, flags))
+    paths, references = zip(*read_librispeech(options.folder, everything=options.all), strict=True)
+    clips = [read_audio(path, rate_hz=RATE_HZ) for path in paths]
+    asyncio.run(measure(clips, list(references), options.live, flags))
 
 
 if __name__ == "__main__":
