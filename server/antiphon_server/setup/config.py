@@ -77,10 +77,15 @@ _SECRET: Any = partial(field, default=None, repr=False)
 class Timeouts:
     idle_s: Annotated[
         int,
-        _operation("S", "close a session that is silent this long", minimum=1, name="idle_timeout"),
+        _operation(
+            "S", "close a session that sends nothing for this long", minimum=1, name="idle_timeout"
+        ),
     ] = 900
     resume_grace_s: Annotated[
-        int, _operation("S", "how long a dropped session is kept", minimum=0, name="resume_grace")
+        int,
+        _operation(
+            "S", "how long a dropped session waits to be resumed", minimum=0, name="resume_grace"
+        ),
     ] = 30
     drain_s: Annotated[
         int, _operation("S", "how long turns may take at shutdown", minimum=0, name="drain_timeout")
@@ -103,7 +108,7 @@ class Config:
     max_model_len: Annotated[
         int | None,
         _listening(
-            "N", "its context in tokens (80 ms each, but on minicpm)", minimum=MIN_MODEL_LEN
+            "N", "its context in tokens (80 ms each, except on minicpm)", minimum=MIN_MODEL_LEN
         ),
     ] = None
     max_sessions: Annotated[
