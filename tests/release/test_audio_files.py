@@ -11,6 +11,7 @@ from tests.support.paths import shared
 ONE_SECOND = soundfile.read(SPEECH, dtype="int16")[0][:16_000]
 CONTAINERS = {
     "adts": ["aac"],
+    "asf": ["libmp3lame"],
     "avi": ["libmp3lame"],
     "caf": ["alac"],
     "ipod": ["alac"],
@@ -48,6 +49,11 @@ def test_every_kind_of_file(server, released):
     heard = {name for name, r in results.items() if r and r["text"] and 0.95 < r["duration"] < 1.25}
     assert FORMS.keys() <= heard
     released("audio_files", heard)
+
+
+def test_amr(server):
+    """PyAV cannot write it, so this is a header and fifty blank frames of 20 ms."""
+    assert read(server, b"#!AMR\n" + 50 * (b"\x3c" + bytes(31)))["duration"] == 1
 
 
 def test_public_wav_variants(server, released):

@@ -1,9 +1,7 @@
 """The events of each dialect, with their fields, and the error and close codes."""
 
 import json
-
-import pytest
-from websockets.exceptions import ConnectionClosed
+import struct
 
 from tests.release.harness import TRANSCRIPTION, facts, flags, serve, speech_pcm
 
@@ -172,9 +170,9 @@ def test_refused_events(server, released):
 
 def test_a_message_past_the_limit_closes_the_socket(server):
     with server.call() as caller:
-        with pytest.raises(ConnectionClosed):
-            caller.socket.send("x" * (32 * 2**20 + 1))
-            caller.until("never")
+        caller.until("session.created")
+        # Only the frame's header: closing on an unread body would reset the connection.
+        caller.socket.socket.sendall(struct.pack("!BBQI", 0x81, 0xFF, 32 * 2**20 + 1, 0))
         assert caller.close_code() == 1009
 
 
