@@ -90,7 +90,9 @@ class Relay:
                     raise NotTaken
                 return None
             finally:
-                asyncio.get_running_loop().call_later(_LINGER_S, writer.transport.abort)
+                # A server that is not reading would otherwise not learn that its caller has gone.
+                if writer.transport.get_write_buffer_size():
+                    writer.transport.abort()
                 sending.cancel()
                 receiving.cancel()
                 await asyncio.wait((sending, receiving))
@@ -156,8 +158,9 @@ class Relay:
         return True
 
     async def _wait_for_caller(self) -> None:
+        """The server's own deadline comes first, but its close cannot pass a full socket."""
         try:
-            async with asyncio.timeout(self._unread_s):
+            async with asyncio.timeout(self._unread_s + _LINGER_S):
                 await self._writer.drain()
         except TimeoutError:
             self._writer.transport.abort()
