@@ -42,7 +42,7 @@ async def test_an_unchanged_file_is_not_sent_again():
 
 async def test_no_other_file_is_served():
     async with serving() as server:
-        for name in ("missing.js", "..%2Fapp.py", "%2E%2E", "index.html", "%00"):
+        for name in ("missing.js", "..%2Fapp.py", "%2E%2E", "index.html", "%00", "x" * 300):
             assert (await server.request("GET", f"/assets/{name}")).status_code == 404
 
 

@@ -51,6 +51,7 @@ class Recording:
             yield news
 
     def close(self) -> None:
+        self._samples = NO_SAMPLES
         self._finished.set()
         self._may_start.set()
         self._runner.end(SessionEnded("caller_left"))
