@@ -33,8 +33,9 @@ CONDITION_DIM = 32
 
 
 def params(size):
+    size = {"kv_heads": 8, "windows": (750, 8192)} | size
     encoder = dict(zip(SHAPE_KEYS, size["encoder"], strict=True))
-    encoder |= {"causal": True, "pos_embed": "rope", "sliding_window": 750}
+    encoder |= {"causal": True, "pos_embed": "rope", "sliding_window": size["windows"][0]}
     encoder["vocab_size"] = size["vocab"]
     encoder["audio_encoding_args"] = {**MEL, "sampling_rate": 16000, "global_log_mel_max": 1.5}
     audio = {"encoder_args": encoder, "downsample_args": {"downsample_factor": 4}}
@@ -45,28 +46,30 @@ def params(size):
         "ada_rms_norm_t_cond": True,
         "ada_rms_norm_t_cond_dim": CONDITION_DIM,
         "max_position_embeddings": 131072,
-        "n_kv_heads": 8,
+        "n_kv_heads": size["kv_heads"],
         "norm_eps": 1e-5,
         "rope_theta": 1e6,
-        "sliding_window": 8192,
+        "sliding_window": size["windows"][1],
         "tied_embeddings": True,
     }
 
 
-def tekken(vocab_size):
+def published_tekken():
+    return json.loads(files("mistral_common").joinpath("data/tekken_240911.json").read_bytes())
+
+
+def tekken(vocab):
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
-    published = json.loads(files("mistral_common").joinpath("data/tekken_240911.json").read_bytes())
     names = [f"<SPECIAL_{rank}>" for rank in range(SPECIALS)]
     for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS:
         names[token["rank"]] = token["token_str"].value
     names[24:26] = "[AUDIO]", "[BEGIN_AUDIO]"
     names[PAD : PAD + 3] = "[STREAMING_PAD]", "[STREAMING_WORD]", "[TRANSCRIBE]"
-    words = vocab_size - SPECIALS
-    sizes = {"default_vocab_size": vocab_size, "num_vocab_tokens": words}
+    sizes = {"default_vocab_size": SPECIALS + len(vocab), "num_vocab_tokens": len(vocab)}
     return {
-        "config": {**published["config"], **sizes, "version": "v7"},
-        "vocab": published["vocab"][:words],
+        "config": {**published_tekken()["config"], **sizes, "version": "v7"},
+        "vocab": vocab,
         "special_tokens": [
             {"rank": rank, "token_str": name, "is_control": True} for rank, name in enumerate(names)
         ],
@@ -144,16 +147,20 @@ def weights(size, vocab):
     }
 
 
-def main(name, folder):
-    size, folder = SIZES[name], Path(folder)
+def write(folder, size, vocab, tensors):
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer = tekken(size["vocab"])
-    (folder / "params.json").write_text(json.dumps(params(size)))
-    (folder / "tekken.json").write_text(json.dumps(tokenizer))
-    if name == "tiny":
+    (folder / "params.json").write_text(json.dumps(params(size), indent=2) + "\n")
+    (folder / "tekken.json").write_text(json.dumps(tekken(vocab)) + "\n")
+    if tensors:
         from safetensors.torch import save_file
 
-        save_file(weights(size, tokenizer["vocab"]), folder / "consolidated.safetensors")
+        save_file(tensors, folder / "consolidated.safetensors")
+
+
+def main(name, folder):
+    size = SIZES[name]
+    vocab = published_tekken()["vocab"][: size["vocab"] - SPECIALS]
+    write(Path(folder), size, vocab, weights(size, vocab) if name == "tiny" else None)
 
 
 if __name__ == "__main__":
