@@ -8,7 +8,9 @@ from gpu_rig import VLLM_ENV
 
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.parts import Progress
-from antiphon_engine.voxtral.embedded import EmbeddedVoxtral
+from antiphon_engine.host.supervisor import ModelHosts
+from antiphon_engine.voxtral.built_in import BuiltInVoxtral
+from antiphon_engine.voxtral.messages import VoxtralOptions
 from antiphon_engine.voxtral.served import ServedVoxtral
 
 # Exact equality needs float32: in bfloat16 a near tie between two tokens falls either way.
@@ -40,7 +42,7 @@ async def compare(rig, model, dtype, more_args):
     shared |= more_args
     limits = {"max_model_len": MAX_MODEL_LEN, "max_num_seqs": 4, "enforce_eager": True}
     stock = rig.stock(f"stock-{dtype}", model, shared | limits)
-    ours = EmbeddedVoxtral(str(model), MAX_MODEL_LEN, 4, shared)
+    ours = BuiltInVoxtral(VoxtralOptions(str(model), MAX_MODEL_LEN, 4, shared), ModelHosts())
     theirs = ServedVoxtral(stock.url, None, None, None)
     try:
         await ours.start()

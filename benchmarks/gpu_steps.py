@@ -14,8 +14,9 @@ from pathlib import Path
 from unittest import mock
 
 from antiphon_engine.audio.framing import TOKEN_SAMPLES
+from antiphon_engine.host.messages import HostKind
 from antiphon_engine.voxtral.decode.environment import prepare
-from antiphon_engine.voxtral.link import Command, VoxtralOptions
+from antiphon_engine.voxtral.messages import VoxtralKind, VoxtralOptions
 
 AGE_STEPS, TIMED_STEPS, PROFILED_STEPS = 40, 40, 10
 KINDS = {
@@ -68,7 +69,7 @@ def measure(decoder, batch):
     from torch.profiler import profile
 
     for stream_id in range(batch):
-        decoder.apply(Command.AUDIO, stream_id, bytes(2 * TOKEN_SAMPLES * 120))
+        decoder.apply(VoxtralKind.AUDIO, stream_id, bytes(2 * TOKEN_SAMPLES * 120))
     run(decoder, AGE_STEPS)
     with phase_seconds(decoder) as host_s:
         started = time.perf_counter()
@@ -77,7 +78,7 @@ def measure(decoder, batch):
     with profile() as trace:
         run(decoder, PROFILED_STEPS)
     for stream_id in range(batch):
-        decoder.apply(Command.CLOSE, stream_id)
+        decoder.apply(HostKind.CLOSE, stream_id)
     while decoder.busy:
         decoder.step()
 
@@ -103,7 +104,7 @@ def main(folder, vllm_args, *batches):
     from antiphon_engine.voxtral.decode.boot import boot
 
     sizes = [int(batch) for batch in batches]
-    decoder, _ = boot(VoxtralOptions(folder, 1024, max(sizes), json.loads(vllm_args)), Path(folder))
+    decoder = boot(VoxtralOptions(folder, 1024, max(sizes), json.loads(vllm_args)), Path(folder))
     gc.freeze()  # As the host does.
     print("ready", file=results, flush=True)
     sys.stdin.readline()

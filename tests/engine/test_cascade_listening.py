@@ -15,7 +15,7 @@ from antiphon_engine.contract.turn_audio import Pause
 from antiphon_engine.sim import build_simulator
 from tests.support.engine_caller import calling, send, started
 from tests.support.scripted_parts import HANG, ScriptedRecogniser, ScriptedVoice, detector
-from tests.support.sim_speech import silence, speech, words
+from tests.support.sim_speech import WORD_S, silence, speech, words
 
 DIED = RecogniserRestarting("It died.")
 BRIEF = Deadlines(stall_s=0.05, restart_s=0.05)
@@ -170,11 +170,54 @@ async def test_a_burst_of_turns_takes_two_slots_at_most():
 @pytest.mark.parametrize(("max_model_len", "after_s"), [(None, 0), (None, 3), (100, 0), (64, 0)])
 async def test_blanks_over_speech_get_one_restart_with_the_audio_replayed(max_model_len, after_s):
     # A small context spreads the blank stretch over several requests.
-    requests = {None: 1, 100: 3, 64: 13}[max_model_len]
+    requests = {None: 1, 100: 1, 64: 2}[max_model_len]
     faulty = simulator(max_model_len, fault="blanks", fault_after_s=after_s, fault_count=requests)
     async with faulty as engine, calling(engine) as caller:
         assert await caller.say("t", speech(words(40))) == words(40)
         assert engine.stats().blank_restarts == 1
+
+
+@pytest.mark.parametrize("blank_s", [2, 4, 8])
+async def test_a_turn_that_ends_in_blanks_gets_its_last_words(blank_s):
+    said = words(10 + round(blank_s / WORD_S))
+    async with simulator(fault="blanks", fault_after_s=4, fault_count=1) as engine:
+        async with calling(engine) as caller:
+            assert await caller.say("t", speech(said)) == said
+
+
+async def test_a_model_that_goes_blank_at_the_same_age_every_time_still_gives_every_word():
+    async with simulator(fault="blanks", fault_after_s=4) as engine, calling(engine) as caller:
+        assert await caller.say("t", speech(words(60))) == words(60)
+        assert engine.stats().blank_restarts >= 5
+
+
+async def test_text_after_a_long_blank_does_not_hide_it_and_the_frames_are_not_the_same():
+    audio, word = speech(words(25)), round(WORD_S * 16_000)
+    gate = asyncio.Event()
+    late = [Progress(" one", word, word), gate, Progress(" lost", len(audio), len(audio))]
+    recogniser = ScriptedRecogniser(late, [Progress(" the rest", len(audio))])
+    async with calling(cascade(recogniser)) as caller:
+        turn, listening = caller.open_turn("t")
+        turn.put(audio)
+        turn.end()
+        await caller.wait_for(Transcript)
+        await recogniser.segments[0].ended.wait()
+        gate.set()
+        await listening
+    assert caller.outcome("t") == "one the rest"
+    shift, rest = np.split(recogniser.segments[1].audio, [640])
+    assert not shift.any() and np.array_equal(rest, audio[-len(rest) :])
+    assert word - 960 <= len(audio) - len(rest) <= word, "it is cut in the gap after the word"
+
+
+async def test_a_draft_after_a_restart_names_the_callers_own_place():
+    audio = speech(words(25))
+    async with simulator(fault="blanks", fault_after_s=2, fault_count=1) as engine:
+        async with calling(engine) as caller:
+            turn, _ = caller.open_turn("t")
+            await send(turn, audio)
+            turn.put(Pause())
+            assert await caller.wait_for(Draft) == Draft("t", words(25), len(audio))
 
 
 @pytest.mark.parametrize("max_model_len", [None, 100])
@@ -192,7 +235,7 @@ async def test_blanks_are_no_fault_without_enough_speech(kind):
     audio = {
         "silence": silence(60),
         "hiss": hiss(240_000, level=200),
-        "short speech": join([speech(words(15)), silence(20)]),
+        "short speech": join([speech(words(1)), silence(20)]),
     }[kind]
     async with simulator(fault="blanks") as engine, calling(engine) as caller:
         assert await caller.say("t", audio) == ""

@@ -170,7 +170,9 @@ def test_a_segment_follows_the_limit_up_to_what_whisper_holds():
     small, large = (WhisperRecogniser(None, limit, None) for limit in (256, 8192))
     assert (small.info.max_model_len, small.max_segment_samples) == (256, 207 * 1280)
     assert large.max_segment_samples == 28 * LISTEN_RATE_HZ
-    assert framing.max_segment_samples(large.info.max_model_len) == large.max_segment_samples
+    assert (
+        framing.PUBLISHED.max_segment_samples(large.info.max_model_len) == large.max_segment_samples
+    )
 
 
 @pytest.mark.parametrize(

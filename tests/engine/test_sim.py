@@ -66,10 +66,10 @@ async def test_a_word_comes_after_the_transcription_delay():
 
 
 async def test_the_listening_context_is_enforced():
-    limit = framing.max_segment_samples(100)
+    limit = framing.PUBLISHED.max_segment_samples(100)
     async with started(SimRecogniser(100, INSTANT)) as recogniser:
         await decode_whole(recogniser, np.zeros(limit, np.int16))
-        assert framing.PROMPT_TOKENS + recogniser.steps == 100
+        assert framing.PUBLISHED.prompt_tokens + recogniser.steps == 100
         with pytest.raises(BackendError, match="context"):
             await decode_whole(recogniser, np.zeros(limit + 1, np.int16))
 
@@ -90,7 +90,7 @@ async def test_streams_share_steps_whose_time_grows_with_the_batch(streams, monk
             patch.setattr(loop, "time", lambda: now)
             patch.setattr(asyncio, "sleep", virtual_sleep)
             await asyncio.gather(*(decode_whole(recogniser, silence(1)) for _ in range(streams)))
-    assert now == pytest.approx(framing.total_steps(16_000) * (5 + 0.1 * streams) / 1000)
+    assert now == pytest.approx(framing.PUBLISHED.total_steps(16_000) * (5 + 0.1 * streams) / 1000)
 
 
 async def test_real_speech_gives_the_same_deltas_whatever_the_chunking_and_pace():

@@ -2,14 +2,17 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from antiphon_engine.audio.framing import PROMPT_TOKENS, TOKEN_SAMPLES
-from antiphon_engine.voxtral.decode.decoder import CROWD_HOLD_S, CROWD_STREAMS, Decoder
-from antiphon_engine.voxtral.link import Command, encode_command, take_commands
+from antiphon_engine.audio.framing import PUBLISHED, TOKEN_SAMPLES
+from antiphon_engine.contract.parts import Progress
+from antiphon_engine.voxtral.built_in import _HostedSegment
+from antiphon_engine.voxtral.decode.decoder import CROWD_HOLD_S, CROWD_STREAMS, Decoder, Vocabulary
+from antiphon_engine.voxtral.messages import STEP_SEPARATOR, VoxtralKind
 
-CONTROL, EURO_START, EURO_END, LETTER = range(4)
-PIECES = [b"", "€".encode()[:1], "€".encode()[1:], b"a"]
+CONTROL, EURO_START, EURO_END, LETTER, END_TOKEN = range(5)
+PIECES = [b"", "€".encode()[:1], "€".encode()[1:], b"a", b""]
 
 
 class ScriptedEngine:
@@ -18,7 +21,7 @@ class ScriptedEngine:
 
     def __init__(self, tokens):
         self.scheduler = self
-        self.all_token_ids = [CONTROL] * PROMPT_TOKENS
+        self.all_token_ids = [CONTROL] * PUBLISHED.prompt_tokens
         self._script = iter(tokens)
 
     def open(self, *_):
@@ -37,6 +40,32 @@ class ScriptedEngine:
         return {0: SimpleNamespace(outputs=[SimpleNamespace(request_id="7")])}, True
 
 
+def scripted(tokens):
+    vocabulary = Vocabulary([], PIECES, END_TOKEN)
+    return Decoder(ScriptedEngine(tokens), vocabulary, {"slots": 1, "delay_ms": 480})
+
+
+def letters(count):
+    return [(VoxtralKind.STEPS, 7, STEP_SEPARATOR.join([b"a"] * count))]
+
+
+async def outputs_of(tokens, steps_a_report):
+    decoder, segment = scripted(tokens), _HostedSegment(PUBLISHED, 1024)
+    segment.send = lambda kind, payload: decoder.apply(kind, 7, payload)
+    segment.feed(np.zeros(PUBLISHED.samples_heard(0), np.int16))
+    outputs = []
+    while segment.steps < len(tokens):
+        segment.feed(np.zeros(steps_a_report * TOKEN_SAMPLES, np.int16))
+        for _ in range(steps_a_report):
+            decoder.step()
+        ((kind, _, payload),) = decoder.report(0)
+        segment.take(kind, payload)
+        outputs.append(await anext(segment))
+        while outputs[-1].decoded_samples < segment.fed_samples:
+            outputs.append(await anext(segment))
+    return outputs
+
+
 @pytest.mark.parametrize(
     ("tokens", "texts"),
     [
@@ -44,36 +73,40 @@ class ScriptedEngine:
         ([EURO_END, LETTER, EURO_START, LETTER], ["", "a", "", "a"]),
     ],
 )
-def test_text_has_whole_characters_and_no_control_token(tokens, texts):
-    decoder = Decoder(ScriptedEngine(tokens), [], PIECES)
-    decoder.apply(Command.AUDIO, 7, bytes(2 * (6 * TOKEN_SAMPLES + 40)))
-    for step, text in enumerate(texts, 1):
-        decoder.apply(Command.AUDIO, 7, bytes(2 * TOKEN_SAMPLES))
+async def test_text_has_whole_characters_and_no_control_token(tokens, texts):
+    assert [output.text for output in await outputs_of(tokens, 1)] == texts
+
+
+async def test_words_that_arrive_together_keep_their_own_ends():
+    tokens = [CONTROL, CONTROL, LETTER, LETTER, CONTROL, LETTER, CONTROL]
+    assert await outputs_of(tokens, len(tokens)) == [
+        Progress("aa", PUBLISHED.samples_heard(4), 2 * TOKEN_SAMPLES),
+        Progress("a", PUBLISHED.samples_heard(6), 5 * TOKEN_SAMPLES),
+        Progress("", PUBLISHED.samples_heard(7)),
+    ]
+
+
+def test_end_tokens_count_in_mid_stream_and_not_in_the_flush():
+    decoder = scripted([END_TOKEN, LETTER, END_TOKEN] + [END_TOKEN] * 17)
+    decoder.apply(VoxtralKind.AUDIO, 7, bytes(2 * PUBLISHED.samples_heard(3)))
+    decoder.apply(VoxtralKind.END, 7)
+    for _ in range(20):
         decoder.step()
-        assert decoder.report(0) == {"progress": [(7, step, text)]}
+    ((_, _, payload),) = decoder.report(0)
+    assert payload.replace(STEP_SEPARATOR, b"") == b"a"
+    assert decoder.counts == {"end_tokens": 2}
 
 
 def test_in_a_crowd_partial_text_waits_briefly_and_a_final_does_not():
-    decoder = Decoder(ScriptedEngine([LETTER] * 20), [], PIECES)
+    decoder = scripted([LETTER] * 20)
     for other in range(100, 100 + CROWD_STREAMS):
-        decoder.apply(Command.AUDIO, other, bytes(2))
-    decoder.apply(Command.AUDIO, 7, bytes(2 * (9 * TOKEN_SAMPLES + 40)))
+        decoder.apply(VoxtralKind.AUDIO, other, bytes(2))
+    decoder.apply(VoxtralKind.AUDIO, 7, bytes(2 * PUBLISHED.samples_heard(3)))
     for _ in range(3):
         decoder.step()
-        assert decoder.report(0) == {}
-    assert decoder.report(CROWD_HOLD_S) == {"progress": [(7, 3, "aaa")]}
-    decoder.apply(Command.END, 7)
+        assert decoder.report(0) == []
+    assert decoder.report(CROWD_HOLD_S) == letters(3)
+    decoder.apply(VoxtralKind.END, 7)
     for _ in range(17):
         decoder.step()
-    assert decoder.report(CROWD_HOLD_S) == {"progress": [(7, 20, "a" * 17)]}
-
-
-@pytest.mark.parametrize("read_bytes", [1, 5, 13, 1000])
-def test_commands_survive_any_cut_of_the_pipe(read_bytes):
-    sent = [(Command.AUDIO, 1 << 40, b"\1\2" * 9), (Command.END, 3, b""), (Command.AUDIO, 4, b"xy")]
-    pipe = b"".join(encode_command(*command) for command in sent)
-    received, taken = bytearray(), []
-    for start in range(0, len(pipe), read_bytes):
-        received += pipe[start : start + read_bytes]
-        taken += take_commands(received)
-    assert (taken, received) == (sent, b"")
+    assert decoder.report(CROWD_HOLD_S) == letters(17)

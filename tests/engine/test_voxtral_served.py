@@ -17,7 +17,7 @@ from antiphon_engine.voxtral.served import ServedVoxtral
 from tests.support.engine_caller import started
 
 SPEECH = np.ones(40_000, np.int16)
-STEPS = framing.total_steps(len(SPEECH))
+STEPS = framing.PUBLISHED.total_steps(len(SPEECH))
 
 
 class Upstream:
@@ -53,7 +53,7 @@ class Upstream:
             event = json.loads(message)
             samples += len(base64.b64decode(event.get("audio", ""))) // 2
             if event.get("final"):
-                for _ in range(framing.total_steps(samples) - self.steps_lost):
+                for _ in range(framing.PUBLISHED.total_steps(samples) - self.steps_lost):
                     await socket.send(
                         json.dumps({"type": "transcription.delta", "delta": "a\ufffd"})
                     )
@@ -94,7 +94,7 @@ async def test_the_lower_limit_holds(upstream, theirs, asked, limit):
     upstream.max_model_len = theirs
     async with started(ServedVoxtral(upstream.url, None, asked, None)) as recogniser:
         assert recogniser.info.max_model_len == limit
-        assert recogniser.max_segment_samples == framing.max_segment_samples(limit)
+        assert recogniser.max_segment_samples == framing.PUBLISHED.max_segment_samples(limit)
 
 
 @pytest.mark.parametrize(
@@ -152,3 +152,15 @@ async def test_only_several_failed_probes_in_a_row_mean_death(
     async with started(ServedVoxtral(upstream.url, None, None, None)) as recogniser:
         await asyncio.wait_for(upstream.passed_probes.get(), 30)
         assert recogniser.restarts == restarts
+
+
+@pytest.mark.parametrize(("stated_ms", "warns"), [(None, True), (960, False)])
+async def test_a_delay_other_than_the_stated_one_is_named(upstream, caplog, stated_ms, warns):
+    upstream.last_event = {"type": "transcription.done", "usage": {"prompt_tokens": 45}}
+    async with started(ServedVoxtral(upstream.url, None, None, None, stated_ms)) as recogniser:
+        async with recogniser.open_segment(Turn("turn")) as segment:
+            segment.feed(SPEECH)
+            segment.end()
+            await asyncio.wait_for(upstream.closed.wait(), 30)
+        assert recogniser.max_segment_samples == (512 - (55 if stated_ms else 49)) * 1280
+    assert ("Pass --delay-ms 960" in caplog.text) == warns

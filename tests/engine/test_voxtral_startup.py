@@ -4,19 +4,19 @@ import errno
 import json
 import multiprocessing
 import struct
-import sys
 from unittest import mock
 
 import psutil
 import pytest
 
-from antiphon_engine.contract.engine import Turn
-from antiphon_engine.contract.errors import RecogniserRestarting, StartupError
-from antiphon_engine.voxtral import TESTED_VLLM_VERSIONS, embedded, process
+from antiphon_engine.contract.errors import StartupError
+from antiphon_engine.host.supervisor import ModelHosts
+from antiphon_engine.voxtral import DEFAULT_MODEL, TESTED_VLLM_VERSIONS
+from antiphon_engine.voxtral.built_in import BuiltInVoxtral
 from antiphon_engine.voxtral.check import check_vllm
 from antiphon_engine.voxtral.decode import checkpoint
 from antiphon_engine.voxtral.decode.environment import explain
-from antiphon_engine.voxtral.embedded import EmbeddedVoxtral
+from antiphon_engine.voxtral.messages import VoxtralOptions
 from tests.support.engine_caller import started
 
 AUDIO = {
@@ -28,12 +28,6 @@ AUDIO = {
     "streaming_look_back_ms": 52.5,
     "streaming_n_left_pad_tokens": 32,
 }
-# Says that it is ready, and then nothing more.
-MUTE_HOST = """
-import os, sys, time
-os.write(int(sys.argv[2]), b'{"ready": {"max_streams": 1, "kv_streams": 1, "slots": 1}}\\n')
-time.sleep(600)
-"""
 
 
 @pytest.fixture
@@ -60,9 +54,11 @@ def hosts():
     return [child for child in psutil.Process().children() if "-P" in child.cmdline()]
 
 
-async def start_fault(model=None):
+async def start_fault():
     with pytest.raises(StartupError) as raised:
-        async with started(EmbeddedVoxtral(model, None, None, {})):
+        async with started(
+            BuiltInVoxtral(VoxtralOptions(DEFAULT_MODEL, 1024, None, {}), ModelHosts())
+        ):
             pass
     assert "\n" not in str(raised.value)
     assert not hosts()
@@ -118,9 +114,9 @@ def test_only_random_weights_need_no_file(folder):
 
 
 def test_another_geometry_is_refused(folder):
-    audio = AUDIO | {"transcription_delay_ms": 960}
+    audio = AUDIO | {"streaming_n_left_pad_tokens": 16}
     (folder / "tekken.json").write_text(json.dumps({"audio": audio}))
-    with pytest.raises(StartupError, match=r"transcription_delay_ms to 960.* for 480"):
+    with pytest.raises(StartupError, match=r"streaming_n_left_pad_tokens to 16.* for 32"):
         checkpoint.locate(str(folder), needs_weights=True)
 
 
@@ -145,16 +141,15 @@ def test_a_full_dev_shm_has_the_remedy():
     assert "--shm-size" not in explain(OSError(errno.ENOSPC, "No space left on device"))
 
 
-async def test_a_hung_engine_is_replaced(monkeypatch):
-    monkeypatch.setattr(process, "HOST_COMMAND", (sys.executable, "-P", "-c", MUTE_HOST))
-    monkeypatch.setattr(embedded, "SILENCE_TIMEOUT_S", 0.5)
-    async with started(EmbeddedVoxtral(None, None, None, {})) as recogniser:
-        (hung,) = hosts()
-        async with recogniser.open_segment(Turn("turn")) as segment:
-            with pytest.raises(RecogniserRestarting):
-                await anext(segment)
-        assert not recogniser.healthy
-        await recogniser.wait_healthy()
-        assert recogniser.restarts == 1
-        assert not hung.is_running()
-    assert not hosts()
+def test_the_delay_is_the_checkpoints_own_if_it_is_whole_tokens(folder):
+    assert checkpoint.own_delay_ms(folder) == 480
+    (folder / "tekken.json").write_text(
+        json.dumps({"audio": AUDIO | {"transcription_delay_ms": 500}})
+    )
+    with pytest.raises(StartupError, match=r"500. It must be a multiple of 80"):
+        checkpoint.own_delay_ms(folder)
+
+
+def test_a_long_delay_needs_a_longer_context():
+    with pytest.raises(StartupError, match=r"delay of 2400 ms. It must be at least 88"):
+        BuiltInVoxtral(VoxtralOptions(DEFAULT_MODEL, 87, None, {}, 2400), ModelHosts())

@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from antiphon_engine.audio.framing import PROMPT_TOKENS
+from antiphon_engine.audio.framing import PUBLISHED
 from tests.support.server import Caller, serving
 from tests.support.sim_speech import silence, speech, words
 
@@ -37,8 +37,10 @@ async def test_one_done_covers_pauses_and_outlasts_the_context():
     assert {event["type"] for event in deltas} == {"transcription.delta"}
     assert "".join(event["delta"] for event in deltas) == done["text"] == words(20)
     usage = done["usage"]
-    assert usage["prompt_tokens"] == PROMPT_TOKENS
-    assert usage["total_tokens"] - PROMPT_TOKENS == usage["completion_tokens"] >= 10 / 0.08
+    assert usage["prompt_tokens"] == PUBLISHED.prompt_tokens
+    assert (
+        usage["total_tokens"] - PUBLISHED.prompt_tokens == usage["completion_tokens"] >= 10 / 0.08
+    )
 
 
 async def test_deltas_come_with_no_final_commit():

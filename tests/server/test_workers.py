@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.voxtral import embedded
+from antiphon_engine.host import supervisor as model_supervisor
 from antiphon_server.hosting.server import hosted, listen, url_of
 from antiphon_server.hosting.workers import supervisor
 from antiphon_server.hosting.workers.front import FrontService
@@ -266,7 +266,7 @@ async def test_callers_avoid_a_worker_that_is_late(late, monkeypatch):
 @pytest.mark.long
 async def test_a_pause_of_the_front_is_not_blamed_on_the_workers_or_on_vllm(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", SITE, prepend=":")
-    for module in (supervisor, embedded):
+    for module in (supervisor, model_supervisor):
         monkeypatch.setattr(module, "SILENCE_TIMEOUT_S", 3)
     voxtral = ("--engine", "voxtral", "--transcribe-only", "--sim-options", "{}")
     async with fronting(*voxtral) as (server, _), pair(server) as callers:

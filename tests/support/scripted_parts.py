@@ -78,7 +78,7 @@ class ScriptedRecogniser(ScriptedPart):
     kv_capacity_tokens = None
     gives_drafts = False
     healthy = True
-    restarts = 0
+    restarts = end_tokens = text_lag_samples = 0
     strained = False
 
     def __init__(self, *scripts, max_segment_samples=160_000):

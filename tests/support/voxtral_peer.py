@@ -1,4 +1,4 @@
-"""Voxtral on real vLLM for the CPU, with the tiny random checkpoint of tests/peers/vllm."""
+"""Voxtral on real vLLM for the CPU, by default with the tiny random checkpoint."""
 
 import asyncio
 import atexit
@@ -11,15 +11,17 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import httpx
 import psutil
 
+from antiphon_engine.audio.vad import VoiceDetector
+from antiphon_engine.cascade import Cascade
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.parts import Progress
-from antiphon_engine.voxtral import process
-from antiphon_engine.voxtral.embedded import EmbeddedVoxtral
+from antiphon_engine.host.supervisor import ModelHosts
+from antiphon_engine.voxtral.built_in import BuiltInVoxtral
+from antiphon_engine.voxtral.messages import VoxtralOptions
 from tests.support.paths import ROOT, peer_env
 
 DEADLINE_S = 500
@@ -50,26 +52,54 @@ def tiny_checkpoint():
 
 
 @contextlib.asynccontextmanager
-async def embedded(max_model_len, max_sessions=None, **vllm_args):
-    """A started recogniser in this process, with its host in vLLM's environment."""
-    recogniser = EmbeddedVoxtral(
-        tiny_checkpoint(), max_model_len, max_sessions, VLLM_ARGS | vllm_args
+async def built_in(max_model_len, max_sessions=None, *, model=None, delay_ms=None, **vllm_args):
+    """A started recogniser in this process, with its model's process in vLLM's environment."""
+    options = VoxtralOptions(
+        str(model or tiny_checkpoint()),
+        max_model_len,
+        max_sessions,
+        VLLM_ARGS | vllm_args,
+        delay_ms,
     )
+    recogniser = BuiltInVoxtral(options, ModelHosts())
     try:
-        with (
-            mock.patch.object(process, "HOST_COMMAND", (python(), *process.HOST_COMMAND[1:])),
-            mock.patch.dict(os.environ, CPU_ENV),
-        ):
-            await recogniser.start()
+        await recogniser.start()
         yield recogniser
     finally:
         await recogniser.aclose()
 
 
+class Watched:
+    """Puts a running recogniser in a cascade, and keeps each segment with its audio."""
+
+    def __init__(self, recogniser):
+        self._recogniser = recogniser
+        self.segments = []
+
+    def __getattr__(self, name):
+        return getattr(self._recogniser, name)
+
+    async def start(self):
+        pass
+
+    aclose = start
+
+    @contextlib.asynccontextmanager
+    async def open_segment(self, turn):
+        async with self._recogniser.open_segment(turn) as segment:
+            chunks, feed = [], segment.feed
+            segment.feed = lambda samples: (chunks.append(samples), feed(samples))
+            self.segments.append((segment, chunks))
+            yield segment
+
+    def cascade(self):
+        return Cascade("voxtral", self, None, None, VoiceDetector())
+
+
 class StockVllm:
     """vLLM's own server. It boots in the background until `wait`."""
 
-    def __init__(self, max_model_len, log_path: Path):
+    def __init__(self, max_model_len, log_path: Path, model=None):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url, self._log_path = f"http://127.0.0.1:{port}", log_path
@@ -82,7 +112,7 @@ class StockVllm:
         module = "vllm.entrypoints.launchers.api_server.entry"
         with log_path.open("w") as log:
             self.process = psutil.Popen(
-                [python(), "-m", module, "--model", tiny_checkpoint(), *flags],
+                [python(), "-m", module, "--model", model or tiny_checkpoint(), *flags],
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 env=os.environ | CPU_ENV | env,

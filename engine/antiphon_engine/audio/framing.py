@@ -1,32 +1,66 @@
-"""How audio maps to tokens of listening context: Voxtral's geometry, shared by `local` and `sim`.
+"""How audio maps to tokens of listening context: Voxtral's geometry, which others borrow.
 
-Imports nothing, so that the command line can check `--max-model-len` at once.
+Imports nothing heavy, so that the command line can check `--max-model-len` at once.
 """
 
+from dataclasses import dataclass
+
+TOKEN_MS = 80
 TOKEN_SAMPLES = 1280
 LOOK_BACK_SAMPLES = 840
 LOOK_AHEAD_SAMPLES = 40
 LEFT_PAD_TOKENS = 32
-DELAY_TOKENS = 6
-PROMPT_TOKENS = 1 + LEFT_PAD_TOKENS + DELAY_TOKENS
-FLUSH_TOKENS = DELAY_TOKENS + 1 + 10
-
-# Context that holds no speech: the leading silence and the flush.
-OVERHEAD_TOKENS = LEFT_PAD_TOKENS + FLUSH_TOKENS
-# Leaves 1.2 s of speech for each request.
-MIN_MODEL_LEN = 64
+# The flush goes on this far past the delay, to spell out the last word.
+LONGEST_WORD_TOKENS = 10
+_MIN_SPEECH_TOKENS = 15
 
 
-def max_segment_samples(max_model_len: int) -> int:
-    """The most audio that one request holds with room left for its flush."""
-    return (max_model_len - OVERHEAD_TOKENS) * TOKEN_SAMPLES
+@dataclass(frozen=True, slots=True)
+class Framing:
+    """What depends on the delay by which the model's words trail the audio."""
+
+    delay_tokens: int
+
+    @classmethod
+    def with_delay(cls, delay_ms: float) -> "Framing":
+        return cls(int(delay_ms) // TOKEN_MS)
+
+    @property
+    def delay_ms(self) -> int:
+        return self.delay_tokens * TOKEN_MS
+
+    @property
+    def prompt_tokens(self) -> int:
+        return 1 + LEFT_PAD_TOKENS + self.delay_tokens
+
+    @property
+    def flush_tokens(self) -> int:
+        return self.delay_tokens + 1 + LONGEST_WORD_TOKENS
+
+    @property
+    def overhead_tokens(self) -> int:
+        """Context that holds no speech: the leading silence and the flush."""
+        return LEFT_PAD_TOKENS + self.flush_tokens
+
+    @property
+    def min_model_len(self) -> int:
+        return self.overhead_tokens + _MIN_SPEECH_TOKENS
+
+    def max_segment_samples(self, max_model_len: int) -> int:
+        """The most audio that one request holds with room left for its flush."""
+        return (max_model_len - self.overhead_tokens) * TOKEN_SAMPLES
+
+    def steps_ready(self, samples: int) -> int:
+        """Decode steps that can run on this much audio, before any flush."""
+        return max(0, (samples - LOOK_AHEAD_SAMPLES) // TOKEN_SAMPLES - self.delay_tokens)
+
+    def total_steps(self, samples: int) -> int:
+        """Decode steps in a whole request, flush included."""
+        return self.steps_ready(samples + self.flush_tokens * TOKEN_SAMPLES) if samples else 0
+
+    def samples_heard(self, steps: int) -> int:
+        return (steps + self.delay_tokens) * TOKEN_SAMPLES + LOOK_AHEAD_SAMPLES
 
 
-def steps_ready(samples: int) -> int:
-    """Decode steps that can run on this much audio, before any flush."""
-    return max(0, (samples - LOOK_AHEAD_SAMPLES) // TOKEN_SAMPLES - DELAY_TOKENS)
-
-
-def total_steps(samples: int) -> int:
-    """Decode steps in a whole request, flush included."""
-    return steps_ready(samples + FLUSH_TOKENS * TOKEN_SAMPLES) if samples else 0
+PUBLISHED = Framing.with_delay(480)
+MIN_MODEL_LEN = PUBLISHED.min_model_len

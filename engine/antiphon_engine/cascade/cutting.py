@@ -89,3 +89,10 @@ class Cutter:
             if is_clear:
                 return True
         return False
+
+
+def quietest_place(samples: Pcm) -> int:
+    """The middle of the quietest block."""
+    blocks = samples[: len(samples) // _BLOCK_SAMPLES * _BLOCK_SAMPLES].reshape(-1, _BLOCK_SAMPLES)
+    energies = np.square(blocks, dtype=np.int64).sum(axis=1)
+    return int((energies.argmin() + 0.5) * _BLOCK_SAMPLES) if len(blocks) else 0

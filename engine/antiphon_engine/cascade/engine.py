@@ -78,6 +78,7 @@ class Cascade:
             rollovers=listener.rollovers,
             blank_restarts=listener.blank_restarts,
             engine_restarts=self._recogniser.restarts,
+            end_tokens=self._recogniser.end_tokens,
             open_requests=listener.open_segments,
             lag_s=max((turn.lag_samples for turn in listener.turns), default=0) / LISTEN_RATE_HZ,
             strained=self._recogniser.strained,

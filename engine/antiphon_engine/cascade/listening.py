@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from antiphon_engine.audio.framing import TOKEN_SAMPLES
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.audio.vad import VoiceDetector
-from antiphon_engine.cascade.blanks import BLANK_LIMIT_S, BlankWatch
-from antiphon_engine.cascade.cutting import Cutter
+from antiphon_engine.cascade.blanks import SLICE_SAMPLES, BlankWatch, KeptInput
+from antiphon_engine.cascade.cutting import Cutter, quietest_place
 from antiphon_engine.cascade.faults import Deadlines, deadline, sole_error, stall_deadline
 from antiphon_engine.cascade.stitching import Stitcher
 from antiphon_engine.contract.engine import Draft, Emit, EngineEvent, Transcript, Turn
@@ -24,7 +25,17 @@ logger = logging.getLogger(__name__)
 _IDLE_LAG_SAMPLES = 5 * LISTEN_RATE_HZ
 # Audio that kills the recogniser must not do so for ever.
 _MAX_REPLAYS = 2
+
+# Seconds of speech with no text. A fresh request is cheap, and once one has flushed no word is
+# still to come. The turn fails only if the fresh request stays blank for much longer.
+_BLANK_RESTART_S = 3
+_BLANK_ENDING_S = 1
+_BLANK_FAILURE_S = 7
 _MAX_BLANK_SAMPLES_KEPT = 60 * LISTEN_RATE_HZ
+# A model times a word's end to one token, and late rather than early.
+_WORD_END_EARLIER_SAMPLES, _WORD_END_LATER_SAMPLES = 1920, 640
+# Greedy decoding goes blank again on the same frames. Half a token of silence shifts them all.
+_FRAME_SHIFT = np.zeros(TOKEN_SAMPLES // 2, np.int16)
 
 
 @dataclass(slots=True)
@@ -44,19 +55,18 @@ class _OnlyBlanks(BackendError):
     def __init__(self) -> None:
         super().__init__(
             "transcription_blank",
-            f"The recogniser gave no text for {BLANK_LIMIT_S} s of speech, even after a restart.",
+            f"The recogniser, even restarted, gave no text for {_BLANK_FAILURE_S} s of speech.",
         )
 
 
 @dataclass(slots=True)
 class _Attempt:
-    """One request to the recogniser, and all that is needed to make it again."""
+    """One request to the recogniser."""
 
     cutter: Cutter
-    blanks: BlankWatch
-    fed: list[TurnInput] = field(default_factory=list)
+    start_samples: int
+    """Where in the turn it begins."""
     decoded_samples: int = 0
-    has_text: bool = False
     is_open: bool = False
     is_ended: bool = False
     is_reading: bool = True
@@ -79,9 +89,11 @@ class TurnListening:
         self._text = Stitcher()
         # Input to take before `audio`: what a cut left over, or what is being replayed.
         self._pending: deque[TurnInput] = deque()
-        self._start_samples = 0
-        # The latest segments, if they held speech and gave no text.
-        self._blank: list[_Attempt] = []
+        self._kept = KeptInput()
+        self._blanks = BlankWatch(listener.detector, self._kept)
+        self._text_end_samples = 0
+        """The text so far covers the turn up to here."""
+        self._text_end_is_exact = False
         self._restarted_for_blanks = False
         self._attempt = self._new_attempt()
 
@@ -105,8 +117,7 @@ class TurnListening:
         """Emit all the turn's text, but not the final."""
         while True:
             await self._transcribe_segment()
-            if rest := self._text.end_segment():
-                await self._emit(Transcript(self._turn.turn_id, rest))
+            await self._end_segment()
             if not self._attempt.cutter.is_cut:
                 return
             self._roll_over()
@@ -115,41 +126,58 @@ class TurnListening:
         """Free the audio now, although the traceback of a cancelled turn may keep this object."""
         self._audio.discard()
         self._pending.clear()
-        self._blank.clear()
-        self._attempt.fed.clear()
+        self._kept.items.clear()
 
     def _new_attempt(self) -> _Attempt:
-        listener = self._listener
-        blank_samples = self._blank[-1].blanks.speech_samples if self._blank else 0
-        return _Attempt(
-            Cutter(listener.recogniser.max_segment_samples),
-            BlankWatch(listener.detector, blank_samples),
-        )
+        cutter = Cutter(self._listener.recogniser.max_segment_samples)
+        return _Attempt(cutter, self._kept.end_samples)
 
     def _roll_over(self) -> None:
-        done = self._attempt
         self._listener.rollovers += 1
-        self._start_samples += done.cutter.passed_samples
-        self._pending.appendleft(done.cutter.held)
-        self._blank.append(done)
-        kept_samples = sum(attempt.cutter.passed_samples for attempt in self._blank)
-        is_suspect = not done.has_text and done.blanks.speech_samples
-        if not is_suspect or kept_samples > _MAX_BLANK_SAMPLES_KEPT:
-            self._blank.clear()
+        self._pending.appendleft(self._attempt.cutter.held)
+        end_samples, speech_start = self._kept.end_samples, self._blanks.speech_start
+        if speech_start is not None and end_samples - speech_start > _MAX_BLANK_SAMPLES_KEPT:
+            self._blanks.count_from(speech_start := end_samples)
+        # Speech that has had no text may yet be replayed, with a little of what led up to it.
+        unanswered_from = end_samples if speech_start is None else speech_start
+        self._kept.forget_before(unanswered_from - 3 * SLICE_SAMPLES)
         self._attempt = self._new_attempt()
 
-    def _rewind(self) -> None:
-        """Put back the audio of this segment, and of the blank ones before it."""
+    def _rewind(self, to_samples: int) -> None:
+        """Put back the input from there on, for a new request."""
         if len(held := self._attempt.cutter.held):
             self._pending.appendleft(held)
-        self._pending.extendleft(reversed(self._attempt.fed))
-        while self._blank:
-            earlier = self._blank.pop()
-            self._pending.extendleft(reversed(earlier.fed))
-            self._start_samples -= earlier.cutter.passed_samples
-        self._attempt.fed.clear()
-        self._text.replay()
+        self._pending.extendleft(reversed(self._kept.take_from(to_samples)))
         self._attempt = self._new_attempt()
+
+    def _replay_segment(self) -> None:
+        self._rewind(self._attempt.start_samples)
+        self._text.replay()
+
+    async def _restart_after_text(self) -> None:
+        """Leave out the context that the model went blank in."""
+        text_end = self._text_end_samples
+        lead_in = (self._blanks.speech_start or 0) - SLICE_SAMPLES
+        if text_end > self._attempt.start_samples and not self._text_end_is_exact:
+            self._replay_segment()
+            self._blanks.count_from(text_end)
+            return
+        if lead_in <= text_end and self._text_end_is_exact:
+            first = max(0, text_end - _WORD_END_EARLIER_SAMPLES)
+            around = self._kept.between(first, text_end + _WORD_END_LATER_SAMPLES)
+            self._rewind(first + quietest_place(around))
+        else:
+            self._rewind(max(lead_in, text_end))
+        self._pending.appendleft(_FRAME_SHIFT)
+        self._kept.items.clear()
+        self._kept.end_samples -= len(_FRAME_SHIFT)
+        self._attempt = self._new_attempt()
+        self._blanks.count_from(self._attempt.start_samples)
+        await self._end_segment()
+
+    async def _end_segment(self) -> None:
+        if rest := self._text.end_segment():
+            await self._emit(Transcript(self._turn.turn_id, rest))
 
     async def _transcribe_segment(self) -> None:
         replays = 0
@@ -162,6 +190,7 @@ class TurnListening:
                 logger.warning("%s: no text for speech, so it is replayed", self._turn.turn_id)
                 self._restarted_for_blanks = True
                 self._listener.blank_restarts += 1
+                await self._restart_after_text()
             except RecogniserRestarting:
                 replays += 1
                 if replays > _MAX_REPLAYS:
@@ -170,7 +199,7 @@ class TurnListening:
                 message = f"The recogniser died and was not back within {restart_s:g} s."
                 async with deadline(restart_s, "engine_unavailable", message):
                     await self._listener.recogniser.wait_healthy()
-            self._rewind()
+                self._replay_segment()
 
     async def _run_attempt(self) -> None:
         listener, attempt = self._listener, self._attempt
@@ -190,17 +219,14 @@ class TurnListening:
                 raise sole_error(errors) from None
             finally:
                 listener.open_segments -= 1
-        total_samples = attempt.cutter.passed_samples
-        may_go_on_blank = attempt.cutter.is_cut and not attempt.has_text
-        if may_go_on_blank or total_samples >= attempt.blanks.due_at_samples:
-            await self._check_blanks(attempt, total_samples)
+        await self._check_blanks(self._kept.end_samples, is_flushed=True)
 
     async def _feed(self, segment: Segment, attempt: _Attempt) -> None:
         cutter, pending, audio = attempt.cutter, self._pending, self._audio
 
         def feed(samples: Pcm) -> None:
             if len(samples):
-                attempt.fed.append(samples)
+                self._kept.add(samples)
                 segment.feed(samples)
 
         while not cutter.is_cut:
@@ -210,7 +236,7 @@ class TurnListening:
                     feed(cutter.push(item))
             elif isinstance(item, Pause):
                 feed(cutter.pause())
-                attempt.fed.append(item)
+                self._kept.add(item)
                 segment.pause()
             elif item is None:
                 feed(cutter.release())
@@ -222,7 +248,7 @@ class TurnListening:
         turn_id = self._turn.turn_id
         async for output in segment:
             if not isinstance(output, Progress):
-                at_samples = self._start_samples + output.at_samples
+                at_samples = attempt.start_samples + output.at_samples
                 await self._send(attempt, Draft(turn_id, self._text.draft(output.text), at_samples))
                 continue
             text, decoded_samples = output.text, output.decoded_samples
@@ -230,15 +256,12 @@ class TurnListening:
             if text or not attempt.is_ended or decoded_samples > attempt.decoded_samples:
                 attempt.has_moved = True
             attempt.decoded_samples = decoded_samples
-            if text and not text.isspace():
-                attempt.has_text = True
-                attempt.blanks.saw_text(decoded_samples)
-            elif decoded_samples >= attempt.blanks.due_at_samples:
-                await self._check_blanks(attempt, decoded_samples)
+            if output.words_end_samples is not None or not text.strip():
+                # Text that follows a long blank must not hide it.
+                await self._check_blanks(attempt.start_samples + decoded_samples)
             if text and (news := self._text.add(text, decoded_samples)):
                 if not news.isspace():
-                    self._restarted_for_blanks = False
-                    self._blank.clear()
+                    self._note_text(attempt, output)
                 await self._send(attempt, Transcript(turn_id, news))
         if not attempt.is_ended:
             raise BackendError("transcription_cut_short", "The recogniser stopped in mid-turn.")
@@ -248,8 +271,24 @@ class TurnListening:
         await self._emit(event)
         attempt.is_reading = True
 
-    async def _check_blanks(self, attempt: _Attempt, decoded_samples: int) -> None:
-        attempt.is_reading = False
-        if await attempt.blanks.is_over_limit(attempt.fed, decoded_samples):
-            raise _OnlyBlanks
-        attempt.is_reading = True
+    def _note_text(self, attempt: _Attempt, output: Progress) -> None:
+        self._restarted_for_blanks = False
+        self._text_end_is_exact = output.words_end_samples is not None
+        covered_samples = output.words_end_samples or output.decoded_samples
+        self._text_end_samples = attempt.start_samples + covered_samples
+        self._blanks.count_from(self._text_end_samples)
+
+    async def _check_blanks(self, until_samples: int, *, is_flushed: bool = False) -> None:
+        limit_s: float = _BLANK_ENDING_S if is_flushed else _BLANK_RESTART_S
+        if self._restarted_for_blanks:
+            limit_s = _BLANK_FAILURE_S
+        if not is_flushed:
+            limit_s += self._listener.recogniser.text_lag_samples / LISTEN_RATE_HZ
+        # After a flush the count also decides what audio a rollover keeps.
+        if (is_flushed and self._attempt.cutter.is_cut) or self._blanks.may_reach(
+            limit_s, until_samples
+        ):
+            self._attempt.is_reading = False
+            if await self._blanks.reaches(limit_s, until_samples):
+                raise _OnlyBlanks
+            self._attempt.is_reading = True

@@ -40,6 +40,7 @@ class EngineStats:
     rollovers: int = 0
     blank_restarts: int = 0
     engine_restarts: int = 0
+    end_tokens: int = 0
     open_requests: int = 0
     lag_s: float = 0.0
     """The most audio that any open turn has waiting for the model."""

@@ -30,6 +30,8 @@ class Progress:
     """New text, possibly empty. Never revised, and free of control tokens."""
     decoded_samples: int
     """How much of the segment's audio the model has been through."""
+    words_end_samples: int | None = None
+    """Where in that audio the words of `text` ended, if the model says."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,14 @@ class Recogniser(CascadePart, Protocol):
     def kv_capacity_tokens(self) -> int | None: ...
 
     @property
+    def text_lag_samples(self) -> int:
+        """How much decoded speech may still await its text when all is well."""
+
+    @property
+    def end_tokens(self) -> int:
+        """How often the model has marked the end of its text while the audio went on."""
+
+    @property
     def gives_drafts(self) -> bool:
         """Its segments answer `pause`."""
 
@@ -87,7 +97,7 @@ class Recogniser(CascadePart, Protocol):
         """Return when it can take segments again, after `RecogniserRestarting`."""
 
     def open_segment(self, turn: Turn) -> AbstractAsyncContextManager[Segment]:
-        """Waits for a free slot if there is none."""
+        """If no slot is free, this or the segment's first output waits for one."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,7 +52,7 @@ class _SimSegment:
             raise BackendError("context_length_exceeded", "The audio overran the model's context.")
         self._unheard.append(samples)
         self._wants_draft = False
-        self._set_steps_ready(framing.steps_ready(self._fed_samples))
+        self._set_steps_ready(framing.PUBLISHED.steps_ready(self._fed_samples))
 
     def pause(self) -> None:
         self._wants_draft = self._gives_drafts
@@ -61,7 +61,7 @@ class _SimSegment:
     def end(self) -> None:
         self._is_ended = True
         self._wants_draft = False
-        self._set_steps_ready(framing.total_steps(self._fed_samples))
+        self._set_steps_ready(framing.PUBLISHED.total_steps(self._fed_samples))
         self._changed.set()
 
     def advance(self, steps: int) -> None:
@@ -106,15 +106,16 @@ class _SimSegment:
             if self.fault != "blanks":
                 self._text += f" {word.text}"
                 step = -(-word.end_samples // framing.TOKEN_SAMPLES)
-                outputs.append(Progress(f" {word.text}", self._decoded_samples(step)))
+                outputs.append(
+                    Progress(f" {word.text}", self._decoded_samples(step), word.end_samples)
+                )
         decoded_samples = self._decoded_samples(steps)
         if not outputs or outputs[-1].decoded_samples < decoded_samples:
             outputs.append(Progress("", decoded_samples))
         return outputs
 
     def _decoded_samples(self, steps: int) -> int:
-        frames = steps + framing.DELAY_TOKENS
-        return min(frames * framing.TOKEN_SAMPLES + framing.LOOK_AHEAD_SAMPLES, self._fed_samples)
+        return min(framing.PUBLISHED.samples_heard(steps), self._fed_samples)
 
     def _hear(self) -> None:
         self._words += self._finder.push(join(self._unheard))
@@ -134,13 +135,15 @@ class _SimSegment:
 class SimRecogniser:
     max_streams = _MAX_STREAMS
     kv_capacity_tokens = None
+    end_tokens = 0
+    text_lag_samples = framing.PUBLISHED.delay_tokens * framing.TOKEN_SAMPLES
 
     def __init__(self, max_model_len: int | None, options: SimOptions) -> None:
         max_model_len = DEFAULT_MODEL_LEN if max_model_len is None else max_model_len
         if max_model_len < framing.MIN_MODEL_LEN:
             raise StartupError(f"--max-model-len must be at least {framing.MIN_MODEL_LEN}.")
         self.info = ModelInfo("sim-listener", "listening", max_model_len)
-        self.max_segment_samples = framing.max_segment_samples(max_model_len)
+        self.max_segment_samples = framing.PUBLISHED.max_segment_samples(max_model_len)
         self.gives_drafts = options.drafts
         self.restarts = 0
         self.strained = False

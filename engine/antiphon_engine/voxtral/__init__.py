@@ -1,4 +1,4 @@
-"""Voxtral Realtime on vLLM: in a process of our own (`embedded`) or a stock server (`served`)."""
+"""Voxtral Realtime on vLLM: in a process of our own (`built_in`) or a stock server (`served`)."""
 
 DEFAULT_MODEL = "mistralai/Voxtral-Mini-4B-Realtime-2602"
 # 78 s of speech a request. Longer turns roll over, and a longer limit costs sessions.

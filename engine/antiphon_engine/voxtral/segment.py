@@ -2,24 +2,28 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections import deque
 from typing import Self
 
-from antiphon_engine.audio import framing
+from antiphon_engine.audio.framing import LONGEST_WORD_TOKENS, TOKEN_SAMPLES, Framing
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.errors import BackendError
 from antiphon_engine.contract.parts import Progress, SegmentDraft, SegmentOutput
 
 
 class VoxtralSegment(ABC):
-    """Steps that arrive while the reader is busy merge into one `Progress`, so nothing queues."""
+    """The context bounds what waits for the reader: at most one `Progress` for each step."""
 
-    def __init__(self, max_samples: int) -> None:
+    def __init__(self, framing: Framing, max_model_len: int) -> None:
         self.fed_samples = 0
         self.steps = 0
-        self._max_samples = max_samples
+        self._framing = framing
+        self._max_samples = framing.max_segment_samples(max_model_len)
         self._ended = False
-        self._read_steps = 0
-        self._unread_text = ""
+        self._reported_steps = 0
+        self._unread: deque[Progress] = deque()
+        self._marker_steps = 0
+        """Up to the last step with no text, which before a word is its marker."""
         self._draft: SegmentDraft | None = None
         self._error: BackendError | None = None
         self._changed = asyncio.Event()
@@ -55,12 +59,19 @@ class VoxtralSegment(ABC):
 
     @property
     def flushed(self) -> bool:
-        return self._ended and self.steps >= framing.total_steps(self.fed_samples)
+        return self._ended and self.steps >= self._framing.total_steps(self.fed_samples)
 
-    def advance(self, steps: int, text: str) -> None:
-        self.steps = steps
-        self._unread_text += text
+    def take_step(self, text: str) -> None:
+        self.steps += 1
         self._changed.set()
+        if not text:
+            self._marker_steps = self.steps
+            return
+        # A marker comes as its words end. Text that runs on without one cannot trail far.
+        end_samples = max(self._marker_steps, self.steps - LONGEST_WORD_TOKENS) * TOKEN_SAMPLES
+        if self._unread and self._reported_steps == self.steps - 1:
+            text = self._unread.pop().text + text
+        self._unread.append(self._progress(text, min(end_samples, self.fed_samples)))
 
     def offer_draft(self, at_samples: int, text: str) -> None:
         if at_samples == self.fed_samples and not self._ended:
@@ -77,10 +88,10 @@ class VoxtralSegment(ABC):
 
     async def __anext__(self) -> SegmentOutput:
         while True:
-            if self.steps > self._read_steps:
-                self._read_steps = self.steps
-                text, self._unread_text = self._unread_text, ""
-                return Progress(text, min(self.fed_samples, _samples_heard(self.steps)))
+            if self._unread:
+                return self._unread.popleft()
+            if self.steps > self._reported_steps:
+                return self._progress("", None)
             if self._error:
                 raise self._error
             if self._draft:
@@ -91,6 +102,7 @@ class VoxtralSegment(ABC):
             self._changed.clear()
             await self._changed.wait()
 
-
-def _samples_heard(steps: int) -> int:
-    return (steps + framing.DELAY_TOKENS) * framing.TOKEN_SAMPLES + framing.LOOK_AHEAD_SAMPLES
+    def _progress(self, text: str, words_end_samples: int | None) -> Progress:
+        self._reported_steps = self.steps
+        decoded_samples = min(self.fed_samples, self._framing.samples_heard(self.steps))
+        return Progress(text, decoded_samples, words_end_samples)

@@ -12,13 +12,13 @@ import pybase64
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from antiphon_engine.audio import framing
+from antiphon_engine.audio.framing import TOKEN_MS, Framing
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.errors import BackendError, RecogniserRestarting, StartupError
 from antiphon_engine.contract.parts import Segment
 from antiphon_engine.voxtral import DEFAULT_MAX_MODEL_LEN
-from antiphon_engine.voxtral.recogniser import VoxtralRecogniser
+from antiphon_engine.voxtral.recogniser import VoxtralRecogniser, require_room_for_speech
 from antiphon_engine.voxtral.segment import VoxtralSegment
 
 logger = logging.getLogger(__name__)
@@ -38,8 +38,8 @@ _APPEND_BYTES = 2 * LISTEN_RATE_HZ
 
 
 class _SocketSegment(VoxtralSegment):
-    def __init__(self, max_samples: int) -> None:
-        super().__init__(max_samples)
+    def __init__(self, framing: Framing, max_model_len: int) -> None:
+        super().__init__(framing, max_model_len)
         # Bounded by the segment's own limit. None is the end.
         self._unsent: asyncio.Queue[bytes | None] = asyncio.Queue()
 
@@ -69,7 +69,7 @@ class _SocketSegment(VoxtralSegment):
             event = orjson.loads(await socket.recv())
             match event["type"]:
                 case "transcription.delta":
-                    self.advance(self.steps + 1, event["delta"].replace("\ufffd", ""))
+                    self.take_step(event["delta"].replace("\ufffd", ""))
                 case "transcription.done":
                     raise BackendError("engine_error", "vLLM stopped before the audio's end.")
                 case "error":
@@ -81,11 +81,21 @@ class ServedVoxtral(VoxtralRecogniser):
     commit into the next recognition."""
 
     gives_drafts = False
+    strained = False
+    # Its socket gives text and no tokens, so these cannot be seen.
+    end_tokens = 0
 
     def __init__(
-        self, url: str, model: str | None, max_model_len: int | None, api_key: str | None
+        self,
+        url: str,
+        model: str | None,
+        max_model_len: int | None,
+        api_key: str | None,
+        delay_ms: int | None = None,
     ) -> None:
-        super().__init__(model or "", max_model_len)
+        super().__init__(
+            model or "", max_model_len or DEFAULT_MAX_MODEL_LEN, delay_ms, asyncio.Event()
+        )
         root = url.rstrip("/").removesuffix("/realtime").removesuffix("/v1")
         self._root = "http" + root.removeprefix("ws") if root.startswith("ws") else root
         self._asked_model = model
@@ -95,7 +105,8 @@ class ServedVoxtral(VoxtralRecogniser):
         self._segments: set[_SocketSegment] = set()
         self._lost = asyncio.Event()
         self._monitor: asyncio.Task[None] | None = None
-        self.strained = False
+        self._has_noted_delay = False
+        self.restarts = 0
 
     @property
     def max_streams(self) -> int:
@@ -132,7 +143,7 @@ class ServedVoxtral(VoxtralRecogniser):
     async def open_segment(self, turn: Turn) -> AsyncIterator[Segment]:
         if not self.healthy:
             raise _restarting()
-        segment = _SocketSegment(self.max_segment_samples)
+        segment = _SocketSegment(self._framing, self._max_model_len)
         self._segments.add(segment)
         carrier = asyncio.create_task(self._carry(segment))
         try:
@@ -159,13 +170,32 @@ class ServedVoxtral(VoxtralRecogniser):
             try:
                 await segment.read(socket)
                 # vLLM follows the last step with `done`, and logs an error if nobody is there.
-                await asyncio.wait_for(socket.recv(), CLOSE_TIMEOUT_S)
+                done = orjson.loads(await asyncio.wait_for(socket.recv(), CLOSE_TIMEOUT_S))
+                self._check_delay(done["usage"]["prompt_tokens"])
             finally:
                 writer.cancel()
                 await asyncio.gather(writer, socket.close(), return_exceptions=True)
-        except (BackendError, OSError, WebSocketException, ValueError, KeyError) as error:
+        except (
+            BackendError,
+            OSError,
+            WebSocketException,
+            ValueError,
+            KeyError,
+            TypeError,
+        ) as error:
             if not segment.flushed:
                 segment.fail(await self._diagnose(error))
+
+    def _check_delay(self, prompt_tokens: int) -> None:
+        """vLLM publishes no delay, but its prompt has one token for each 80 ms of it."""
+        excess_ms = (prompt_tokens - self._framing.prompt_tokens) * TOKEN_MS
+        if excess_ms and not self._has_noted_delay:
+            self._has_noted_delay = True
+            logger.warning(
+                "The server at --vllm-url has a delay of %(ms)d ms. Pass --delay-ms %(ms)d, or "
+                "turns that fill the context may fail.",
+                {"ms": self._framing.delay_ms + excess_ms},
+            )
 
     async def _diagnose(self, error: Exception) -> BackendError:
         """vLLM reports its engine's death like any other error. Its health tells them apart."""
@@ -174,7 +204,7 @@ class ServedVoxtral(VoxtralRecogniser):
             return _restarting()
         if isinstance(error, BackendError):
             return error
-        if isinstance(error, (InvalidStatus, ValueError, KeyError)):
+        if isinstance(error, (InvalidStatus, ValueError, KeyError, TypeError)):
             return BackendError("engine_error", f"vLLM's answer was unusable: {error!r}")
         return RecogniserRestarting("The connection to the speech recogniser dropped.")
 
@@ -223,11 +253,7 @@ class ServedVoxtral(VoxtralRecogniser):
             raise StartupError(f"vLLM serves {served}, not {model!r}. Check --model.")
         wanted = self._asked_model_len or DEFAULT_MAX_MODEL_LEN
         limit = min(wanted, cards[model].get("max_model_len") or wanted)
-        if limit < framing.MIN_MODEL_LEN:
-            raise StartupError(
-                f"vLLM's max_model_len of {limit} leaves no room for speech. "
-                f"Restart it with at least {framing.MIN_MODEL_LEN}."
-            )
+        require_room_for_speech(self._framing, limit)
         if self._asked_model_len and limit < wanted:
             logger.warning("vLLM enforces max_model_len %d, below --max-model-len.", limit)
         self._model, self._max_model_len = model, limit

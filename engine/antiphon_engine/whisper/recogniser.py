@@ -32,7 +32,8 @@ from antiphon_engine.whisper.segment import WhisperSegment
 
 DEFAULT_MODEL = "openai/whisper-base"
 _LONGEST_MODEL_LEN = (
-    framing.OVERHEAD_TOKENS + (FULL_WINDOW_SAMPLES - PADDING_SAMPLES) // framing.TOKEN_SAMPLES
+    framing.PUBLISHED.overhead_tokens
+    + (FULL_WINDOW_SAMPLES - PADDING_SAMPLES) // framing.TOKEN_SAMPLES
 )
 _STREAMS_PER_CORE = 4
 
@@ -45,7 +46,9 @@ class WhisperRecogniser:
 
     kv_capacity_tokens = None
     gives_drafts = True
-    restarts = 0
+    restarts = end_tokens = 0
+    # Its words wait until two passes agree on them.
+    text_lag_samples = 7 * LISTEN_RATE_HZ
     strained = False
 
     def __init__(
@@ -55,7 +58,7 @@ class WhisperRecogniser:
         self._detector = detector
         limit = min(max_model_len or _LONGEST_MODEL_LEN, _LONGEST_MODEL_LEN)
         self.info = ModelInfo(self._name, "listening", limit)
-        self.max_segment_samples = framing.max_segment_samples(limit)
+        self.max_segment_samples = framing.PUBLISHED.max_segment_samples(limit)
         self.max_streams = _STREAMS_PER_CORE * max(2, usable_cores())
         self.healthy = False
         # At least two, so that a final does not wait for a draft that has lapsed.

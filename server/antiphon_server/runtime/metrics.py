@@ -62,6 +62,7 @@ class _LiveValues(Collector):
             ("rollovers", "Times that a long turn moved to a new request.", stats.rollovers),
             ("blank_restarts", "Requests restarted for giving no text.", stats.blank_restarts),
             ("engine_restarts", "Times that the engine was restarted.", stats.engine_restarts),
+            ("end_tokens", "End tokens that the model gave in mid-stream.", stats.end_tokens),
         ):
             yield CounterMetricFamily(f"antiphon_{name}", text, value=value)
 

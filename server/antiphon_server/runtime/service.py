@@ -9,14 +9,14 @@ from prometheus_client.registry import Collector
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import Engine
 from antiphon_engine.contract.ids import new_id
-from antiphon_engine.contract.parts import Recogniser
+from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.runtime.metrics import Metrics, SessionMeter
 from antiphon_server.runtime.runner import SHUTDOWN, Runner
 from antiphon_server.runtime.strain import LoopStrain
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.config import Config
-from antiphon_server.setup.registry import build_engine
+from antiphon_server.setup.registry import Shared, build_engine
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +35,12 @@ class Service:
         config: Config,
         engine: Engine | None = None,
         session_id_prefix: str = "sess",
-        recogniser: Recogniser | None = None,
+        hosts: ModelHosts | None = None,
     ) -> None:
         self.config = config
         self.metrics = Metrics()
         self._detector = VoiceDetector()
-        self.engine = engine or build_engine(config, self._detector, recogniser)
+        self.engine = engine or build_engine(config, Shared(self._detector, hosts or ModelHosts()))
         self._session_id_prefix = session_id_prefix
         self._sessions: dict[str, Runner] = {}
         self._tasks: set[asyncio.Task[None]] = set()

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import EngineInfo
 from antiphon_engine.contract.errors import StartupError
+from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.setup import registry
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.gpu import describe_flush, emptiest_gpu
@@ -56,7 +57,7 @@ def attempt(subject: str, check: Callable[[], str]) -> Finding:
 
 def _start_and_stop(model: registry.Model, config: Config) -> str:
     async def run(detector: VoiceDetector) -> str:
-        part = model.build(config, detector)
+        part = model.build(config, registry.Shared(detector, ModelHosts()))
         if part is None:
             raise StartupError(
                 "Its library is not installed. Install Antiphon with its dependencies, name a "

@@ -3,11 +3,10 @@
 import subprocess
 from typing import NamedTuple
 
-from antiphon_engine.audio.framing import DELAY_TOKENS, FLUSH_TOKENS
+from antiphon_engine.audio.framing import PUBLISHED, Framing
 
 _QUERY = "--query-gpu=name,memory.free,memory.total,driver_version"
 _WEIGHTS_GB = 8.9
-_STEP_MS = 80
 # NVIDIA's published figures, by the name that nvidia-smi gives. It cannot report them itself.
 _BANDWIDTH_GB_PER_S = {
     "NVIDIA A10": 600,
@@ -56,7 +55,7 @@ def emptiest_gpu() -> Gpu:
 
 def describe_flush(gpu: Gpu, delay_ms: int | None) -> str:
     """The least that a caller waits for a final transcript: each step reads all of the weights."""
-    steps = FLUSH_TOKENS + (delay_ms // _STEP_MS - DELAY_TOKENS if delay_ms else 0)
+    steps = (Framing.with_delay(delay_ms) if delay_ms else PUBLISHED).flush_tokens
     work = f"Each turn ends with {steps} steps that each read {_WEIGHTS_GB} GB"
     if (bandwidth := _BANDWIDTH_GB_PER_S.get(gpu.name)) is None:
         bandwidth, card = 300, "on a card with 300 GB/s (this one's is not known)"

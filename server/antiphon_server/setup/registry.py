@@ -11,6 +11,7 @@ from antiphon_engine.cascade import Cascade
 from antiphon_engine.contract.engine import Engine
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.contract.parts import LanguageModel, Recogniser, Voice
+from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.setup.config import Config
 
 log = logging.getLogger(__name__)
@@ -22,12 +23,19 @@ Part = Literal["models", "listening model", "language model", "voice"]
 """`models` is a whole engine. The others make up a cascade."""
 
 
+class Shared(NamedTuple):
+    """What a process's models have in common."""
+
+    detector: VoiceDetector
+    hosts: ModelHosts
+
+
 class Model(NamedTuple):
     """A row of `MODELS`: one way to fill a part."""
 
     part: Part
     engines: tuple[str, ...]
-    build: Callable[[Config, VoiceDetector], Any]
+    build: Callable[[Config, Shared], Any]
     chosen_if: Callable[[Config], object] = lambda _: True
     runs_vllm: bool = False
 
@@ -57,84 +65,89 @@ def choose_models(config: Config) -> dict[Part, Model]:
     return chosen
 
 
-def build_engine(
-    config: Config, detector: VoiceDetector, recogniser: Recogniser | None = None
-) -> Engine:
-    """`recogniser` is one that the caller has built, to share it between processes."""
+def build_engine(config: Config, shared: Shared) -> Engine:
     name, reason = choose_engine(config)
     log.info("Engine: %s, because %s", name, reason)
-    return _build("models", config, detector) or Cascade(
+    return _build("models", config, shared) or Cascade(
         name,
-        recogniser or _build("listening model", config, detector),
-        _build("language model", config, detector),
-        _build("voice", config, detector),
-        detector,
+        _build("listening model", config, shared),
+        _build("language model", config, shared),
+        _build("voice", config, shared),
+        shared.detector,
     )
 
 
-def _build(part: Part, config: Config, detector: VoiceDetector) -> Any:
+def _build(part: Part, config: Config, shared: Shared) -> Any:
     model = choose_models(config).get(part)
-    return model.build(config, detector) if model else None
+    return model.build(config, shared) if model else None
 
 
-def _simulator(config: Config, detector: VoiceDetector) -> Engine:
+def _simulator(config: Config, shared: Shared) -> Engine:
     from antiphon_engine.sim import build_simulator
 
     return build_simulator(
         max_model_len=config.max_model_len,
         llm_max_model_len=config.llm_max_model_len,
         options=config.sim_options,
-        detector=detector,
-        language_model=_build("language model", config, detector),
-        voice=_build("voice", config, detector),
+        detector=shared.detector,
+        language_model=_build("language model", config, shared),
+        voice=_build("voice", config, shared),
         transcribe_only=config.transcribe_only,
     )
 
 
-def _minicpm(config: Config, detector: VoiceDetector) -> Engine:
+def _minicpm(config: Config, shared: Shared) -> Engine:
     from antiphon_engine.minicpm import MiniCpmEngine
 
     if config.omni_url is None:
         raise StartupError("The minicpm engine needs a vLLM-Omni server. Name it with --omni-url.")
-    whisper = _whisper(Config(model=config.transcriber_model), detector)
+    whisper = _whisper(Config(model=config.transcriber_model), shared)
     return MiniCpmEngine(
         url=config.omni_url,
         model=config.model,
         max_model_len=config.max_model_len,
         max_sessions=config.max_sessions,
-        transcriber=Cascade("local", whisper, None, None, detector),
+        transcriber=Cascade("local", whisper, None, None, shared.detector),
     )
 
 
-def _whisper(config: Config, detector: VoiceDetector) -> Recogniser:
+def _whisper(config: Config, shared: Shared) -> Recogniser:
     from antiphon_engine.whisper.recogniser import WhisperRecogniser
 
     return WhisperRecogniser(
-        model=config.model, max_model_len=config.max_model_len, detector=detector
+        model=config.model, max_model_len=config.max_model_len, detector=shared.detector
     )
 
 
-def build_voxtral(config: Config) -> Recogniser:
-    if config.vllm_url:
-        from antiphon_engine.voxtral.served import ServedVoxtral
+def _served_voxtral(config: Config, _: Shared) -> Recogniser:
+    from antiphon_engine.voxtral.served import ServedVoxtral
 
-        return ServedVoxtral(
-            url=config.vllm_url,
-            model=config.model,
-            max_model_len=config.max_model_len,
-            api_key=config.vllm_api_key,
-        )
-    from antiphon_engine.voxtral.embedded import EmbeddedVoxtral
-
-    return EmbeddedVoxtral(
+    assert config.vllm_url
+    return ServedVoxtral(
+        url=config.vllm_url,
         model=config.model,
         max_model_len=config.max_model_len,
-        max_sessions=config.max_sessions,
-        vllm_args=config.vllm_args,
+        api_key=config.vllm_api_key,
+        delay_ms=config.delay_ms,
     )
 
 
-def _remote_chat(config: Config, _: VoiceDetector) -> LanguageModel:
+def _built_in_voxtral(config: Config, shared: Shared) -> Recogniser:
+    from antiphon_engine.voxtral import DEFAULT_MAX_MODEL_LEN, DEFAULT_MODEL
+    from antiphon_engine.voxtral.built_in import BuiltInVoxtral
+    from antiphon_engine.voxtral.messages import VoxtralOptions
+
+    options = VoxtralOptions(
+        model=config.model or DEFAULT_MODEL,
+        max_model_len=config.max_model_len or DEFAULT_MAX_MODEL_LEN,
+        max_sessions=config.max_sessions,
+        vllm_args=config.vllm_args,
+        delay_ms=config.delay_ms,
+    )
+    return BuiltInVoxtral(options, shared.hosts)
+
+
+def _remote_chat(config: Config, _: Shared) -> LanguageModel:
     from antiphon_engine.remote.chat import RemoteChat
 
     assert config.llm_url
@@ -146,7 +159,7 @@ def _remote_chat(config: Config, _: VoiceDetector) -> LanguageModel:
     )
 
 
-def _local_chat(config: Config, _: VoiceDetector) -> LanguageModel | None:
+def _local_chat(config: Config, _: Shared) -> LanguageModel | None:
     if find_spec("ctranslate2") is None:
         log.warning("There will be no replies: install ctranslate2, or give --llm-url")
         return None
@@ -155,14 +168,14 @@ def _local_chat(config: Config, _: VoiceDetector) -> LanguageModel | None:
     return LocalChat(model=config.llm_model, max_model_len=config.llm_max_model_len)
 
 
-def _remote_voice(config: Config, _: VoiceDetector) -> Voice:
+def _remote_voice(config: Config, _: Shared) -> Voice:
     from antiphon_engine.remote.speech import RemoteSpeech
 
     assert config.tts_url
     return RemoteSpeech(url=config.tts_url, model=config.tts_model, api_key=config.tts_api_key)
 
 
-def _piper(config: Config, _: VoiceDetector) -> Voice | None:
+def _piper(config: Config, _: Shared) -> Voice | None:
     if find_spec("piper") is None:
         log.warning("There will be no spoken replies: install piper-tts, or give --tts-url")
         return None
@@ -177,8 +190,8 @@ MODELS = (
     Model("models", ("sim",), _simulator),
     Model("models", ("minicpm",), _minicpm),
     Model("listening model", ("local",), _whisper),
-    Model("listening model", ("voxtral",), lambda c, _: build_voxtral(c), lambda c: c.vllm_url),
-    Model("listening model", ("voxtral",), lambda c, _: build_voxtral(c), runs_vllm=True),
+    Model("listening model", ("voxtral",), _served_voxtral, lambda c: c.vllm_url),
+    Model("listening model", ("voxtral",), _built_in_voxtral, runs_vllm=True),
     Model("language model", (*_CASCADES, "sim"), _remote_chat, lambda c: c.llm_url),
     Model("language model", _CASCADES, _local_chat),
     Model("voice", (*_CASCADES, "sim"), _remote_voice, lambda c: c.tts_url),

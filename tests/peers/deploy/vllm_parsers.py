@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+from antiphon_engine.voxtral.link import Settings
 from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
@@ -11,7 +12,6 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from antiphon_engine.voxtral.decode.boot import engine_args
-from antiphon_engine.voxtral.link import Settings
 
 
 def main():

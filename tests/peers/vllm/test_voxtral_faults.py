@@ -16,7 +16,7 @@ from tests.support.voxtral_peer import (
     CPU_ENV,
     DEADLINE_S,
     VLLM_ARGS,
-    embedded,
+    built_in,
     python,
     tiny_checkpoint,
 )
@@ -104,6 +104,6 @@ async def test_kills_of_the_engine_and_the_server_lose_no_word_and_leave_nothing
 )
 async def test_a_start_that_cannot_work_says_why_in_one_line(vllm_args, message):
     with pytest.raises(StartupError, match=message) as raised:
-        async with embedded(256, **vllm_args):
+        async with built_in(256, **vllm_args):
             pass
     assert "\n" not in str(raised.value)

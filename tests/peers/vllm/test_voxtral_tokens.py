@@ -1,7 +1,6 @@
 """The decode path against stock vLLM. The checkpoint's only tokens are blanks and whole words."""
 
 import asyncio
-import contextlib
 import random
 from pathlib import Path
 
@@ -11,8 +10,6 @@ import pytest_asyncio
 
 from antiphon_engine.audio import framing
 from antiphon_engine.audio.files import read_audio
-from antiphon_engine.audio.vad import VoiceDetector
-from antiphon_engine.cascade import Cascade
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.errors import RecogniserRestarting
 from antiphon_engine.contract.parts import SegmentDraft
@@ -22,7 +19,8 @@ from tests.support.engine_caller import calling, started
 from tests.support.paths import FIXTURES
 from tests.support.voxtral_peer import (
     StockVllm,
-    embedded,
+    Watched,
+    built_in,
     rest_of,
     transcribe,
     until_draft,
@@ -34,7 +32,7 @@ module_fixture = pytest_asyncio.fixture(scope="module", loop_scope="module")
 LIMIT, SMALL_LIMIT = 320, 112
 SHORT, OTHER = read_audio(FIXTURES / "capital.wav"), read_audio(FIXTURES / "weather.wav")
 # As much as one request holds, which is longer than the encoder's window of 15 s.
-LONG = np.resize(read_audio(FIXTURES / "long.wav"), framing.max_segment_samples(LIMIT))
+LONG = np.resize(read_audio(FIXTURES / "long.wav"), framing.PUBLISHED.max_segment_samples(LIMIT))
 
 
 @module_fixture
@@ -46,14 +44,14 @@ async def stock(tmp_path_factory):
 
 @module_fixture
 async def ours(stock):
-    async with embedded(LIMIT) as recogniser:
+    async with built_in(LIMIT) as recogniser:
         yield recogniser
 
 
 @module_fixture
 async def cramped():
     """A short context, and KV for two whole requests where six sessions are allowed."""
-    async with embedded(SMALL_LIMIT, max_sessions=6, num_gpu_blocks_override=15) as recogniser:
+    async with built_in(SMALL_LIMIT, max_sessions=6, num_gpu_blocks_override=15) as recogniser:
         yield recogniser
 
 
@@ -67,33 +65,6 @@ async def theirs(stock):
 @module_fixture
 async def long_text(ours, theirs):
     return await transcribe(theirs, LONG)
-
-
-class Borrowed:
-    """Lends a running recogniser to a cascade, and keeps each segment with its audio."""
-
-    def __init__(self, recogniser):
-        self._recogniser = recogniser
-        self.segments = []
-
-    def __getattr__(self, name):
-        return getattr(self._recogniser, name)
-
-    async def start(self):
-        pass
-
-    aclose = start
-
-    @contextlib.asynccontextmanager
-    async def open_segment(self, turn):
-        async with self._recogniser.open_segment(turn) as segment:
-            chunks, feed = [], segment.feed
-            segment.feed = lambda samples: (chunks.append(samples), feed(samples))
-            self.segments.append((segment, chunks))
-            yield segment
-
-    def engine(self):
-        return started(Cascade("voxtral", self, None, None, VoiceDetector()))
 
 
 async def test_both_back_ends_give_the_same_tokens_up_to_the_limit(ours, long_text):
@@ -171,7 +142,7 @@ async def test_a_preempted_stream_gives_the_same_tokens(ours, cramped):
 
     assert cramped.kv_capacity_tokens == 2 * SMALL_LIMIT
     texts = await asyncio.gather(*map(speak, clips))
-    assert cramped.preemptions > 0
+    assert cramped.link.counts["preemptions"] > 0
     assert texts == await asyncio.gather(*(transcribe(ours, pcm) for pcm in clips))
 
 
@@ -188,33 +159,36 @@ async def test_the_runner_that_gpus_use_gives_the_same_tokens(ours, monkeypatch)
             segment.feed(pcm[12000:])
             return text + await rest_of(segment)
 
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "gpu_runner_on_cpu"))
-    async with embedded(framing.MIN_MODEL_LEN, 3, num_gpu_blocks_override=10) as recogniser:
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "gpu_runner_on_cpu"), prepend=":")
+    async with built_in(framing.MIN_MODEL_LEN, 3, num_gpu_blocks_override=10) as recogniser:
         texts = await asyncio.gather(*(speak(recogniser, pcm) for pcm in clips))
-    assert recogniser.preemptions > 0
+    assert recogniser.link.counts["preemptions"] > 0
     assert texts == [await transcribe(ours, pcm) for pcm in clips]
 
 
 async def test_a_long_turn_rolls_over_with_every_frame_accounted_for(cramped, stock, theirs):
     texts = []
     async with started(ServedVoxtral(stock.url, None, SMALL_LIMIT, None)) as served:
-        for recogniser in map(Borrowed, (cramped, served)):
-            async with recogniser.engine() as engine, calling(engine, TRANSCRIPTION) as caller:
+        for recogniser in map(Watched, (cramped, served)):
+            async with (
+                started(recogniser.cascade()) as engine,
+                calling(engine, TRANSCRIPTION) as caller,
+            ):
                 texts.append(await caller.say("turn", LONG))
                 assert engine.stats().rollovers == len(recogniser.segments) - 1 >= 4
             heard = [np.concatenate(chunks) for _, chunks in recogniser.segments]
             assert np.array_equal(np.concatenate(heard), LONG)
             steps = [segment.steps for segment, _ in recogniser.segments]
-            assert steps == [framing.total_steps(len(pcm)) for pcm in heard]
+            assert steps == [framing.PUBLISHED.total_steps(len(pcm)) for pcm in heard]
     pieces = [await transcribe(cramped, pcm) for pcm in heard]
     assert texts[0].split() == texts[1].split() == "".join(pieces).split()
 
 
 @pytest.mark.parametrize("check", LISTENING_CHECKS)
-@pytest.mark.parametrize("back_end", ["embedded", "served"])
+@pytest.mark.parametrize("back_end", ["built_in", "served"])
 async def test_contract(ours, theirs, back_end, check):
-    recogniser = ours if back_end == "embedded" else theirs
-    async with Borrowed(recogniser).engine() as engine:
+    recogniser = ours if back_end == "built_in" else theirs
+    async with started(Watched(recogniser).cascade()) as engine:
         assert engine.info.gives_drafts == (recogniser is ours)
         await check(Subject(engine, (SHORT, None), (OTHER, None)))
 

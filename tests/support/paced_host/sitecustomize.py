@@ -27,7 +27,7 @@ class PacedEngine:
         self._step_ms, self._step_ms_per_stream = step_ms, step_ms_per_stream
         self._runnable = set()
 
-    def open_silence(self, prompt):
+    def open_silence(self, prompt, framing):
         pass
 
     def open(self, request_id, prompt, audio):
@@ -45,7 +45,7 @@ class PacedEngine:
             self._runnable.discard(request)
 
     def rewind(self, request, position):
-        del request.all_token_ids[max(position + 1, framing.PROMPT_TOKENS) :]
+        del request.all_token_ids[max(position + 1, framing.PUBLISHED.prompt_tokens) :]
 
     def sound_tokens(self, request):
         return len(request.all_token_ids)
@@ -68,14 +68,14 @@ def boot(settings, folder):
     sessions = settings.max_sessions or 512
     slots = options.pop("slots", 2 * sessions)
     engine = PacedEngine(settings.max_model_len, **options)
-    capacity = {"max_streams": sessions, "kv_streams": sessions, "slots": slots}
-    return Decoder(engine, [0] * framing.PROMPT_TOKENS, PIECES), capacity
+    capacity = {"max_streams": sessions, "kv_streams": sessions, "slots": slots, "delay_ms": 480}
+    return Decoder(engine, Vocabulary([0] * framing.PUBLISHED.prompt_tokens, PIECES, -1), capacity)
 
 
 if "antiphon_engine.voxtral.decode" in sys.orig_argv:
     from antiphon_engine.audio import framing
     from antiphon_engine.voxtral import TESTED_VLLM_VERSIONS, decode
-    from antiphon_engine.voxtral.decode.decoder import Decoder
+    from antiphon_engine.voxtral.decode.decoder import Decoder, Vocabulary
 
     decode.checkpoint = SimpleNamespace(locate=lambda *_, **__: None)
     sys.modules["vllm"] = SimpleNamespace(__version__=TESTED_VLLM_VERSIONS[0])

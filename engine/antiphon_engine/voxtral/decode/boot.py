@@ -4,19 +4,23 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm import ModelRegistry
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.engine.core import EngineCore
-from vllm.v1.executor import Executor
 
-from antiphon_engine.audio import framing
+from antiphon_engine.audio.framing import TOKEN_SAMPLES, Framing
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.voxtral.decode.decoder import Decoder
-from antiphon_engine.voxtral.decode.model import StreamingVoxtral
+from antiphon_engine.host.messages import HostKind
+from antiphon_engine.voxtral.decode import checkpoint, memory
+from antiphon_engine.voxtral.decode.decoder import Decoder, Vocabulary
+from antiphon_engine.voxtral.decode.model import DELAY_ARG, StreamingVoxtral
 from antiphon_engine.voxtral.decode.scheduler import AudioScheduler
-from antiphon_engine.voxtral.link import Capacity, Command, VoxtralOptions
+from antiphon_engine.voxtral.decode.stream_audio import SILENT_TOKENS
+from antiphon_engine.voxtral.messages import STEP_SEPARATOR, Capacity, VoxtralKind, VoxtralOptions
+from antiphon_engine.voxtral.recogniser import require_room_for_speech
 
 ARCHITECTURE = "VoxtralRealtimeGeneration"
 _CPU_WORKER = "antiphon_engine.voxtral.decode.cpu_worker.StreamingCpuWorker"
@@ -45,47 +49,49 @@ FIXED_ARGS: dict[str, Any] = {
 _OWN_FLAGS = {"model": "--model", "max_model_len": "--max-model-len"}
 
 
-def boot(settings: VoxtralOptions, folder: Path) -> tuple[Decoder, Capacity]:
+def boot(options: VoxtralOptions, folder: Path) -> Decoder:
     if current_platform.is_unspecified():
         raise StartupError("vLLM found no GPU. Check nvidia-smi, or use --engine local.")
+    framing = Framing.with_delay(options.delay_ms or checkpoint.own_delay_ms(folder))
+    require_room_for_speech(framing, options.max_model_len)
     ModelRegistry.register_model(ARCHITECTURE, StreamingVoxtral)
-    config = AsyncEngineArgs(**engine_args(settings, folder)).create_engine_config()
+    config = AsyncEngineArgs(**engine_args(options, folder, framing)).create_engine_config()
     if not (config.use_v2_model_runner or current_platform.is_cpu()):
         raise StartupError(
             "These settings put vLLM on its V1 model runner, which the GPU path cannot use. "
             "Unset VLLM_USE_V2_MODEL_RUNNER, check --vllm-args, or use --vllm-url."
         )
     if ARCHITECTURE not in config.model_config.architectures:
-        raise StartupError(f"{settings.model} is not a Voxtral Realtime model. Check --model.")
+        raise StartupError(f"{options.model} is not a Voxtral Realtime model. Check --model.")
     tokenizer = cached_tokenizer_from_config(config.model_config)
-    engine = EngineCore(config, Executor.get_class(config), log_stats=False)
-    prompt = tokenizer.instruct.start() + tokenizer.instruct.audio_encoder.encode_streaming_tokens()
-    decoder = Decoder(engine, prompt, _pieces(tokenizer, config.model_config.get_vocab_size()))
-    capacity = _capacity(engine, settings)
+    engine = EngineCore(config, memory.executor_for(options.max_sessions, framing), log_stats=False)
+    capacity = _capacity(engine, options, framing)
+    vocabulary = _vocabulary(tokenizer, config.model_config.get_vocab_size(), framing)
+    decoder = Decoder(engine, vocabulary, capacity)
     if config.use_v2_model_runner:
         engine.collective_rpc(lambda worker: worker.model_runner.model_state.load_kernels())
-    _warm_up(decoder, 1 if current_platform.is_cpu() else capacity["max_streams"])
-    return decoder, capacity
+    _warm_up(decoder, 1 if current_platform.is_cpu() else capacity["max_streams"], framing)
+    return decoder
 
 
-def engine_args(settings: VoxtralOptions, folder: Path) -> dict[str, Any]:
+def engine_args(options: VoxtralOptions, folder: Path, framing: Framing) -> dict[str, Any]:
     """Arguments for `AsyncEngineArgs`: our defaults, then the user's, then what is fixed."""
-    overrides = dict(settings.vllm_args)
+    overrides = dict(options.vllm_args)
     _refuse_unusable(overrides)
-    sessions = settings.max_sessions or _sessions_at_most(overrides)
+    if not current_platform.is_cpu() and "gpu_memory_utilization" not in overrides:
+        overrides["gpu_memory_utilization"] = memory.share_of_card(*torch.cuda.mem_get_info())
+    sessions = options.max_sessions or _sessions_at_most(overrides)
     # One request is the leading silence.
     requests = overrides.get("max_num_seqs") or sessions + sessions // 4 + 3
     defaults: dict[str, Any] = {
         "model": str(folder),
-        "max_model_len": settings.max_model_len,
+        "max_model_len": options.max_model_len,
         "load_format": "mistral",
         "dtype": "bfloat16",
         "max_num_seqs": requests,
         "max_num_batched_tokens": max(requests, _MIN_BATCH_TOKENS),
         "mm_processor_cache_gb": 0,
         "disable_log_stats": True,
-        # Part of the compile cache's key, so that stock vLLM's graphs are never taken for ours.
-        "additional_config": {"antiphon_model": 1},
     }
     if current_platform.is_cpu():
         defaults["worker_cls"] = _CPU_WORKER
@@ -98,9 +104,11 @@ def engine_args(settings: VoxtralOptions, folder: Path) -> dict[str, Any]:
             # The encoder asks four queries of each long cache, which fill little of a tile in
             # FlashAttention. Triton's tiles are small.
             defaults["attention_config"] = {"backend": "TRITON_ATTN"}
-        elif settings.max_model_len <= _UNSPLIT_CONTEXT_TOKENS:
+        elif options.max_model_len <= _UNSPLIT_CONTEXT_TOKENS:
             defaults["attention_config"] = {"flash_attn_max_num_splits_for_cuda_graph": 1}
-    return defaults | overrides | FIXED_ARGS
+    # Also part of the compile cache's key, so that stock vLLM's graphs are never taken for ours.
+    ours = overrides.get("additional_config", {}) | {DELAY_ARG: framing.delay_tokens}
+    return defaults | overrides | FIXED_ARGS | {"additional_config": ours}
 
 
 def _refuse_unusable(overrides: dict[str, Any]) -> None:
@@ -122,11 +130,10 @@ def _refuse_unusable(overrides: dict[str, Any]) -> None:
 def _sessions_at_most(overrides: dict[str, Any]) -> int:
     if current_platform.is_cpu():
         return _CPU_SESSIONS
-    share = overrides.get("gpu_memory_utilization", 1)
-    memory = overrides.get("kv_cache_memory_bytes") or (
-        share * current_platform.get_device_total_memory()
+    memory_bytes = overrides.get("kv_cache_memory_bytes") or (
+        overrides["gpu_memory_utilization"] * current_platform.get_device_total_memory()
     )
-    return max(1, int(memory // _STREAM_BYTES))
+    return max(1, int(memory_bytes // _STREAM_BYTES))
 
 
 def _graph_sizes(requests: int) -> list[int]:
@@ -138,35 +145,42 @@ def _graph_sizes(requests: int) -> list[int]:
     return sorted(size for size in sizes if size <= requests)
 
 
-def _pieces(tokenizer: Any, vocab_size: int) -> list[bytes]:
-    """Each token's bytes. Control tokens have none."""
-    tekken = tokenizer.tokenizer
-    words = range(tekken.num_special_tokens, tekken.n_words)
-    pieces = [b""] * words.start + [tekken.id_to_byte_piece(token) for token in words]
-    return pieces + [b""] * (vocab_size - len(pieces))
+def _vocabulary(tokenizer: Any, vocab_size: int, framing: Framing) -> Vocabulary:
+    tekken, instruct = tokenizer.tokenizer, tokenizer.instruct
+    prompt = instruct.start() + instruct.audio_encoder.encode_streaming_tokens(framing.delay_ms)
+    pieces = [b""] * vocab_size
+    for token in range(tekken.num_special_tokens, tekken.n_words):
+        pieces[token] = tekken.id_to_byte_piece(token).replace(STEP_SEPARATOR, b"")
+    return Vocabulary(prompt, pieces, tekken.eos_id)
 
 
-def _capacity(engine: Any, settings: VoxtralOptions) -> Capacity:
+def _capacity(engine: Any, options: VoxtralOptions, framing: Framing) -> Capacity:
     scheduler = engine.scheduler
+    groups = scheduler.kv_cache_config.kv_cache_groups
+    # The leading silence keeps its blocks for ever.
     free_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
-    kv_streams = free_blocks // scheduler.blocks_per_request()
-    if not kv_streams:
+    free_blocks -= memory.blocks_per_request(groups, SILENT_TOKENS, framing)
+    kv_streams = free_blocks // memory.blocks_per_request(groups, options.max_model_len, framing)
+    if kv_streams < 1:
         raise StartupError(
-            f"The KV cache cannot hold one turn of {settings.max_model_len} tokens. Lower "
+            f"The KV cache cannot hold one turn of {options.max_model_len} tokens. Lower "
             "--max-model-len, or give vLLM more GPU memory in --vllm-args."
         )
     slots = scheduler.max_num_running_reqs - 1
-    max_streams = settings.max_sessions or min(kv_streams, max(1, slots * 4 // 5))
-    return Capacity(max_streams=max_streams, kv_streams=kv_streams, slots=slots)
+    max_streams = options.max_sessions or min(kv_streams, max(1, slots * 4 // 5))
+    return Capacity(
+        max_streams=max_streams, kv_streams=kv_streams, slots=slots, delay_ms=framing.delay_ms
+    )
 
 
-def _warm_up(decoder: Decoder, max_streams: int) -> None:
+def _warm_up(decoder: Decoder, max_streams: int, framing: Framing) -> None:
     """Run whole turns before the first caller's. They end one after another."""
     for stream_id in range(min(max_streams, _WARM_STREAMS)):
-        tokens = 1 + stream_id % (framing.MIN_MODEL_LEN - framing.OVERHEAD_TOKENS)
-        decoder.apply(Command.AUDIO, stream_id, bytes(2 * tokens * framing.TOKEN_SAMPLES))
-        decoder.apply(Command.END, stream_id)
+        tokens = 1 + stream_id % (framing.min_model_len - framing.overhead_tokens)
+        decoder.apply(VoxtralKind.AUDIO, stream_id, bytes(2 * tokens * TOKEN_SAMPLES))
+        decoder.apply(VoxtralKind.END, stream_id)
     while decoder.busy:
         decoder.step()
-        for stream_id, _, _ in decoder.report(0).get("progress", ()):
-            decoder.apply(Command.CLOSE, stream_id)
+        for _, stream_id, _ in decoder.report(0):
+            decoder.apply(HostKind.CLOSE, stream_id)
+    decoder.counts.clear()

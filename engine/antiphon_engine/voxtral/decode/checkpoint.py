@@ -17,7 +17,6 @@ GEOMETRY = {
     "frame_rate": LISTEN_RATE_HZ / framing.TOKEN_SAMPLES,
     "hop_length": MEL_HOP_SAMPLES,
     "window_size": MEL_WINDOW_SAMPLES,
-    "transcription_delay_ms": framing.DELAY_TOKENS * framing.TOKEN_SAMPLES / _SAMPLES_PER_MS,
     "streaming_look_ahead_ms": framing.LOOK_AHEAD_SAMPLES / _SAMPLES_PER_MS,
     "streaming_look_back_ms": framing.LOOK_BACK_SAMPLES / _SAMPLES_PER_MS,
     "streaming_n_left_pad_tokens": framing.LEFT_PAD_TOKENS,
@@ -32,6 +31,16 @@ def locate(model: str, *, needs_weights: bool) -> Path:
     if needs_weights:
         _whole_file(source, "consolidated.safetensors")
     return params.parent
+
+
+def own_delay_ms(folder: Path) -> int:
+    delay_ms = _audio_section(folder / "tekken.json").get("transcription_delay_ms")
+    if not isinstance(delay_ms, int | float) or delay_ms <= 0 or delay_ms % framing.TOKEN_MS:
+        raise StartupError(
+            f"{folder / 'tekken.json'} sets transcription_delay_ms to {delay_ms}. It must be a "
+            f"multiple of {framing.TOKEN_MS}."
+        )
+    return int(delay_ms)
 
 
 def _whole_file(source: Source, name: str) -> Path:
@@ -57,9 +66,13 @@ def _is_whole(path: Path) -> bool:
         return False
 
 
-def _check_geometry(path: Path) -> None:
+def _audio_section(path: Path) -> dict[str, Any]:
     audio: dict[str, Any] = json.loads(path.read_bytes()).get("audio") or {}
-    found = audio | audio.get("audio_encoding_config", {})
+    return audio | dict(audio.get("audio_encoding_config", {}))
+
+
+def _check_geometry(path: Path) -> None:
+    found = _audio_section(path)
     for name, expected in GEOMETRY.items():
         if found.get(name) != expected:
             raise StartupError(

@@ -15,7 +15,7 @@ from antiphon_engine.voxtral.decode.stem import Stem
 class StreamingRunner(CPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        self.model.fold_delay()
+        self.model.fold_delay(self.vllm_config)
         self._stem = Stem(self.model.whisper_encoder)
 
     def _gather_mm_embeddings(

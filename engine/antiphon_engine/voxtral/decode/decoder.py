@@ -1,14 +1,15 @@
-"""Turns commands into vLLM requests, and their tokens into reports."""
+"""Turns a stream's messages into a vLLM request, and its tokens into messages."""
 
-import codecs
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
-from antiphon_engine.audio import framing
-from antiphon_engine.audio.framing import FLUSH_TOKENS, PROMPT_TOKENS
+from antiphon_engine.audio.framing import Framing
+from antiphon_engine.host.messages import HostKind, HostMessage
 from antiphon_engine.voxtral.decode.stream_audio import SILENT_TOKENS, StreamAudio
-from antiphon_engine.voxtral.link import Command, Report
+from antiphon_engine.voxtral.messages import DRAFT_HEADER, STEP_SEPARATOR, Capacity, VoxtralKind
 
 # A stream that is flushing or catching up reports this many steps at once, to spare the server.
 _CATCH_UP_STEPS = 25
@@ -18,14 +19,16 @@ CROWD_STREAMS = 192
 CROWD_HOLD_S = 0.2
 
 
-def _utf8_decoder() -> codecs.IncrementalDecoder:
-    return codecs.getincrementaldecoder("utf-8")("ignore")
+class Vocabulary(NamedTuple):
+    prompt: list[int]
+    pieces: list[bytes]
+    """Each token's bytes. Control tokens have none."""
+    end_token: int
 
 
 @dataclass(slots=True)
-class _Stream:
-    audio: StreamAudio = field(default_factory=StreamAudio)
-    utf8: codecs.IncrementalDecoder = field(default_factory=_utf8_decoder)
+class _OpenStream:
+    audio: StreamAudio
     request: Any = None
     reported_steps: int = 0
     ended: bool = False
@@ -33,18 +36,24 @@ class _Stream:
 
 
 class Decoder:
-    """A pause runs the real flush early and keeps its tokens back. They are the draft; the end
-    of the stream releases them with no further step; more audio takes them back."""
+    """A `HostedModel`. A pause runs the real flush early and keeps its tokens back. They are the
+    draft; the end of the stream releases them with no further step; more audio takes them back."""
 
-    def __init__(self, engine: Any, prompt: list[int], pieces: list[bytes]) -> None:
+    # A final waits for 17 steps, so at this pace it is near 500 ms by the time it arrives.
+    strained_step_s = 0.021
+
+    def __init__(self, engine: Any, vocabulary: Vocabulary, capacity: Capacity) -> None:
         self.engine = engine
+        self.description: Mapping[str, Any] = capacity
+        self.slots = capacity["slots"]
+        self.counts: Counter[str] = Counter()
         self._scheduler = engine.scheduler
-        self._prompt = prompt
-        self._pieces = pieces
-        self._streams: dict[int, _Stream] = {}
+        self._vocabulary = vocabulary
+        self._framing = Framing.with_delay(capacity["delay_ms"])
+        self._streams: dict[int, _OpenStream] = {}
         self._touched: set[int] = set()
         self._held_until_s: dict[int, float] = {}
-        self._scheduler.open_silence(prompt)
+        self._scheduler.open_silence(vocabulary.prompt, self._framing)
         while self.busy:
             self.step()
 
@@ -53,20 +62,21 @@ class Decoder:
         return bool(self._scheduler.has_requests() or self.engine.batch_queue)
 
     @property
-    def holds_text(self) -> bool:
+    def holds_output(self) -> bool:
         return bool(self._held_until_s)
 
-    def apply(self, command: int, stream_id: int, payload: bytes | bytearray = b"") -> None:
-        if command == Command.CLOSE:
+    def apply(self, kind: int, stream_id: int, payload: bytes = b"") -> None:
+        if kind == HostKind.CLOSE:
             self._touched.discard(stream_id)
             self._held_until_s.pop(stream_id, None)
             if (closed := self._streams.pop(stream_id, None)) and closed.request:
                 self._scheduler.close(closed.request)
             return
-        stream = self._streams.get(stream_id) or self._streams.setdefault(stream_id, _Stream())
-        if command == Command.AUDIO:
+        if (stream := self._streams.get(stream_id)) is None:
+            stream = self._streams[stream_id] = _OpenStream(StreamAudio(self._framing))
+        if kind == VoxtralKind.AUDIO:
             self._append(stream, payload)
-        elif command == Command.END:
+        elif kind == VoxtralKind.END:
             stream.ended = stream.audio.flushing = True
             self._touched.add(stream_id)
         elif stream.request and self._can_flush_early(stream):
@@ -75,7 +85,9 @@ class Decoder:
         if stream.request:
             self._scheduler.gate(stream.request)
         elif stream.audio.ready_tokens > SILENT_TOKENS:
-            stream.request = self._scheduler.open(str(stream_id), self._prompt, stream.audio)
+            stream.request = self._scheduler.open(
+                str(stream_id), self._vocabulary.prompt, stream.audio
+            )
 
     def step(self) -> bool:
         """Run the model once. False if it could do nothing, as when the KV cache is full."""
@@ -84,47 +96,57 @@ class Decoder:
             self._touched.update([int(output.request_id) for output in batch.outputs])
         return bool(executed or outputs)
 
-    def report(self, now_s: float) -> Report:
-        report: Report = {}
+    def report(self, now_s: float) -> list[HostMessage]:
+        news: list[HostMessage] = []
         crowded = len(self._streams) > CROWD_STREAMS
         for stream_id in self._touched:
             if crowded and not self._streams[stream_id].audio.flushing:
                 self._held_until_s.setdefault(stream_id, now_s + CROWD_HOLD_S)
             else:
-                self._add_news(stream_id, report)
+                self._add_news(stream_id, news)
         self._touched.clear()
         for stream_id, _ in list(takewhile(lambda h: h[1] <= now_s, self._held_until_s.items())):
             del self._held_until_s[stream_id]
-            self._add_news(stream_id, report, least_steps=1)
+            self._add_news(stream_id, news, least_steps=1)
         if self._scheduler.preemptions:
-            report["preempted"], self._scheduler.preemptions = self._scheduler.preemptions, 0
-        return report
+            self.counts["preemptions"] += self._scheduler.preemptions
+            self._scheduler.preemptions = 0
+        return news
 
-    def _add_news(self, stream_id: int, report: Report, least_steps: int = _CATCH_UP_STEPS) -> None:
-        stream = self._streams[stream_id]
-        samples = stream.audio.samples
-        done = self._scheduler.sound_tokens(stream.request) - PROMPT_TOKENS
+    def _add_news(
+        self, stream_id: int, news: list[HostMessage], least_steps: int = _CATCH_UP_STEPS
+    ) -> None:
+        stream, framing = self._streams[stream_id], self._framing
+        samples, first = stream.audio.samples, stream.reported_steps
+        done = self._scheduler.sound_tokens(stream.request) - framing.prompt_tokens
         due = framing.total_steps(samples) if stream.ended else framing.steps_ready(samples)
         steps = min(done, due)
-        if steps - stream.reported_steps >= (1 if steps == due else least_steps):
-            text = stream.utf8.decode(self._spell(stream, stream.reported_steps, steps))
+        if steps - first >= (1 if steps == due else least_steps):
             stream.reported_steps = steps
-            report.setdefault("progress", []).append((stream_id, steps, text))
+            tokens = self._tokens(stream, first, steps)
+            pieces = [self._vocabulary.pieces[token] for token in tokens]
+            news.append((VoxtralKind.STEPS, stream_id, STEP_SEPARATOR.join(pieces)))
+            if self._vocabulary.end_token in tokens:
+                before_flush = tokens[: max(0, framing.steps_ready(samples) - first)]
+                self.counts["end_tokens"] += before_flush.count(self._vocabulary.end_token)
         if stream.owes_draft and done == framing.total_steps(samples):
             stream.owes_draft = False
-            text = self._spell(stream, 0, done).decode(errors="ignore")
-            report.setdefault("drafts", []).append((stream_id, samples, text))
+            pieces = [self._vocabulary.pieces[token] for token in self._tokens(stream, 0, done)]
+            news.append(
+                (VoxtralKind.DRAFT, stream_id, DRAFT_HEADER.pack(samples) + b"".join(pieces))
+            )
 
-    def _append(self, stream: _Stream, pcm: bytes | bytearray) -> None:
+    def _append(self, stream: _OpenStream, pcm: bytes) -> None:
         if stream.audio.flushing:
             stream.owes_draft = stream.audio.flushing = False
             self._scheduler.rewind(stream.request, stream.audio.heard_tokens)
         stream.audio.append(pcm)
 
-    def _can_flush_early(self, stream: _Stream) -> bool:
+    def _can_flush_early(self, stream: _OpenStream) -> bool:
         """vLLM finishes a request that fills its context, and that cannot be taken back."""
-        return bool(stream.audio.heard_tokens + FLUSH_TOKENS + 1 < self._scheduler.max_model_len)
+        flushed_tokens = stream.audio.heard_tokens + self._framing.flush_tokens
+        return bool(flushed_tokens + 1 < self._scheduler.max_model_len)
 
-    def _spell(self, stream: _Stream, first_step: int, end_step: int) -> bytes:
-        tokens = stream.request.all_token_ids[PROMPT_TOKENS + first_step : PROMPT_TOKENS + end_step]
-        return b"".join([self._pieces[token] for token in tokens])
+    def _tokens(self, stream: _OpenStream, first_step: int, end_step: int) -> list[int]:
+        start = self._framing.prompt_tokens
+        return list(stream.request.all_token_ids[start + first_step : start + end_step])

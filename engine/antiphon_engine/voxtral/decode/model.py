@@ -6,11 +6,13 @@ import torch
 from vllm.model_executor.models.voxtral_realtime import VoxtralRealtimeGeneration
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
+from antiphon_engine.audio.framing import PUBLISHED
 from antiphon_engine.voxtral.decode.stem import Stem
 from antiphon_engine.voxtral.decode.stream_audio import StreamAudio
 
 AUDIO_ARG = "antiphon_audio"
-_SILENCE = StreamAudio()
+DELAY_ARG = "antiphon_delay_tokens"
+_SILENCE = StreamAudio(PUBLISHED)
 
 
 def audio_of(sampling_params: Any) -> StreamAudio:
@@ -23,7 +25,7 @@ def audio_of(sampling_params: Any) -> StreamAudio:
 class StreamingState(DefaultModelState):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.model.fold_delay()
+        self.model.fold_delay(self.vllm_config)
         self._stem = Stem(self.model.whisper_encoder)
         self._audio: dict[str, StreamAudio] = {}
 
@@ -67,11 +69,11 @@ class StreamingVoxtral(VoxtralRealtimeGeneration):
         return StreamingState
 
     @torch.no_grad()
-    def fold_delay(self) -> None:
+    def fold_delay(self, vllm_config: Any) -> None:
         """Each decoder layer scales by a function of the delay, which never changes. Working it
         out once saves three kernels a layer in every step."""
         weight = self.whisper_encoder.whisper_encoder.conv1.weight
-        delay = self.time_embedding(weight.new_full((1,), self.n_delay_tokens))
+        delay = self.time_embedding(weight.new_full((1,), vllm_config.additional_config[DELAY_ARG]))
         for layer in self.language_model.model.layers:
             if layer.ada_rms_norm_t_cond is not None:
                 layer.ada_rms_norm_t_cond = _Constant(layer.ada_rms_norm_t_cond(delay))

@@ -5,18 +5,15 @@ import sys
 from typing import Any
 
 from vllm import SamplingParams
-from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.request import Request, RequestStatus
 
-from antiphon_engine.audio.framing import FLUSH_TOKENS, PROMPT_TOKENS
+from antiphon_engine.audio.framing import Framing
 from antiphon_engine.voxtral.decode.model import AUDIO_ARG, audio_of
 from antiphon_engine.voxtral.decode.stream_audio import SILENT_TOKENS, StreamAudio
 
 _SILENCE_ID = "silence"
-# A rewind goes back over the flush and one token more.
-_REWIND_TOKENS = FLUSH_TOKENS + 1
 
 
 class AudioScheduler(AsyncScheduler):
@@ -26,18 +23,20 @@ class AudioScheduler(AsyncScheduler):
         self._rewinds: dict[Request, int] = {}
         self._starting: list[Request] = []
         self.preemptions = 0
-        for manager in self.kv_cache_manager.coordinator.single_type_managers:
-            manager.extra_retained_tokens = _REWIND_TOKENS
 
-    def open_silence(self, prompt: list[int]) -> None:
+    def open_silence(self, prompt: list[int], framing: Framing) -> None:
         """Compute the leading silence once. It then waits for ever, first in line and so never
         preempted, and every later request starts from a copy of its KV."""
-        self.open(_SILENCE_ID, prompt, StreamAudio())
+        self._prompt_tokens = framing.prompt_tokens
+        for manager in self.kv_cache_manager.coordinator.single_type_managers:
+            # A rewind goes back over the flush and one token more.
+            manager.extra_retained_tokens = framing.flush_tokens + 1
+        self.open(_SILENCE_ID, prompt, StreamAudio(framing))
 
     def open(self, request_id: str, prompt: list[int], audio: StreamAudio) -> Request:
         params = SamplingParams(
             temperature=0,
-            max_tokens=self.max_model_len - PROMPT_TOKENS,
+            max_tokens=self.max_model_len - self._prompt_tokens,
             ignore_eos=True,
             detokenize=False,
             extra_args={AUDIO_ARG: audio},
@@ -68,16 +67,6 @@ class AudioScheduler(AsyncScheduler):
         """How many of the request's tokens no pending rewind will take back."""
         tokens: int = request.num_tokens
         return min(tokens, self._rewinds[request] + 1) if request in self._rewinds else tokens
-
-    def blocks_per_request(self) -> int:
-        """The most KV blocks that one request holds at a time."""
-        total = 0
-        for manager in self.kv_cache_manager.coordinator.single_type_managers:
-            window: int = getattr(manager, "sliding_window", 0) or self.max_model_len
-            # A window may start inside a block, and one step may be in flight beyond it.
-            sliding = cdiv(window + _REWIND_TOKENS + 1, manager.block_size) + 1
-            total += min(sliding, cdiv(self.max_model_len, manager.block_size))
-        return total
 
     def has_requests(self) -> bool:
         queued = self.waiting or self.kv_holding_waiting
@@ -113,7 +102,7 @@ class AudioScheduler(AsyncScheduler):
         if request in self._rewinds:
             return 0
         # Full CUDA graphs need one token a request, so the rest of a prompt goes one at a time.
-        if num_new_tokens <= PROMPT_TOKENS - SILENT_TOKENS:
+        if num_new_tokens <= self._prompt_tokens - SILENT_TOKENS:
             num_new_tokens = min(num_new_tokens, 1)
         ready = audio_of(request.sampling_params).ready_tokens
         return max(0, min(num_new_tokens, ready - num_computed_tokens))
@@ -130,7 +119,7 @@ class AudioScheduler(AsyncScheduler):
     def _truncate(self, request: Request, position: int) -> None:
         """Requeue the request with its sound tokens as its prompt, as vLLM does for each frame
         of a stock stream. It keeps its KV blocks."""
-        kept = request.all_token_ids[: max(position + 1, PROMPT_TOKENS)]
+        kept = request.all_token_ids[: max(position + 1, self._prompt_tokens)]
         if request.num_computed_tokens > position or request.num_tokens > len(kept):
             request.prompt_token_ids = kept
             request.num_prompt_tokens = len(kept)

@@ -1,11 +1,10 @@
 """One request's audio, and which of it each token hears."""
 
 from antiphon_engine.audio.framing import (
-    FLUSH_TOKENS,
     LEFT_PAD_TOKENS,
     LOOK_AHEAD_SAMPLES,
-    PROMPT_TOKENS,
     TOKEN_SAMPLES,
+    Framing,
 )
 
 MEL_HOP_SAMPLES = 160
@@ -24,12 +23,13 @@ _LEAD_SAMPLES = WINDOW_SAMPLES - TOKEN_SAMPLES
 class StreamAudio:
     """Made for one request and dropped with it, so no other turn's audio can be read."""
 
-    def __init__(self) -> None:
+    def __init__(self, framing: Framing) -> None:
+        self._prompt_tokens, self._flush_tokens = framing.prompt_tokens, framing.flush_tokens
         self._pcm = bytearray((_LEAD_SAMPLES + LEFT_PAD_TOKENS * TOKEN_SAMPLES) * _SAMPLE_BYTES)
         self.samples = 0
         self.flushing = False
 
-    def append(self, pcm: bytes | bytearray) -> None:
+    def append(self, pcm: bytes) -> None:
         self._pcm += pcm
         self.samples += len(pcm) // _SAMPLE_BYTES
 
@@ -41,14 +41,14 @@ class StreamAudio:
     @property
     def ready_tokens(self) -> int:
         """How many positions may be computed."""
-        return self.heard_tokens + (FLUSH_TOKENS if self.flushing else 0)
+        return self.heard_tokens + (self._flush_tokens if self.flushing else 0)
 
     def window(self, position: int) -> bytearray:
         """The samples behind the token at `position`. Past the end they are the flush's zeros."""
         start = position * TOKEN_SAMPLES
         # vLLM takes the prompt's spectrogram in one piece, and each later token's from a frame
         # of its own, on a grid that lies one look-ahead earlier. The same tokens need the same.
-        if position < PROMPT_TOKENS:
+        if position < self._prompt_tokens:
             start += LOOK_AHEAD_SAMPLES
         start *= _SAMPLE_BYTES
         return self._pcm[start : start + _WINDOW_BYTES].ljust(_WINDOW_BYTES, b"\0")

@@ -11,7 +11,6 @@ import uvicorn
 import uvloop
 
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.voxtral.borrowed import BorrowedVoxtral
 from antiphon_server.hosting.process import freeze_loaded_objects, prepare_process
 from antiphon_server.hosting.server import hosted
 from antiphon_server.hosting.workers.control import (
@@ -26,17 +25,9 @@ from antiphon_server.hosting.workers.load_table import LoadTable
 from antiphon_server.hosting.workers.shared_limit import SharedLimitService
 
 
-def _build_service(setup: WorkerSetup) -> SharedLimitService:
-    config, voxtral = setup.config, None
-    if setup.voxtral_fd is not None:
-        to_host = socket.socket(fileno=setup.voxtral_fd)
-        voxtral = BorrowedVoxtral(config.model, config.max_model_len, to_host)
-    loads = LoadTable(setup.loads_fd, config.workers)
-    return SharedLimitService(config, voxtral, setup.replica, setup.index, loads)
-
-
 async def _work(setup: WorkerSetup, to_front: ControlSocket) -> None:
-    service = _build_service(setup)
+    loads = LoadTable(setup.loads_fd, setup.config.workers)
+    service = SharedLimitService(setup.config, setup.hosts, setup.replica, setup.index, loads)
     tasks: set[asyncio.Task[None]] = set()
     async with hosted(service, None) as server:
         running = asyncio.create_task(_start_and_beat(service, to_front))

@@ -6,6 +6,7 @@ import socket
 from dataclasses import dataclass
 from enum import IntEnum
 
+from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.setup.config import Config
 
 HEARTBEAT_S = 1.0
@@ -22,7 +23,7 @@ class WorkerSetup:
     index: int
     control_fd: int
     loads_fd: int
-    voxtral_fd: int | None
+    hosts: ModelHosts
 
 
 class PacketKind(IntEnum):

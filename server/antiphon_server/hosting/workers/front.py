@@ -10,7 +10,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.voxtral.embedded import EmbeddedVoxtral
+from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.hosting.holders import worker_named_in
 from antiphon_server.hosting.workers.control import PacketKind
 from antiphon_server.hosting.workers.load_table import LoadTable
@@ -18,7 +18,7 @@ from antiphon_server.hosting.workers.metrics import FRONT, MergedMetrics
 from antiphon_server.hosting.workers.shared_limit import SharedLimitService
 from antiphon_server.hosting.workers.supervisor import Supervisor
 from antiphon_server.setup.config import Config
-from antiphon_server.setup.registry import build_voxtral, choose_engine
+from antiphon_server.setup.registry import choose_engine
 
 _SCRAPE_TIMEOUT_S = 3.0
 
@@ -32,12 +32,11 @@ class FrontService(SharedLimitService):
             )
         if sys.platform != "linux":
             raise StartupError("--workers needs Linux.")
-        recogniser = build_voxtral(config) if engine == "voxtral" else None
+        hosts = ModelHosts()
         loads = LoadTable.create(config.workers)
-        super().__init__(config, recogniser, replica, config.workers, loads)
-        voxtral = recogniser if isinstance(recogniser, EmbeddedVoxtral) else None
+        super().__init__(config, hosts, replica, config.workers, loads)
         self._workers = [
-            Supervisor(config, index, loads, voxtral, replica) for index in range(config.workers)
+            Supervisor(config, index, loads, hosts, replica) for index in range(config.workers)
         ]
 
     def hand_over(self, fd: int, handshake: bytes) -> bool:

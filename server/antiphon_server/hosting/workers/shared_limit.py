@@ -5,7 +5,7 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from antiphon_engine.contract.parts import Recogniser
+from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.hosting.holders import Holder, session_id_prefix
 from antiphon_server.hosting.workers.load_table import Load, LoadTable
 from antiphon_server.runtime.runner import Runner
@@ -19,13 +19,13 @@ class SharedLimitService(Service):
     def __init__(
         self,
         config: Config,
-        recogniser: Recogniser | None,
+        hosts: ModelHosts,
         replica: str | None,
         index: int,
         loads: LoadTable,
     ) -> None:
         prefix = session_id_prefix(Holder(replica, index))
-        super().__init__(config, session_id_prefix=prefix, recogniser=recogniser)
+        super().__init__(config, session_id_prefix=prefix, hosts=hosts)
         self.index = index
         self._loads = loads
         self._sockets_closed = 0
@@ -73,10 +73,6 @@ class SharedLimitService(Service):
         sessions = self.open_sessions + claimed
         load = Load(sessions, self._sockets_closed, time.monotonic(), self._strain.is_high)
         self._loads.post(self.index, load)
-
-    def _is_short_of_cpu(self) -> bool:
-        # All audio for the model passes through the front.
-        return super()._is_short_of_cpu() or self._loads.read()[-1].short_of_cpu
 
     def _on_session_ending(self) -> None:
         self.post()

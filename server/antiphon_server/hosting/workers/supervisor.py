@@ -2,16 +2,15 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import pickle
-import socket
 import sys
 from collections.abc import AsyncIterator
 
 from antiphon_engine.contract.delays import hear_within
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.voxtral.embedded import EmbeddedVoxtral
-from antiphon_engine.voxtral.lending import lend
+from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.hosting.workers.control import ControlSocket, PacketKind, WorkerSetup
 from antiphon_server.hosting.workers.load_table import Load, LoadTable
 from antiphon_server.setup.config import Config
@@ -31,7 +30,7 @@ class Supervisor:
         config: Config,
         index: int,
         loads: LoadTable,
-        voxtral: EmbeddedVoxtral | None,
+        hosts: ModelHosts,
         replica: str | None,
     ) -> None:
         self.index = index
@@ -41,7 +40,7 @@ class Supervisor:
         self.restarts = 0
         self._config = config
         self._loads = loads
-        self._voxtral = voxtral
+        self._hosts = dataclasses.replace(hosts, in_worker=True)
         self._replica = replica
         self._draining = False
         self._task: asyncio.Task[None] | None = None
@@ -105,21 +104,16 @@ class Supervisor:
     @contextlib.asynccontextmanager
     async def _running(self) -> AsyncIterator[ControlSocket]:
         async with contextlib.AsyncExitStack() as lifetime:
-            with contextlib.ExitStack() as their_ends:
-                control, theirs = ControlSocket.pair()
-                lifetime.callback(control.close)
-                fds = [their_ends.enter_context(theirs).fileno(), self._loads.fd]
-                if self._voxtral:
-                    ours, theirs = socket.socketpair()
-                    fds.append(their_ends.enter_context(theirs).fileno())
-                    lifetime.callback(asyncio.create_task(lend(self._voxtral, ours)).cancel)
+            control, theirs = ControlSocket.pair()
+            lifetime.callback(control.close)
+            with theirs:
+                fds = theirs.fileno(), self._loads.fd
                 process = await asyncio.create_subprocess_exec(
                     *_COMMAND, stdin=asyncio.subprocess.PIPE, pass_fds=fds, start_new_session=True
                 )
             lifetime.push_async_callback(self._kill, process)
             assert process.stdin
-            voxtral_fd = fds[2] if self._voxtral else None
-            setup = WorkerSetup(self._config, self._replica, self.index, fds[0], fds[1], voxtral_fd)
+            setup = WorkerSetup(self._config, self._replica, self.index, *fds, self._hosts)
             process.stdin.write(pickle.dumps(setup))
             process.stdin.close()
             try:

@@ -14,6 +14,7 @@ from vllm import config as configs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.outputs import ModelRunnerOutput
@@ -33,8 +34,12 @@ _WINDOW_TOKENS = 48
 
 
 def scheduler_obeys() -> None:
-    scheduler, prompt, audio = _scheduler(), [0] * framing.PROMPT_TOKENS, StreamAudio()
-    scheduler.open_silence(prompt)
+    scheduler, prompt, audio = (
+        _scheduler(),
+        [0] * framing.PUBLISHED.prompt_tokens,
+        StreamAudio(framing.PUBLISHED),
+    )
+    scheduler.open_silence(prompt, framing.PUBLISHED)
     _drain(scheduler)
     audio.append(bytes(2 * 40 * framing.TOKEN_SAMPLES))
     request = scheduler.open("probe", prompt, audio)
@@ -81,6 +86,7 @@ def engine_takes_our_arguments() -> None:
     missing = FIXED_ARGS.keys() - {field.name for field in dataclasses.fields(AsyncEngineArgs)}
     expect(not missing, f"it has no arguments {sorted(missing)}")
     inspect.signature(EngineCore).bind(None, None, log_stats=False)
+    inspect.signature(kv_cache_utils._pool_bytes_per_block).bind(None, None)
     idle = mock.MagicMock(batch_queue=[], batch_queue_size=2)
     idle.scheduler.has_requests.return_value = False
     for step in (EngineCore.step, EngineCore.step_with_batch_queue):
