@@ -34,7 +34,7 @@ SETTINGS = {
     "ANTIPHON_SIM_OPTIONS": json.dumps({"step_ms": 0}),
     "ANTIPHON_RESUME_GRACE": "0",
 }
-PARTS = ("Callers", "Front", "Workers", "Ray's proxy", "Rest of Ray", "Idle")
+PARTS = ("Callers", "Front", "Workers", "Ray's proxy", "Rest of Ray", "Other programs", "Idle")
 HEADROOM = 0.7
 
 
@@ -60,7 +60,8 @@ def profile(part_by_pid: dict[int, str], seconds: float) -> dict[str, float]:
     before_s, start_s = cpu_seconds(part_by_pid), time.monotonic()
     time.sleep(seconds / 2)
     after_s, window_s = cpu_seconds(part_by_pid), time.monotonic() - start_s
-    return {part: (after_s[part] - before_s[part]) / window_s for part in PARTS}
+    cores = {part: (after_s[part] - before_s[part]) / window_s for part in PARTS}
+    return cores | {"Other programs": max(0, os.cpu_count() - sum(cores.values()))}
 
 
 def bisect(url: str, part_by_pid: dict[int, str], args: argparse.Namespace) -> list[Measured]:
