@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections.abc import Coroutine
-from typing import Any
 
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.hosting.holders import Holder, session_id_prefix
 from antiphon_server.hosting.workers.load_table import Load, LoadTable
 from antiphon_server.runtime.runner import Runner
 from antiphon_server.runtime.service import Service
+from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.config import Config
 
 _LAST_WORDS_S = 2.0
@@ -37,11 +37,11 @@ class SharedLimitService(Service):
         loads = enumerate(self._loads.read())
         return sum(load.sessions for index, load in loads if index != self.index)
 
-    def open_session(self, *args: Any, **kwargs: Any) -> Runner:
+    def open_session(self, settings: SessionSettings) -> Runner:
         # Claim, then count. Two who want the last place may both lose it, but never both win.
         self.post(claimed=1)
         try:
-            return super().open_session(*args, **kwargs)
+            return super().open_session(settings)
         finally:
             self.post()
 
