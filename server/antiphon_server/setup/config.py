@@ -162,6 +162,9 @@ class Config:
     tts_model: Annotated[
         str | None, _replying("NAME", "the speech model there, or the local Piper voice")
     ] = None
+    tts_voice: Annotated[
+        str | None, _replying("NAME", "the default voice, which also stands in for an unknown one")
+    ] = None
     tts_api_key: Annotated[str | None, _replying("KEY", "that API's key", _key)] = _SECRET()
 
     host: Annotated[str, _access("ADDRESS", "where to listen")] = "127.0.0.1"
