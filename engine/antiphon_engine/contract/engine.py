@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
 from antiphon_engine.audio.pcm import Pcm
+from antiphon_engine.contract.details import NO_DETAILS, Details
 from antiphon_engine.contract.turn_audio import TurnAudio
 
 
@@ -66,6 +67,9 @@ class Turn:
     turn_id: str
     language: str | None = None
     prompt: str | None = None
+    from_file: bool = False
+    """No one is waiting to be answered, so accuracy comes before speed, and live turns first."""
+    wants_words: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +141,8 @@ class Transcript:
     turn_id: str
     text: str
     final: bool = False
+    details: Details = NO_DETAILS
+    """Of the whole turn, on its final. Times count from the start of the turn's audio."""
 
 
 @dataclass(frozen=True, slots=True)

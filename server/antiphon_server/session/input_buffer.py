@@ -161,13 +161,13 @@ class InputBuffer:
         self._position += len(tail)
         return join([self._release_detector(), tail])
 
-    def _open_turn(self) -> TurnRecord | None:
+    def _open_turn(self, start_samples: int) -> TurnRecord | None:
         if self._turn is None and self.accepts_new_turns:
-            self._turn = self._transcripts.open(new_id("item"))
+            self._turn = self._transcripts.open(new_id("item"), start_samples=start_samples)
         return self._turn
 
     def _give_to_turn(self, samples: Pcm) -> None:
-        if not len(samples) or not (turn := self._open_turn()):
+        if not len(samples) or not (turn := self._open_turn(self._position - len(samples))):
             return
         if self._video:
             self._transcripts.feed(turn, self._video)
@@ -195,7 +195,7 @@ class InputBuffer:
         self._watch_for_idleness(detector.position)
 
     def _begin_speech(self, at_samples: int) -> None:
-        if turn := self._open_turn():
+        if turn := self._open_turn(at_samples):
             start_ms = max(at_samples, self._last_turn_end) // _SAMPLES_PER_MS
             self._speech_announced = True
             self._context.emit(SpeechStarted(turn.id, start_ms))

@@ -59,6 +59,9 @@ class Transcription(Frozen):
     languages: list[Name] | None = None
     prompt: Text | None = None
     keywords: list[Name] | None = None
+    # Antiphon's own. They are None until set, so that they are echoed only to those who know them.
+    from_file: bool | None = None
+    word_times: bool | None = None
 
 
 class AudioInput(Frozen):

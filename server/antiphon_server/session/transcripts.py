@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
+from antiphon_engine.contract.details import NO_DETAILS, Details
 from antiphon_engine.contract.engine import Failed, Transcript, Turn
 from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.context import Context
@@ -17,6 +18,8 @@ class TurnRecord:
 
     id: str
     content_index: int = 0
+    start_samples: int = 0
+    """Where its audio begins in the session's."""
     samples: int = 0
     part: ContentPart | None = None
     """Where the transcript belongs. Set by the commit."""
@@ -24,6 +27,7 @@ class TurnRecord:
     sent: list[str] = field(default_factory=list)
     unsent: str = ""
     final: bool = False
+    details: Details = NO_DETAILS
     failure: Failed | None = None
 
 
@@ -43,14 +47,15 @@ class Transcripts:
     def knows(self, turn_id: str) -> bool:
         return any(turn.id == turn_id for turn in self._turns)
 
-    def open(self, turn_id: str, content_index: int = 0) -> TurnRecord:
+    def open(self, turn_id: str, content_index: int = 0, *, start_samples: int = 0) -> TurnRecord:
         hints = self._context.settings.audio.input.transcription or Transcription()
         languages = hints.languages or []
         language = hints.language or (languages[0] if len(languages) == 1 else None)
         prompt = " ".join(filter(None, [hints.prompt, *(hints.keywords or ())])) or None
-        turn = TurnRecord(turn_id, content_index)
+        turn = TurnRecord(turn_id, content_index, start_samples)
         self._turns.append(turn)
-        self._context.engine.open_turn(Turn(turn_id, language, prompt))
+        from_file, wants_words = bool(hints.from_file), bool(hints.word_times)
+        self._context.engine.open_turn(Turn(turn_id, language, prompt, from_file, wants_words))
         return turn
 
     def feed(self, turn: TurnRecord, item: TurnInput, samples: int = 0) -> None:
@@ -71,7 +76,7 @@ class Transcripts:
     def on_transcript(self, event: Transcript) -> None:
         if turn := self._unresolved(event.turn_id):
             turn.unsent += event.text
-            turn.final = event.final
+            turn.final, turn.details = event.final, event.details
             self._deliver()
 
     def on_failure(self, turn_id: str, failure: Failed) -> None:
@@ -109,4 +114,5 @@ class Transcripts:
                 audio_s = turn.samples / LISTEN_RATE_HZ
                 waited_s = self._context.now_s - turn.committed_at_s
                 text, index = turn.part.text, turn.content_index
-                emit(TranscriptCompleted(turn.id, text, audio_s, index, waited_s, wanted))
+                details = turn.details.later_by(turn.start_samples / LISTEN_RATE_HZ)
+                emit(TranscriptCompleted(turn.id, text, audio_s, index, waited_s, wanted, details))

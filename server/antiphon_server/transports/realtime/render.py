@@ -8,6 +8,7 @@ from typing import assert_never
 
 import pybase64
 
+from antiphon_engine.contract.details import Details
 from antiphon_engine.contract.engine import Failed
 from antiphon_server.session import events
 from antiphon_server.session.errors import Refused
@@ -54,7 +55,8 @@ def _describe(event: events.SessionEvent) -> tuple[str, Json] | None:
         case events.TranscriptCompleted(item_id, text, audio_s, index):
             usage = {"type": "duration", "seconds": audio_s}
             fields = {"item_id": item_id, "content_index": index, "transcript": text}
-            return f"{_TRANSCRIPTION}.completed", fields | {"usage": usage}
+            fields |= {"usage": usage} | _details(event.details)
+            return f"{_TRANSCRIPTION}.completed", fields
         case events.TranscriptFailed(item_id, failure, index):
             fields = {"item_id": item_id, "content_index": index}
             return f"{_TRANSCRIPTION}.failed", fields | {"error": _error(failure)}
@@ -114,6 +116,26 @@ def _describe(event: events.SessionEvent) -> tuple[str, Json] | None:
 def _fields(event: events.SessionEvent) -> Json:
     """For an event whose fields have the names that OpenAI gives them."""
     return {name: getattr(event, name) for name in event.__dataclass_fields__}
+
+
+def _details(details: Details) -> Json:
+    """Whatever is known. `languages` is OpenAI's field, and the others are Antiphon's."""
+    words = [
+        {
+            "word": word.text,
+            "start": round(word.start_s, 3),
+            "end": round(word.end_s, 3),
+            "probability": word.probability,
+        }
+        for word in details.words
+    ]
+    fields = {
+        "languages": [{"code": details.language}] if details.language else None,
+        "words": words or None,
+        "avg_logprob": details.avg_logprob,
+        "no_speech_prob": details.no_speech_prob,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _error(failure: Failed) -> Json:
