@@ -23,6 +23,9 @@ _FRAMES_PER_ROUND = 16
 # round, the next waits a little for more of them.
 _CROWD_JOBS = 3
 _CROWDED_ROUND_S = 0.012
+# Left alone, the LSTM comes to take a run of short words on a quiet line for background, and then
+# misses up to two in five spoken digits. So its cells fade, with a half-life of 0.4 s.
+_CELL_DECAY = np.float32(0.95)
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -96,11 +99,12 @@ class VoiceDetector:
         scored.add_done_callback(lambda _: self._finish_round(jobs, scored))
 
     def _run(self, windows: list[Floats], state: Floats) -> list[_Step]:
-        """Only model calls: each other NumPy call would wait for the event loop's GIL again."""
+        """Little but model calls: each other NumPy call may wait for the event loop's GIL again."""
         steps = []
         for window in windows:
             inputs = {"input": window, "state": state[:, : len(window)], "sr": _RATE}
             speech, state = self._model.run(None, inputs)
+            state[1] *= _CELL_DECAY
             steps.append(_Step(speech[:, 0].tolist(), state))
         return steps
 
