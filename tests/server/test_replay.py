@@ -198,21 +198,21 @@ def test_however_the_file_was_saved(write, encoding, line_end):
     scenario = load_scenario(write(source=source.replace("\n", line_end).encode(encoding)))
     assert scenario.settings == {"instructions": "Café\nau lait\n"}
     assert [step.line for step in scenario.steps] == [7, 8]
-    assert scenario.steps[1].on_model.wording.text == "déjà vu"
+    assert scenario.steps[1].on_model.keywords["wording"].text == "déjà vu"
 
 
 @pytest.mark.parametrize("text", ["no", "On", "007", "1.10", "12:30", "2024-01-02", "true", "1e3"])
 def test_text_stays_as_it_was_typed(write, text):
     steps = (f"type: {text}", f"respond: {{instructions: {text}}}", f"expect_reply: {text}")
-    typed, asked, expected = (step.on_model for step in load_scenario(write(*steps)).steps)
-    assert typed.event["item"]["content"][0]["text"] == text
-    assert asked.event["response"]["instructions"] == text
-    assert expected.wording.text == text
+    typed, asked, expected = (step.on_model.keywords for step in load_scenario(write(*steps)).steps)
+    assert typed["event"]["item"]["content"][0]["text"] == text
+    assert asked["event"]["response"]["instructions"] == text
+    assert expected["wording"].text == text
 
 
 def test_other_values_are_typed_as_in_json(write):
     step = r'send: {type: x, values: [no, "1", 1, 0.5, 010, False, null, "\ud83d\ude00"]}'
-    values = load_scenario(write(step)).steps[0].on_model.event["values"]
+    values = load_scenario(write(step)).steps[0].on_model.keywords["event"]["values"]
     assert values == ["no", "1", 1, 0.5, "010", False, None, "\N{GRINNING FACE}"]
 
 

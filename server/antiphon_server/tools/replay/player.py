@@ -2,9 +2,11 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import assert_never
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,15 +16,34 @@ from antiphon_server.client_socket.endpoint import Endpoint
 from antiphon_server.client_socket.errors import error_in
 from antiphon_server.client_socket.resuming import ResumingSocket, apply_settings, open_socket
 from antiphon_server.tools import event_names as names
-from antiphon_server.tools.replay import steps
 from antiphon_server.tools.replay.record import COMMIT, Failure, Format, Record, RecordedReply
-from antiphon_server.tools.replay.steps import RATE_HZ, Action, Expectation, Scenario
 from antiphon_server.tools.replay.wording import Wording
 
+RATE_HZ = 24_000
 _RESUME_TIMEOUT_S = 30
 _RESAMPLING_SLACK_MS = 2
 # After one of these is sent, a turn's length is no longer the sum of its steps.
 _CHANGES_TURNS = ("input_audio_buffer.", "session.update", "conversation.item.create")
+
+Action: TypeAlias = partial[Coroutine[Any, Any, None]]
+"""A method of `Player`, with the arguments that the file gave."""
+
+
+@dataclass(frozen=True, slots=True)
+class ScenarioStep:
+    line: int
+    name: str
+    on_model: Action
+    on_simulator: Action
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    path: Path
+    steps: list[ScenarioStep]
+    timeout_s: float
+    settings: Event = field(default_factory=dict)
+    settings_line: int = 0
 
 
 @dataclass(slots=True)
@@ -42,24 +63,24 @@ async def play(scenario: Scenario, endpoint: Endpoint, *, realtime: bool) -> Out
     transcription = scenario.settings.get("type") == "transcription"
     async with open_socket(
         endpoint, transcription=transcription, resume_timeout_s=_RESUME_TIMEOUT_S
-    ) as channel:
+    ) as socket:
         differs = any(step.on_simulator is not step.on_model for step in scenario.steps)
         simulated = differs and (await endpoint.first_model()).get("simulated") is True
         try:
-            settings = await apply_settings(channel, scenario.settings)
-            await _Player(channel, settings, outcome, realtime).run(simulated)
+            settings = await apply_settings(socket, scenario.settings)
+            await Player(socket, settings, outcome, realtime).run(simulated)
         except (Failure, ClientError) as failure:
             outcome.failure = str(failure)
         outcome.duration_s = outcome.record.elapsed_s
     return outcome
 
 
-class _Player:
+class Player:
     def __init__(
-        self, channel: ResumingSocket, settings: Event, outcome: Outcome, realtime: bool
+        self, socket: ResumingSocket, settings: Event, outcome: Outcome, realtime: bool
     ) -> None:
-        self._channel = channel
-        self._session = Session(channel, settings)
+        self._socket = socket
+        self._session = Session(socket, settings)
         self._outcome = outcome
         self._record = outcome.record
         self._record.input_format = Format.of(settings["audio"]["input"])
@@ -67,7 +88,6 @@ class _Player:
         self._script = outcome.scenario.steps
         self._news = asyncio.Event()
         self._fault: Failure | ClientError | None = None
-        self._awaited = "the server to take the audio"
         self._taken: Counter[str] = Counter()
         """How many of each kind of thing earlier expectations have used."""
         self._reply: RecordedReply | None = None
@@ -83,28 +103,28 @@ class _Player:
                 self._outcome.line = step.line
                 await self._within_time(step.on_simulator if simulated else step.on_model)
             # Once this is answered, any error that the last steps caused has come.
-            await self._within_time(None)
+            await self._within_time(Player._catch_up)
         finally:
             listening.cancel()
             await asyncio.wait([listening])
 
-    async def _within_time(self, step: Action | Expectation | None) -> None:
+    async def _within_time(self, action: Callable[["Player"], Awaitable[None]]) -> None:
         timeout_s = self._outcome.scenario.timeout_s
+        self._awaited = "the server to take what was sent"
         try:
-            async with asyncio.timeout(timeout_s + _own_duration_s(step)) as self._deadline:
-                if step is None:
-                    await self._ask({"type": "session.heartbeat"}, "session.heartbeat_ack")
-                elif isinstance(step, Action):
-                    await self._act(step)
-                else:
-                    await self._expect(step)
+            async with asyncio.timeout(timeout_s) as self._deadline:
+                await action(self)
         except TimeoutError:
             self._outcome.timed_out = True
             raise Failure(f"Waited {timeout_s:g} s for {self._awaited}.") from None
 
+    def _allow(self, duration_s: float) -> None:
+        """The time that a step itself takes does not count against the timeout."""
+        self._deadline.reschedule((self._deadline.when() or 0) + duration_s)
+
     async def _listen(self) -> None:
-        expected = (s.on_model for s in self._script if isinstance(s.on_model, steps.ExpectEvent))
-        allowed_errors = sum(step.pattern["type"] == "error" for step in expected)
+        expected = (step.on_model for step in self._script if step.name == "expect_event")
+        allowed_errors = sum(action.keywords["pattern"]["type"] == "error" for action in expected)
         try:
             async for event in self._session:
                 self._record.note_received(event)
@@ -123,42 +143,34 @@ class _Player:
         if self._fault:
             raise self._fault
 
-    async def _send(self, event: Event) -> None:
-        self._record.note_sent(event)
-        await self._session.send(event)
-
     async def _ask(self, event: Event, answer_type: str) -> Event:
         answers = self._record.received(answer_type)
         before = len(answers)
-        await self._send(event)
+        await self.send(event)
         await self._until(answer_type, lambda: len(answers) > before)
         return answers[before]
 
-    async def _act(self, step: Action) -> None:
-        self._awaited = "the server to take what was sent"
-        match step:
-            case steps.Say(samples):
-                await self._speak(samples)
-            case steps.PauseStep(duration_s):
-                await self._speak(np.zeros(round(duration_s * RATE_HZ), np.int16))
-            case steps.Wait(duration_s):
-                await asyncio.sleep(duration_s)
-            case steps.Send(event):
-                self._count_turn(event)
-                await self._send(event)
-            case steps.Play(until_ms):
-                await self._play(until_ms)
-            case steps.Disconnect(duration_s):
-                resumes = self._record.received("session.resumed")
-                before = len(resumes)
-                self._record.note_sent({"type": "(connection dropped)"})
-                await asyncio.sleep(0)  # Lets queued audio leave, so that some is in flight.
-                self._channel.drop(duration_s)
-                await self._until("the session to resume", lambda: len(resumes) > before)
-            case _:
-                assert_never(step)
+    async def _catch_up(self) -> None:
+        await self._ask({"type": "session.heartbeat"}, "session.heartbeat_ack")
 
-    async def _speak(self, samples: Pcm) -> None:
+    async def wait(self, duration_s: float) -> None:
+        self._allow(duration_s)
+        await asyncio.sleep(duration_s)
+
+    async def disconnect(self, duration_s: float) -> None:
+        self._allow(duration_s)
+        resumes = self._record.received("session.resumed")
+        before = len(resumes)
+        self._record.note_sent({"type": "(connection dropped)"})
+        await asyncio.sleep(0)  # Lets queued audio leave, so that some is in flight.
+        self._socket.drop(duration_s)
+        await self._until("the session to resume", lambda: len(resumes) > before)
+
+    async def pause(self, duration_s: float) -> None:
+        await self.say(np.zeros(round(duration_s * RATE_HZ), np.int16))
+
+    async def say(self, samples: Pcm) -> None:
+        self._allow(len(samples) / RATE_HZ)
         encoding, rate_hz = self._record.input_format
         audio = await asyncio.to_thread(
             lambda: encode(resample(samples, RATE_HZ, rate_hz), encoding)
@@ -167,7 +179,7 @@ class _Player:
         self._turn_bytes += len(audio)
         await self._session.stream(audio, realtime=self._realtime)
 
-    def _count_turn(self, event: Event) -> None:
+    async def send(self, event: Event) -> None:
         if event["type"] == COMMIT:
             if self._turn_bytes:
                 self._turn_lengths_ms.append(
@@ -176,8 +188,11 @@ class _Player:
             self._turn_bytes = 0
         elif event["type"].startswith(_CHANGES_TURNS):
             self._counts_audio = False
+        self._record.note_sent(event)
+        await self._session.send(event)
 
-    async def _play(self, until_ms: int | None) -> None:
+    async def play(self, until_ms: int | None) -> None:
+        """None plays the whole reply."""
         reply = self._reply
         assert reply
         await self._until(
@@ -186,36 +201,14 @@ class _Player:
         )
         played_ms = reply.audio_ms if until_ms is None else min(until_ms, reply.audio_ms)
         if self._realtime and played_ms > reply.played_ms:
-            playing_s = (played_ms - reply.played_ms) / 1000
-            self._deadline.reschedule((self._deadline.when() or 0) + playing_s)
-            await asyncio.sleep(playing_s)
+            await self.wait((played_ms - reply.played_ms) / 1000)
         reply.played_ms = max(reply.played_ms, played_ms)
         ack = {"type": "playback.ack", "response_id": reply.response["id"], "played_ms": played_ms}
         noted_ms = (await self._ask(ack, "playback.acknowledged"))["played_ms"]
         if noted_ms != reply.played_ms:
             raise Failure(f"{reply.played_ms} ms was played, and the server noted {noted_ms} ms.")
 
-    async def _expect(self, step: Expectation) -> None:
-        match step:
-            case steps.ExpectTranscript(wording):
-                _check_wording(wording, await self._next_transcript())
-            case steps.ExpectSpeaking():
-                reply = await self._next_reply()
-                await self._until("the reply's first audio", lambda: reply.audio or reply.done)
-                if not reply.audio:
-                    raise Failure(f"The reply has no audio. It is {_status_of(reply)}")
-            case steps.ExpectReply():
-                await self._check_reply(step)
-            case steps.ExpectListening():
-                await self._check_listening()
-            case steps.ExpectHeard(wording):
-                _check_wording(wording, await self._heard_text())
-            case steps.ExpectEvent(pattern):
-                await self._until(f"an event like {pattern}", lambda: self._take_event(pattern))
-            case _:
-                assert_never(step)
-
-    async def _next_transcript(self) -> str:
+    async def expect_transcript(self, wording: Wording) -> None:
         ends, index = self._record.turn_ends, self._taken["turns"]
         await self._until("a transcript", lambda: len(ends) > index)
         self._taken["turns"] += 1
@@ -225,7 +218,7 @@ class _Player:
             sent_ms, held_ms = self._turn_lengths_ms[index], ends[index]["usage"]["seconds"] * 1000
             if abs(sent_ms - held_ms) > _RESAMPLING_SLACK_MS:
                 raise Failure(f"{sent_ms:.0f} ms was said, and the turn holds {held_ms:.0f} ms.")
-        return str(ends[index]["transcript"])
+        _check_wording(wording, ends[index]["transcript"])
 
     async def _next_reply(self) -> RecordedReply:
         replies, index = self._record.replies, self._taken["replies"]
@@ -234,17 +227,23 @@ class _Player:
         self._reply, self._reply_is_checked = replies[index], False
         return replies[index]
 
-    async def _check_reply(self, step: steps.ExpectReply) -> None:
+    async def expect_speaking(self) -> None:
+        reply = await self._next_reply()
+        await self._until("the reply's first audio", lambda: reply.audio or reply.done)
+        if not reply.audio:
+            raise Failure(f"The reply has no audio. It is {_status_of(reply)}")
+
+    async def expect_reply(self, wording: Wording, status: str, output_tokens: int | None) -> None:
         reply = (not self._reply_is_checked and self._reply) or await self._next_reply()
         await self._until("the reply's end", lambda: reply.done)
         self._reply_is_checked = True
-        if reply.response["status"] != step.status:
-            raise Failure(f"Expected the reply to be {step.status}, and it is {_status_of(reply)}")
-        if step.output_tokens not in (None, reply.output_tokens):
-            raise Failure(f"Expected {step.output_tokens} tokens, and got {reply.output_tokens}.")
-        _check_wording(step.wording, reply.text)
+        if reply.response["status"] != status:
+            raise Failure(f"Expected the reply to be {status}, and it is {_status_of(reply)}")
+        if output_tokens not in (None, reply.output_tokens):
+            raise Failure(f"Expected {output_tokens} tokens, and got {reply.output_tokens}.")
+        _check_wording(wording, reply.text)
 
-    async def _check_listening(self) -> None:
+    async def expect_listening(self) -> None:
         listens, replies = self._record.received("response.listen"), self._record.replies
         await self._until(
             "the model to choose to listen",
@@ -254,12 +253,18 @@ class _Player:
             raise Failure("Expected the model to listen, and it began a reply.")
         self._taken["listens"] += 1
 
+    async def expect_heard(self, wording: Wording) -> None:
+        _check_wording(wording, await self._heard_text())
+
     async def _heard_text(self) -> str:
         if not (self._reply and self._reply.item_id):
             return ""
         request = {"type": "conversation.item.retrieve", "item_id": self._reply.item_id}
         item = (await self._ask(request, "conversation.item.retrieved"))["item"]
         return "".join(part.get("transcript") or part.get("text") or "" for part in item["content"])
+
+    async def expect_event(self, pattern: Event) -> None:
+        await self._until(f"an event like {pattern}", lambda: self._take_event(pattern))
 
     def _take_event(self, pattern: Event) -> bool:
         entries = self._record.entries
@@ -269,14 +274,6 @@ class _Player:
             if sender == "server" and _fits(event, pattern):
                 return True
         return False
-
-
-def _own_duration_s(step: Action | Expectation | None) -> float:
-    if isinstance(step, steps.Say):
-        return len(step.samples) / RATE_HZ
-    return (
-        step.duration_s if isinstance(step, steps.PauseStep | steps.Wait | steps.Disconnect) else 0
-    )
 
 
 def _check_wording(wording: Wording, actual: str) -> None:

@@ -1,6 +1,7 @@
 """Reads a scenario file. Users keep these, so whatever version 1 accepts it accepts for ever."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
@@ -8,9 +9,9 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from antiphon_engine.audio.files import AudioFileError, read_audio
 from antiphon_server.client import Event
 from antiphon_server.session.settings import SessionSettings
-from antiphon_server.tools.replay import nodes, steps
+from antiphon_server.tools.replay import nodes
 from antiphon_server.tools.replay.nodes import Mistake
-from antiphon_server.tools.replay.steps import RATE_HZ, Action, Expectation, Scenario, Step
+from antiphon_server.tools.replay.player import RATE_HZ, Action, Player, Scenario, ScenarioStep
 from antiphon_server.tools.replay.wording import Wording, words_of
 from antiphon_server.transports.realtime.client_events import ResponseFields
 
@@ -53,16 +54,16 @@ def _check_version(root: Node) -> None:
         raise Mistake(version, f"{message} A later version needs a later Antiphon.")
 
 
-def _check_order(script: list[Step]) -> None:
+def _check_order(script: list[ScenarioStep]) -> None:
     for step in script:
-        if isinstance(step.on_model, steps.ExpectSpeaking | steps.ExpectReply):
+        if step.name in ("expect_speaking", "expect_reply"):
             return
-        if isinstance(step.on_model, steps.Play | steps.ExpectHeard):
+        if step.name in ("play", "expect_heard"):
             message = f"{step.name} needs a reply. Put expect_speaking or expect_reply before it."
             raise Mistake(step.line, message)
 
 
-def _step(node: Node, folder: Path) -> Step:
+def _step(node: Node, folder: Path) -> ScenarioStep:
     if isinstance(node, MappingNode) and len(node.value) == 1:
         key, value = node.value[0]
     elif isinstance(node, ScalarNode):
@@ -77,14 +78,14 @@ def _step(node: Node, folder: Path) -> Step:
         on_simulator = on_model.pop("on_simulator", None)
         expected = build(on_model)
         if on_simulator is None:
-            return Step(line, name, expected, expected)
+            return ScenarioStep(line, name, expected, expected)
         kept = {field: on_model[field] for field in on_model if field not in _WORDING_FIELDS}
-        return Step(line, name, expected, build(kept | _worded_fields(on_simulator, known)))
+        return ScenarioStep(line, name, expected, build(kept | _worded_fields(on_simulator, known)))
     action = _say(value, folder) if name == "say" else _SIMPLE[name](value)
-    return Step(line, name, action, action)
+    return ScenarioStep(line, name, action, action)
 
 
-def _say(node: Node, folder: Path) -> steps.Say:
+def _say(node: Node, folder: Path) -> Action:
     is_name = isinstance(node, ScalarNode)
     given = {"file": node} if is_name else nodes.fields(node, ("file", "from", "to"))
     name = nodes.text(given["file"]) if "file" in given else ""
@@ -99,11 +100,11 @@ def _say(node: Node, folder: Path) -> steps.Say:
     if not len(samples[start:end]):
         message = f"There is no audio in that span. {name} lasts {len(samples) / RATE_HZ:.2f}s."
         raise Mistake(node, message)
-    return steps.Say(samples[start:end])
+    return partial(Player.say, samples=samples[start:end])
 
 
-def _bare(action: Action | Expectation) -> Callable[[Node], Action | Expectation]:
-    def parse(node: Node) -> Action | Expectation:
+def _bare(action: Action) -> Callable[[Node], Action]:
+    def parse(node: Node) -> Action:
         if not nodes.is_null(node):
             raise Mistake(node, "This step takes no value.")
         return action
@@ -111,21 +112,21 @@ def _bare(action: Action | Expectation) -> Callable[[Node], Action | Expectation
     return parse
 
 
-def _type(node: Node) -> steps.Send:
+def _type(node: Node) -> Action:
     if not (text := nodes.text(node)):
         raise Mistake(node, "Give the text to type, as in `type: Hello`.")
     item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
-    return steps.Send({"type": "conversation.item.create", "item": item})
+    return partial(Player.send, event={"type": "conversation.item.create", "item": item})
 
 
-def _respond(node: Node) -> steps.Send:
+def _respond(node: Node) -> Action:
     response = nodes.json_object(node, _RESPONSE_FIELDS)
-    return steps.Send({"type": "response.create", "response": response})
+    return partial(Player.send, event={"type": "response.create", "response": response})
 
 
-def _play(node: Node) -> steps.Play:
+def _play(node: Node) -> Action:
     whole = nodes.is_null(node) or nodes.text(node) == "all"
-    return steps.Play(None if whole else round(nodes.seconds(node) * 1000))
+    return partial(Player.play, until_ms=None if whole else round(nodes.seconds(node) * 1000))
 
 
 def _event(node: Node) -> Event:
@@ -157,30 +158,39 @@ def _phrases(node: Node) -> tuple[str, ...]:
     return tuple(map(nodes.text, nodes.items(node)))
 
 
-def _expect_reply(given: dict[str, Node]) -> steps.ExpectReply:
+def _expect_reply(given: dict[str, Node]) -> Action:
     status, tokens = given.get("status"), given.get("output_tokens")
-    return steps.ExpectReply(
-        _wording(given),
-        nodes.require_known(status, _STATUSES, "status") if status else "completed",
-        nodes.count(tokens) if tokens else None,
+    return partial(
+        Player.expect_reply,
+        wording=_wording(given),
+        status=nodes.require_known(status, _STATUSES, "status") if status else "completed",
+        output_tokens=nodes.count(tokens) if tokens else None,
     )
 
 
-_SIMPLE: dict[str, Callable[[Node], Action | Expectation]] = {
-    "pause": lambda node: steps.PauseStep(nodes.seconds(node)),
-    "wait": lambda node: steps.Wait(nodes.seconds(node)),
-    "commit": _bare(steps.Send({"type": "input_audio_buffer.commit"})),
+_SIMPLE: dict[str, Callable[[Node], Action]] = {
+    "pause": lambda node: partial(Player.pause, duration_s=nodes.seconds(node)),
+    "wait": lambda node: partial(Player.wait, duration_s=nodes.seconds(node)),
+    "commit": _bare(partial(Player.send, event={"type": "input_audio_buffer.commit"})),
     "type": _type,
     "respond": _respond,
     "play": _play,
-    "disconnect": lambda node: steps.Disconnect(0 if nodes.is_null(node) else nodes.seconds(node)),
-    "send": lambda node: steps.Send(_event(node)),
-    "expect_speaking": _bare(steps.ExpectSpeaking()),
-    "expect_listening": _bare(steps.ExpectListening()),
-    "expect_event": lambda node: steps.ExpectEvent(_event(node)),
+    "disconnect": lambda node: partial(
+        Player.disconnect, duration_s=0 if nodes.is_null(node) else nodes.seconds(node)
+    ),
+    "send": lambda node: partial(Player.send, event=_event(node)),
+    "expect_speaking": _bare(partial(Player.expect_speaking)),
+    "expect_listening": _bare(partial(Player.expect_listening)),
+    "expect_event": lambda node: partial(Player.expect_event, pattern=_event(node)),
 }
-_WORDED: dict[str, tuple[tuple[str, ...], Callable[[dict[str, Node]], Expectation]]] = {
-    "expect_transcript": (_WORDING_FIELDS, lambda given: steps.ExpectTranscript(_wording(given))),
+_WORDED: dict[str, tuple[tuple[str, ...], Callable[[dict[str, Node]], Action]]] = {
+    "expect_transcript": (
+        _WORDING_FIELDS,
+        lambda given: partial(Player.expect_transcript, wording=_wording(given)),
+    ),
     "expect_reply": (_REPLY_FIELDS, _expect_reply),
-    "expect_heard": (_WORDING_FIELDS, lambda given: steps.ExpectHeard(_wording(given))),
+    "expect_heard": (
+        _WORDING_FIELDS,
+        lambda given: partial(Player.expect_heard, wording=_wording(given)),
+    ),
 }
