@@ -6,7 +6,6 @@ import pytest
 
 from antiphon_engine.audio import framing
 from antiphon_engine.audio.pcm import decode, encode, join, resample
-from antiphon_engine.cascade import Cascade
 from antiphon_engine.contract.engine import (
     FunctionCall,
     FunctionResult,
@@ -194,7 +193,7 @@ async def test_a_tool_is_called_with_arguments_that_fit_its_schema(fields):
 async def test_duplex_pads_each_turns_last_unit_once_and_carries_nothing_over():
     recogniser = ScriptedRecogniser()
     turns = [np.full(22_400, value, np.int16) for value in (1, 2)]
-    async with calling(SimDuplex(Cascade("sim", recogniser, None, None, detector()))) as caller:
+    async with calling(SimDuplex("sim", recogniser, None, None, detector())) as caller:
         for number, samples in enumerate(turns):
             await caller.say(str(number), samples, chunk=777)
     for segment, samples in zip(recogniser.segments, turns, strict=True):

@@ -31,7 +31,8 @@ def build_simulator(
     if transcribe_only and parsed.duplex:
         raise StartupError("A duplex model always replies. Drop --transcribe-only or `duplex`.")
     logger.warning("This engine is a simulator: its transcripts and replies are made up.")
-    cascade = Cascade(
+    engine = SimDuplex if parsed.duplex else Cascade
+    return engine(
         "sim",
         SimRecogniser(max_model_len, parsed),
         None if transcribe_only else language_model or SimChat(llm_max_model_len, parsed.token_ms),
@@ -40,4 +41,3 @@ def build_simulator(
         simulated=True,
         deadlines=Deadlines(stall_s=parsed.deadline_s),
     )
-    return SimDuplex(cascade) if parsed.duplex else cascade

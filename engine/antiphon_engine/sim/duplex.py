@@ -8,13 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
+from antiphon_engine.cascade import Cascade
 from antiphon_engine.contract.engine import (
     Draft,
     Emit,
-    Engine,
     EngineInfo,
     EngineSession,
-    EngineStats,
     FunctionResult,
     Listening,
     Message,
@@ -32,36 +31,20 @@ UNIT_SAMPLES = LISTEN_RATE_HZ
 _MAX_WORDS_KEPT = 200
 
 
-class SimDuplex:
-    """Borrows its transcripts and its voice from a simulated cascade."""
-
-    def __init__(self, cascade: Engine) -> None:
-        self._cascade = cascade
+class SimDuplex(Cascade):
+    """Its transcripts and its voice are the simulated cascade's."""
 
     @property
     def info(self) -> EngineInfo:
-        info = self._cascade.info
+        info = super().info
         duplex = replace(info.models[0], name="sim-duplex", role="duplex")
         return replace(
             info, models=(duplex, *info.models[1:]), takes_images=True, gives_drafts=True
         )
 
-    @property
-    def healthy(self) -> bool:
-        return self._cascade.healthy
-
-    def stats(self) -> EngineStats:
-        return self._cascade.stats()
-
-    async def start(self) -> None:
-        await self._cascade.start()
-
-    async def aclose(self) -> None:
-        await self._cascade.aclose()
-
     @asynccontextmanager
     async def open_session(self, emit: Emit) -> AsyncIterator[EngineSession]:
-        async with self._cascade.open_session(emit) as inner:
+        async with super().open_session(emit) as inner:
             session = _DuplexSession(inner, emit)
             try:
                 yield session

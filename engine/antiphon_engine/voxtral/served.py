@@ -23,8 +23,6 @@ from antiphon_engine.voxtral.segment import VoxtralSegment
 
 logger = logging.getLogger(__name__)
 
-# What stock vLLM carries in real time, whatever the GPU: its host code is the limit.
-STOCK_STREAMS = 8
 CALL_TIMEOUT_S = 10.0
 CLOSE_TIMEOUT_S = 1.0
 HEALTHY_PROBE_S = 5.0
@@ -80,6 +78,9 @@ class ServedVoxtral(VoxtralRecogniser):
     """A `Recogniser`. Each segment has its own socket, because a reused one can carry a stale
     commit into the next recognition."""
 
+    # What stock vLLM carries in real time, whatever the GPU: its host code is the limit.
+    max_streams = 8
+    kv_capacity_tokens = None
     gives_drafts = False
     strained = False
     # Its socket gives text and no tokens, so these cannot be seen.
@@ -107,14 +108,6 @@ class ServedVoxtral(VoxtralRecogniser):
         self._monitor: asyncio.Task[None] | None = None
         self._has_noted_delay = False
         self.restarts = 0
-
-    @property
-    def max_streams(self) -> int:
-        return STOCK_STREAMS
-
-    @property
-    def kv_capacity_tokens(self) -> int | None:
-        return None
 
     async def start(self) -> None:
         self._http = await asyncio.to_thread(
