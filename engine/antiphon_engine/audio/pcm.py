@@ -83,6 +83,12 @@ def encode(samples: Pcm, encoding: Encoding) -> bytes:
     return _g711_compression(encoding)[samples.view(np.uint16)].tobytes()
 
 
+def to_wav(samples: Pcm, rate_hz: int) -> bytes:
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate_hz, format="WAV", subtype="PCM_16")
+    return file.getvalue()
+
+
 @cache
 def _g711_expansion(encoding: Encoding) -> Pcm:
     table: Pcm = soundfile.read(

@@ -6,10 +6,9 @@ from importlib.resources import files
 
 import av
 import pybase64
-import soundfile
 
 from antiphon_engine.audio.files import AudioFileError, read_audio
-from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, to_wav
 from antiphon_engine.contract.errors import BackendError
 
 MIN_VOICE_S = 1
@@ -45,9 +44,7 @@ def _to_voice(file: bytes) -> ReferenceVoice:
     samples = read_audio(io.BytesIO(file), max_duration_s=MAX_VOICE_S)
     if len(samples) < MIN_VOICE_S * LISTEN_RATE_HZ:
         raise AudioFileError(f"The audio is shorter than {MIN_VOICE_S} s.")
-    wav = io.BytesIO()
-    soundfile.write(wav, samples, LISTEN_RATE_HZ, format="WAV", subtype="PCM_16")
-    encoded = pybase64.b64encode_as_string(wav.getvalue())
+    encoded = pybase64.b64encode_as_string(to_wav(samples, LISTEN_RATE_HZ))
     return ReferenceVoice(f"data:audio/wav;base64,{encoded}", len(samples))
 
 

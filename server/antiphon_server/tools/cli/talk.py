@@ -34,8 +34,8 @@ def run(args: argparse.Namespace) -> int:
 
     import asyncio
 
+    from antiphon_engine.audio.pcm import decode, to_wav
     from antiphon_server.tools.cli.exchange import RATE_HZ, exchange
-    from antiphon_server.tools.wav import to_wav
 
     settings = {
         "instructions": args.instructions,
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         "audio": {"input": {"turn_detection": None}, "output": {"voice": args.voice}},
     }
     result = asyncio.run(exchange(choice, read_speech(args.file, RATE_HZ).tobytes(), settings))
-    write_file(args.output, to_wav(bytes(result.reply_audio), "audio/pcm", RATE_HZ))
+    write_file(args.output, to_wav(decode(bytes(result.reply_audio), "audio/pcm"), RATE_HZ))
     print(printable(f"You: {result.transcript.strip()}\nReply: {result.reply_text.strip()}"))
     if result.hit_limit:
         tell("antiphon: the reply stopped at the limit on its length.")

@@ -15,8 +15,9 @@ from antiphon_server.client import ClientError, Event, Session
 from antiphon_server.client_socket.endpoint import Endpoint
 from antiphon_server.client_socket.errors import error_in
 from antiphon_server.client_socket.resuming import ResumingSocket, apply_settings, open_socket
+from antiphon_server.session.settings import AudioFormat
 from antiphon_server.tools import event_names as names
-from antiphon_server.tools.replay.record import COMMIT, Failure, Format, Record, RecordedReply
+from antiphon_server.tools.replay.record import COMMIT, Failure, Record, RecordedReply, duration_ms
 from antiphon_server.tools.replay.wording import Wording
 
 RATE_HZ = 24_000
@@ -83,7 +84,7 @@ class Player:
         self._session = Session(socket, settings)
         self._outcome = outcome
         self._record = outcome.record
-        self._record.input_format = Format.of(settings["audio"]["input"])
+        self._record.input_format = AudioFormat(**settings["audio"]["input"]["format"])
         self._realtime = realtime
         self._script = outcome.scenario.steps
         self._news = asyncio.Event()
@@ -171,9 +172,9 @@ class Player:
 
     async def say(self, samples: Pcm) -> None:
         self._allow(len(samples) / RATE_HZ)
-        encoding, rate_hz = self._record.input_format
+        wanted = self._record.input_format
         audio = await asyncio.to_thread(
-            lambda: encode(resample(samples, RATE_HZ, rate_hz), encoding)
+            lambda: encode(resample(samples, RATE_HZ, wanted.rate_hz), wanted.type)
         )
         self._record.note_audio(audio)
         self._turn_bytes += len(audio)
@@ -183,7 +184,7 @@ class Player:
         if event["type"] == COMMIT:
             if self._turn_bytes:
                 self._turn_lengths_ms.append(
-                    self._record.input_format.duration_ms(self._turn_bytes)
+                    duration_ms(self._turn_bytes, self._record.input_format)
                 )
             self._turn_bytes = 0
         elif event["type"].startswith(_CHANGES_TURNS):

@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 
 import pybase64
 
-from antiphon_engine.audio.pcm import G711_RATE_HZ, Encoding, bytes_per_sample
+from antiphon_engine.audio.pcm import bytes_per_sample
 from antiphon_server.client import Event
+from antiphon_server.session.settings import AudioFormat
 from antiphon_server.tools import event_names as names
 
 COMMIT = "input_audio_buffer.commit"
@@ -19,16 +20,8 @@ class Failure(Exception):
     """The server did not do what the scenario expects."""
 
 
-class Format(NamedTuple):
-    encoding: Encoding = "audio/pcm"
-    rate_hz: int = 24_000
-
-    @classmethod
-    def of(cls, direction: Event) -> "Format":
-        return cls(direction["format"]["type"], direction["format"].get("rate", G711_RATE_HZ))
-
-    def duration_ms(self, size_bytes: int) -> float:
-        return size_bytes * 1000 / (self.rate_hz * bytes_per_sample(self.encoding))
+def duration_ms(size_bytes: int, audio_format: AudioFormat) -> float:
+    return size_bytes * 1000 / (audio_format.rate_hz * bytes_per_sample(audio_format.type))
 
 
 class Entry(NamedTuple):
@@ -51,12 +44,12 @@ class RecordedReply:
         return bool(self.response["status"] != "in_progress")
 
     @property
-    def format(self) -> Format:
-        return Format.of(self.response["audio"]["output"])
+    def format(self) -> AudioFormat:
+        return AudioFormat(**self.response["audio"]["output"]["format"])
 
     @property
     def audio_ms(self) -> int:
-        return int(self.format.duration_ms(len(self.audio)))
+        return int(duration_ms(len(self.audio), self.format))
 
     @property
     def output_tokens(self) -> int | None:
@@ -67,12 +60,11 @@ class Record:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.input_audio = bytearray()
-        self.input_format = Format()
+        self.input_format = AudioFormat()
         self.turn_ends: list[Event] = []
         """The `completed` or `failed` event of each turn."""
         self.replies: list[RecordedReply] = []
         self._by_type: dict[str, list[Event]] = defaultdict(list)
-        self._replies: dict[str, RecordedReply] = {}
         self._deltas: dict[str, str] = defaultdict(str)
         self._started_s = time.monotonic()
 
@@ -104,7 +96,6 @@ class Record:
             self._end_turn(event)
         elif kind == "response.created":
             self.replies.append(RecordedReply(event["response"]))
-            self._replies[event["response"]["id"]] = self.replies[-1]
         elif kind == "response.done":
             self._open_reply(event["response"]["id"], kind).response = event["response"]
         elif kind == names.REPLY_AUDIO or kind in names.REPLY_TEXT:
@@ -123,10 +114,10 @@ class Record:
             raise Failure(f"The deltas say {deltas!r}, and the transcript {event['transcript']!r}.")
 
     def _open_reply(self, response_id: str, kind: str) -> RecordedReply:
-        reply = self._replies.get(response_id)
-        if reply is None or reply.done:
-            raise Failure(f"{kind} came for {response_id}, which is not in progress.")
-        return reply
+        for reply in self.replies:
+            if reply.response["id"] == response_id and not reply.done:
+                return reply
+        raise Failure(f"{kind} came for {response_id}, which is not in progress.")
 
     def since_last_turn(self) -> list[Entry]:
         """From the last commit on, whichever side made it. With none, everything."""

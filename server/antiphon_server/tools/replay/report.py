@@ -7,11 +7,11 @@ from pathlib import Path
 
 import orjson
 
+from antiphon_engine.audio.pcm import decode, to_wav
 from antiphon_server.tools import event_names as names
 from antiphon_server.tools.replay.player import Outcome
 from antiphon_server.tools.replay.record import COMMIT, Entry, Record, RecordedReply
 from antiphon_server.tools.replay.wording import words_of
-from antiphon_server.tools.wav import to_wav
 
 _SHOWN_CHARS = 100
 _DELTAS = (names.REPLY_AUDIO, *names.REPLY_TEXT)
@@ -89,7 +89,9 @@ def keep_evidence(outcome: Outcome, parent: Path | None) -> Path:
         for time_s, sender, event in record.entries
     )
     (folder / "events.jsonl").write_bytes(b"".join(lines))
-    (folder / "input.wav").write_bytes(to_wav(bytes(record.input_audio), *record.input_format))
-    for number, reply in enumerate(record.replies, 1):
-        (folder / f"reply-{number}.wav").write_bytes(to_wav(bytes(reply.audio), *reply.format))
+    recordings = {f"reply-{n}": (r.audio, r.format) for n, r in enumerate(record.replies, 1)}
+    recordings["input"] = record.input_audio, record.input_format
+    for name, (audio, sent_as) in recordings.items():
+        wav = to_wav(decode(bytes(audio), sent_as.type), sent_as.rate_hz)
+        (folder / f"{name}.wav").write_bytes(wav)
     return folder
