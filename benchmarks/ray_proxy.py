@@ -19,7 +19,7 @@ from dataclasses import dataclass
 import psutil
 
 from antiphon_server.setup.open_files import allow_many_sockets
-from antiphon_server.tools.bench.caller import Load, chunk_bytes
+from antiphon_server.tools.bench.caller import Workload, chunk_bytes
 from antiphon_server.tools.bench.levels import run_level
 from antiphon_server.tools.bench.report import Level, Report
 from tests.peers.ray.cluster import ray_cluster
@@ -67,7 +67,7 @@ def profile(part_by_pid: dict[int, str], seconds: float) -> dict[str, float]:
 def bisect(url: str, part_by_pid: dict[int, str], args: argparse.Namespace) -> list[Measured]:
     said = speech(words(30), 24_000).tobytes()
     said += bytes(-len(said) % chunk_bytes("openai"))
-    load = Load(url, KEY, said, args.seconds, server_vad=False, replies=True)
+    load = Workload(url, KEY, said, args.seconds, server_vad=False, replies=True)
     report = Report(
         turn_detection="manual",
         silence_wait_ms=0,

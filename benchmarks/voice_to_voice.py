@@ -1,4 +1,4 @@
-"""Time from the end of speech to the first reply audio, with the embedded engine.
+"""Time from the end of speech to the first reply audio, with the local engine.
 
     python -m benchmarks.voice_to_voice [--rounds 3]
 

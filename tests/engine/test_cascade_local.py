@@ -1,4 +1,4 @@
-"""The cascade on the real embedded models."""
+"""The cascade on the real local models."""
 
 import re
 

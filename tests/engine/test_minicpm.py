@@ -11,7 +11,7 @@ from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.errors import BackendError, StartupError
 from antiphon_engine.minicpm import MiniCpmEngine, media
 from antiphon_engine.minicpm.context import ContextWindow
-from antiphon_engine.minicpm.pacer import LULL_S, PATIENCE_UNITS, UNIT_S, Pacer
+from antiphon_engine.minicpm.pacer import LISTENS_AS_ANSWER, LULL_S, UNIT_S, Pacer
 from antiphon_engine.minicpm.units import SILENCE, UNIT_SAMPLES, TurnUnits, Unit
 from antiphon_engine.minicpm.upstream import Address, Upstream
 from antiphon_engine.sim import build_simulator
@@ -55,7 +55,7 @@ def test_silence_is_supplied_only_while_a_reply_is_asked_for():
     add_turn(pacer, 1.4)
     assert len(listen_to_all(pacer, asked=False)) == 2
     assert not pacer.settled
-    assert listen_to_all(pacer, asked=True) == [SILENCE] * PATIENCE_UNITS
+    assert listen_to_all(pacer, asked=True) == [SILENCE] * LISTENS_AS_ANSWER
     assert pacer.settled
 
 

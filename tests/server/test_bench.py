@@ -5,7 +5,7 @@ import pytest
 import soundfile
 
 from antiphon_server.tools.bench import levels
-from antiphon_server.tools.bench.caller import Load, Timings
+from antiphon_server.tools.bench.caller import Timings, Workload
 from antiphon_server.tools.bench.openai_caller import OpenAiCaller
 from antiphon_server.tools.bench.report import Report, verdict
 from tests.support.server import COMPLETED, server_process
@@ -70,7 +70,7 @@ def test_voice_to_voice(bench, flags):
 def test_the_clock_starts_when_the_chunk_that_ends_the_wait_is_due(audio_end_ms, waited_ms):
     timings = Timings()
     caller = OpenAiCaller(
-        None, Load("", None, b"", 30, server_vad=True, replies=True), timings, None
+        None, Workload("", None, b"", 30, server_vad=True, replies=True), timings, None
     )
     began_s = caller._first_chunk_s
     stopped = {"type": "input_audio_buffer.speech_stopped", "audio_end_ms": audio_end_ms}

@@ -19,5 +19,5 @@ def test_on_the_simulator(antiphon, tmp_path):
 
 
 @pytest.mark.long
-def test_on_the_embedded_models(tmp_path):
+def test_on_the_local_models(tmp_path):
     check(child("replay", *SCENARIOS, "--engine", "local", "--keep", tmp_path))

@@ -9,7 +9,7 @@ from collections import deque
 from antiphon_engine.audio.pcm import NO_SAMPLES, Pcm
 from antiphon_engine.minicpm.units import SILENCE, TurnUnits, Unit
 
-PATIENCE_UNITS = 3
+LISTENS_AS_ANSWER = 3
 """How often the model must listen after a turn's end before that counts as its answer."""
 UNIT_S = 1.0
 LULL_S = 2.0
@@ -24,7 +24,7 @@ class Pacer:
         """Nobody hears the reply that is under way."""
         self.mid_turn: TurnUnits | None = None
         """The turn that gave the latest unit, while it has more to give."""
-        self._patience = 0
+        self._listens_left = 0
         self._withdrawn = False
         self._unanswered = 0
         self._running_late = False
@@ -34,7 +34,7 @@ class Pacer:
     @property
     def settled(self) -> bool:
         """The model has had its say on every committed turn."""
-        return not (self.speaking or self._patience or any(turn.ended for turn in self.turns))
+        return not (self.speaking or self._listens_left or any(turn.ended for turn in self.turns))
 
     @property
     def expecting(self) -> bool:
@@ -70,7 +70,7 @@ class Pacer:
             self.mid_turn = self.turns[0]
             unit = self.mid_turn.take()
             self._withdrawn = not self.mid_turn.wants_answer
-        elif nudge or self._needs_silence(now_s, prompting=asked and self._patience > 0):
+        elif nudge or self._needs_silence(now_s, prompting=asked and self._listens_left > 0):
             unit, self.mid_turn = SILENCE, None
         else:
             return None
@@ -94,7 +94,7 @@ class Pacer:
         while self.turns and self.turns[0].ended and not self.turns[0].waiting:
             turn = self.turns.popleft()
             if turn.begun and not turn.cleared:
-                self._patience = PATIENCE_UNITS
+                self._listens_left = LISTENS_AS_ANSWER
             self.mid_turn = None
 
     def _needs_silence(self, now_s: float, *, prompting: bool) -> bool:
@@ -107,7 +107,7 @@ class Pacer:
 
     def listened(self, *, ends_turn: bool = False) -> None:
         """`ends_turn`: a reply ended with no sound, which answers every unit that it took."""
-        self._patience = max(0, self._patience - 1)
+        self._listens_left = max(0, self._listens_left - 1)
         self._unanswered = 0 if ends_turn else max(0, self._unanswered - 1)
         self._running_late = self._unanswered > 0
         if not self._unanswered:
@@ -115,7 +115,7 @@ class Pacer:
 
     def began_reply(self, now_s: float) -> None:
         self.speaking, self.muted = True, self._withdrawn
-        self._patience = 0
+        self._listens_left = 0
         self._expecting_since_s = now_s
 
     def spoke(self, now_s: float) -> None:
@@ -141,5 +141,5 @@ class Pacer:
     def restart(self) -> None:
         """A new upstream session takes over, and has heard nothing."""
         self.ended_reply()
-        self._patience = 0
+        self._listens_left = 0
         self.mid_turn = None

@@ -24,7 +24,7 @@ _MANUAL_TURNS = {"type": "transcription", "audio": {"input": {"turn_detection": 
 _CLIP_DEADLINE_S = 300
 
 
-class _Clip(NamedTuple):
+class _KnownClip(NamedTuple):
     name: str
     text: str
     pcm: bytes
@@ -46,7 +46,7 @@ def _check_port(config: Config) -> str:
         return f"{config.host} port {config.port} is free"
 
 
-def _read_clips(folder: Path) -> list[_Clip]:
+def _read_clips(folder: Path) -> list[_KnownClip]:
     manifest = folder / "manifest.json"
     try:
         texts = json.loads(manifest.read_bytes())
@@ -56,12 +56,12 @@ def _read_clips(folder: Path) -> list[_Clip]:
         example = '{"one.wav": "Good morning."}'
         raise CommandError(f"{manifest} must give the words of each clip, as in {example}.")
     return [
-        _Clip(name, text, read_speech(folder / name, _RATE_HZ).tobytes())
+        _KnownClip(name, text, read_speech(folder / name, _RATE_HZ).tobytes())
         for name, text in texts.items()
     ]
 
 
-def _check_words(config: Config, clips: Sequence[_Clip]) -> Iterator[Finding]:
+def _check_words(config: Config, clips: Sequence[_KnownClip]) -> Iterator[Finding]:
     try:
         heard = asyncio.run(_say_all(config, clips))
     except (StartupError, ClientError) as error:
@@ -76,7 +76,7 @@ def _check_words(config: Config, clips: Sequence[_Clip]) -> Iterator[Finding]:
     yield Finding("FAULT" if rate else "ok", "words", f"The word error rate is {rate:.1%}.")
 
 
-async def _say_all(config: Config, clips: Sequence[_Clip]) -> list[str]:
+async def _say_all(config: Config, clips: Sequence[_KnownClip]) -> list[str]:
     async with (
         reach(config) as target,
         connect(target.url, api_key=target.api_key, settings=_MANUAL_TURNS) as session,
@@ -84,7 +84,7 @@ async def _say_all(config: Config, clips: Sequence[_Clip]) -> list[str]:
         return [await _say(session, clip) for clip in clips]
 
 
-async def _say(session: Session, clip: _Clip) -> str:
+async def _say(session: Session, clip: _KnownClip) -> str:
     try:
         async with asyncio.timeout(_CLIP_DEADLINE_S):
             await session.stream(clip.pcm)

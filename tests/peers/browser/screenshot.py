@@ -1,4 +1,4 @@
-"""Retakes docs/images/page.png from a conversation with the embedded models.
+"""Retakes docs/images/page.png from a conversation with the local models.
 
 The picture shows each turn's latency, so take it on an idle machine:
 

@@ -1,4 +1,4 @@
-"""The whole path: a fixture as Chromium's own microphone, and the embedded models."""
+"""The whole path: a fixture as Chromium's own microphone, and the local models."""
 
 from tests.peers.browser.driver import chromium, visiting
 from tests.support.paths import FIXTURES

@@ -1,4 +1,4 @@
-"""The simulator, the embedded model and real vLLM treat the end of the context alike."""
+"""The simulator, the local model and real vLLM treat the end of the context alike."""
 
 import asyncio
 import os
@@ -99,7 +99,7 @@ async def test_the_simulator_at_the_limit():
         assert await outcomes(server, LIMIT) == EXPECTED
 
 
-async def test_the_embedded_model_at_the_limit():
+async def test_the_local_model_at_the_limit():
     flags = "--engine", "local", "--llm-model", MODEL, "--llm-max-model-len", str(LIMIT)
     with server_process(*flags) as server:
         assert await outcomes(server, LIMIT) == EXPECTED
@@ -115,7 +115,7 @@ async def test_vllm_at_a_lower_limit_than_its_own(vllm_url):
         assert await outcomes(server, 96) == EXPECTED
 
 
-async def test_the_embedded_model_says_and_counts_what_vllm_does(vllm_url):
+async def test_the_local_model_says_and_counts_what_vllm_does(vllm_url):
     async def reply(chat):
         asked = question("What is the capital of France?", instructions="Answer in one sentence.")
         async with started(chat):

@@ -19,7 +19,7 @@ RATES_HZ: dict[DialectName, int] = {"openai": 24_000, "vllm": 16_000}
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class Workload:
     url: str
     api_key: str | None = field(repr=False)
     speech: bytes = field(repr=False)
@@ -48,7 +48,7 @@ class Timings:
 class Caller(ABC):
     """Turn lengths, pacing and the clock are here, so that the dialects' figures compare."""
 
-    def __init__(self, load: Load, timings: Timings, rng: random.Random) -> None:
+    def __init__(self, load: Workload, timings: Timings, rng: random.Random) -> None:
         self._load = load
         self._timings = timings
         self._rng = rng

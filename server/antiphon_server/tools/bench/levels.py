@@ -15,7 +15,7 @@ import uvloop
 from antiphon_server.client import ClientError, connect
 from antiphon_server.client_socket.endpoint import Endpoint
 from antiphon_server.tools.bench import openai_caller, vllm_caller
-from antiphon_server.tools.bench.caller import TURN_TIMEOUT_S, Load, Timings
+from antiphon_server.tools.bench.caller import TURN_TIMEOUT_S, Timings, Workload
 
 STREAMS_PER_PROCESS = 64
 _START_DEADLINE_S = 120
@@ -25,7 +25,7 @@ _OPENERS = {"openai": openai_caller.open_caller, "vllm": vllm_caller.open_caller
 _all_ready: Barrier | None = None
 
 
-async def prepare(load: Load) -> Load:
+async def prepare(load: Workload) -> Workload:
     """A wrong address or key is a mistake to report, not a level that failed."""
     if load.dialect == "vllm":
         model = await Endpoint(load.url, load.api_key).first_model()
@@ -34,7 +34,7 @@ async def prepare(load: Load) -> Load:
         return load
 
 
-def run_level(load: Load, streams: int) -> list[Timings]:
+def run_level(load: Workload, streams: int) -> list[Timings]:
     # Half of the cores are left to a server on the same machine.
     processes = min(-(-streams // STREAMS_PER_PROCESS), max(2, (os.cpu_count() or 1) // 2))
     if processes == 1:
@@ -63,7 +63,7 @@ def _join(all_ready: Barrier) -> None:
     gc.freeze()
 
 
-def _run_callers(load: Load, seeds: range) -> list[Timings]:
+def _run_callers(load: Workload, seeds: range) -> list[Timings]:
     async def run() -> list[Timings]:
         return await asyncio.gather(*(_call(load, seed) for seed in seeds))
 
@@ -72,7 +72,7 @@ def _run_callers(load: Load, seeds: range) -> list[Timings]:
     return uvloop.run(run())
 
 
-async def _call(load: Load, seed: int) -> Timings:
+async def _call(load: Workload, seed: int) -> Timings:
     timings, rng = Timings(), random.Random(seed)
     end_s = time.monotonic() + load.seconds
     await asyncio.sleep(rng.uniform(0, min(_RAMP_S, load.seconds / 6)))

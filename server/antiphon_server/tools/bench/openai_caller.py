@@ -15,8 +15,8 @@ from antiphon_server.tools.bench.caller import (
     CHUNK_S,
     TURN_TIMEOUT_S,
     Caller,
-    Load,
     Timings,
+    Workload,
     chunk_bytes,
     too_slow,
 )
@@ -29,14 +29,16 @@ _MAX_REPLY_TOKENS = 48
 
 
 @contextlib.asynccontextmanager
-async def open_caller(load: Load, timings: Timings, rng: random.Random) -> AsyncIterator[Caller]:
+async def open_caller(
+    load: Workload, timings: Timings, rng: random.Random
+) -> AsyncIterator[Caller]:
     async with connect(
         load.url, api_key=load.api_key, settings=settings_for(load), resume_timeout_s=0
     ) as session:
         yield OpenAiCaller(session, load, timings, rng)
 
 
-def settings_for(load: Load) -> Event:
+def settings_for(load: Workload) -> Event:
     detection = {"type": "server_vad", "silence_duration_ms": SILENCE_WAIT_MS}
     audio = {"input": {"turn_detection": detection if load.server_vad else None}}
     if load.replies:
@@ -45,7 +47,9 @@ def settings_for(load: Load) -> Event:
 
 
 class OpenAiCaller(Caller):
-    def __init__(self, session: Session, load: Load, timings: Timings, rng: random.Random) -> None:
+    def __init__(
+        self, session: Session, load: Workload, timings: Timings, rng: random.Random
+    ) -> None:
         super().__init__(load, timings, rng)
         self._session = session
         self._first_chunk_s = self._due_s

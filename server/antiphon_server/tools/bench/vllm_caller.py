@@ -14,11 +14,13 @@ from websockets.exceptions import ConnectionClosed
 from antiphon_server.client import ClientError, Event
 from antiphon_server.client_socket.endpoint import Endpoint, close_error, parse_event
 from antiphon_server.client_socket.errors import error_in
-from antiphon_server.tools.bench.caller import TURN_TIMEOUT_S, Caller, Load, Timings, too_slow
+from antiphon_server.tools.bench.caller import TURN_TIMEOUT_S, Caller, Timings, Workload, too_slow
 
 
 @contextlib.asynccontextmanager
-async def open_caller(load: Load, timings: Timings, rng: random.Random) -> AsyncIterator[Caller]:
+async def open_caller(
+    load: Workload, timings: Timings, rng: random.Random
+) -> AsyncIterator[Caller]:
     async with await Endpoint(load.url, load.api_key).open() as socket:
         caller = VllmCaller(socket, load, timings, rng)
         await caller.send({"type": "session.update", "model": load.model})
@@ -27,7 +29,7 @@ async def open_caller(load: Load, timings: Timings, rng: random.Random) -> Async
 
 class VllmCaller(Caller):
     def __init__(
-        self, socket: ClientConnection, load: Load, timings: Timings, rng: random.Random
+        self, socket: ClientConnection, load: Workload, timings: Timings, rng: random.Random
     ) -> None:
         super().__init__(load, timings, rng)
         self._socket = socket

@@ -125,7 +125,7 @@ def _measure(args: argparse.Namespace) -> "Report":
     import asyncio
 
     from antiphon_server.setup.open_files import allow_many_sockets
-    from antiphon_server.tools.bench.caller import RATES_HZ, Load, chunk_bytes
+    from antiphon_server.tools.bench.caller import RATES_HZ, Workload, chunk_bytes
     from antiphon_server.tools.bench.levels import prepare, run_level
     from antiphon_server.tools.bench.openai_caller import SILENCE_WAIT_MS
     from antiphon_server.tools.bench.report import Report, heading, row, verdict
@@ -134,7 +134,7 @@ def _measure(args: argparse.Namespace) -> "Report":
     speech = read_speech(audio, RATES_HZ[args.dialect]).tobytes()
     speech += bytes(-len(speech) % chunk_bytes(args.dialect))
     api_key = args.api_key or os.environ.get("ANTIPHON_API_KEY")
-    load = Load(
+    load = Workload(
         args.url, api_key, speech, args.seconds, args.server_vad, args.replies, args.dialect
     )
     allow_many_sockets()

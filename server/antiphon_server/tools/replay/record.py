@@ -24,7 +24,7 @@ def duration_ms(size_bytes: int, audio_format: AudioFormat) -> float:
     return size_bytes * 1000 / (audio_format.rate_hz * bytes_per_sample(audio_format.type))
 
 
-class Entry(NamedTuple):
+class TimedEvent(NamedTuple):
     time_s: float
     sender: Literal["client", "server"]
     event: Event
@@ -58,7 +58,7 @@ class RecordedReply:
 
 class Record:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[TimedEvent] = []
         self.input_audio = bytearray()
         self.input_format = AudioFormat()
         self.turn_ends: list[Event] = []
@@ -76,7 +76,7 @@ class Record:
         return self._by_type[kind]
 
     def note_sent(self, event: Event) -> None:
-        self.entries.append(Entry(self.elapsed_s, "client", event))
+        self.entries.append(TimedEvent(self.elapsed_s, "client", event))
 
     def note_audio(self, audio: bytes) -> None:
         self.input_audio += audio
@@ -88,7 +88,7 @@ class Record:
         audio = pybase64.b64decode(event.pop("delta")) if kind == names.REPLY_AUDIO else b""
         if audio:
             event["audio_bytes"] = len(audio)
-        self.entries.append(Entry(self.elapsed_s, "server", event))
+        self.entries.append(TimedEvent(self.elapsed_s, "server", event))
         self._by_type[kind].append(event)
         if kind == names.TRANSCRIPT_DELTA:
             self._deltas[event["item_id"]] += event["delta"]
@@ -119,7 +119,7 @@ class Record:
                 return reply
         raise Failure(f"{kind} came for {response_id}, which is not in progress.")
 
-    def since_last_turn(self) -> list[Entry]:
+    def since_last_turn(self) -> list[TimedEvent]:
         """From the last commit on, whichever side made it. With none, everything."""
         start, awaits_answer = 0, False
         for index, entry in enumerate(self.entries):

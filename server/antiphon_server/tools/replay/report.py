@@ -10,7 +10,7 @@ import orjson
 from antiphon_engine.audio.pcm import decode, to_wav
 from antiphon_server.tools import event_names as names
 from antiphon_server.tools.replay.player import Outcome
-from antiphon_server.tools.replay.record import COMMIT, Entry, Record, RecordedReply
+from antiphon_server.tools.replay.record import COMMIT, Record, RecordedReply, TimedEvent
 from antiphon_server.tools.replay.wording import words_of
 
 _SHOWN_CHARS = 100
@@ -56,7 +56,7 @@ def _timeout_report(record: Record) -> Iterator[str]:
         yield f"  {first.time_s - entries[0].time_s:+8.3f} s {arrow} {_kind(first)}{repeats}"
 
 
-def _kind(entry: Entry) -> str:
+def _kind(entry: TimedEvent) -> str:
     """A reply's words and audio alternate, and would fill the screen."""
     return "response.*.delta" if entry.event["type"] in _DELTAS else str(entry.event["type"])
 
