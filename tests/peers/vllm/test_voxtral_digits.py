@@ -1,0 +1,197 @@
+"""Real speech becomes the right words: the trained fixture on real vLLM, with digits that it has
+never heard."""
+
+import asyncio
+import json
+import os
+import subprocess
+
+import numpy as np
+import psutil
+import pytest
+import pytest_asyncio
+
+from antiphon_engine.audio.framing import PUBLISHED, Framing
+from antiphon_engine.contract.engine import Turn
+from antiphon_engine.contract.parts import Progress
+from benchmarks.digit_callers import error_rate, say_at_once, say_in_groups
+from benchmarks.spoken_digits import DigitString, digit_strings, read_recordings, voiced
+from tests.support.digits import lay_out_as_published
+from tests.support.paths import FIXTURES
+from tests.support.server import COMPLETED, DELTA, FAILED, serving
+from tests.support.voxtral_peer import (
+    CPU_ENV,
+    DEADLINE_S,
+    VLLM_ARGS,
+    StockVllm,
+    Watched,
+    built_in,
+    python,
+    rest_of,
+    transcribe,
+    until_draft,
+)
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+module_fixture = pytest_asyncio.fixture(scope="module", loop_scope="module")
+
+MODEL = FIXTURES / "voxtral-digits"
+MOST_WRONG = 0.03
+SESSIONS = 12
+SLOW = Framing.with_delay(960)
+
+
+@pytest.fixture(scope="module")
+def recordings(tmp_path_factory):
+    return read_recordings(lay_out_as_published(tmp_path_factory.mktemp("recordings")))
+
+
+@pytest.fixture(scope="module")
+def strings(recordings):
+    """All 300 digits of the test split."""
+    return digit_strings(recordings, 10)
+
+
+@module_fixture
+async def stock(tmp_path_factory):
+    server = StockVllm(1024, tmp_path_factory.mktemp("stock") / "log", MODEL)
+    yield server
+    server.kill()
+
+
+@module_fixture
+async def ours(stock):
+    """With no memory named, as by default."""
+    memory = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.2}
+    async with built_in(1024, SESSIONS, model=MODEL, **memory) as recogniser:
+        yield recogniser
+
+
+@module_fixture
+async def server(ours):
+    async with serving(engine=Watched(ours).cascade()) as server:
+        yield server
+
+
+@pytest_asyncio.fixture(scope="class", loop_scope="module")
+async def cramped():
+    """A longer delay, 4.6 s of speech a request, and KV for two requests of the six."""
+    small = {"model": MODEL, "delay_ms": SLOW.delay_ms, "num_gpu_blocks_override": 15}
+    async with built_in(112, 6, **small) as recogniser:
+        yield recogniser
+
+
+def assert_right(strings, heard):
+    mistakes = [(s.text, text) for s, text in zip(strings, heard, strict=True) if s.text != text]
+    print(f"{error_rate(strings, heard):.2%} wrong: {mistakes}")
+    assert error_rate(strings, heard) <= MOST_WRONG, mistakes
+
+
+@pytest.mark.parametrize("server_vad", [False, True])
+async def test_the_decode_path_hears_the_test_split(server, strings, server_vad):
+    assert_right(strings, await say_in_groups(server.url, strings, 10, server_vad=server_vad))
+    assert await server.metric("antiphon_end_tokens_total") == 0
+
+
+async def test_stock_vllm_hears_the_test_split(stock, strings):
+    await stock.wait()
+    async with serving(
+        "--engine", "voxtral", "--vllm-url", stock.url, "--transcribe-only"
+    ) as server:
+        assert_right(strings, await say_in_groups(server.url, strings, 4))
+
+
+async def test_a_turn_cut_at_its_last_voiced_sample_needs_the_flush(server, ours, recordings):
+    cut = [DigitString(s.text, voiced(s.samples)) for s in digit_strings(recordings, 2)[::4]]
+    heard = await say_in_groups(server.url, cut, 10)
+    assert_right(cut, heard)
+
+    async def without_flush(pcm):
+        async with asyncio.timeout(DEADLINE_S), ours.open_segment(Turn("turn")) as segment:
+            segment.feed(pcm)
+            text, last_heard = "", PUBLISHED.samples_heard(PUBLISHED.steps_ready(len(pcm)))
+            while (output := await anext(segment)).decoded_samples < last_heard:
+                text += output.text
+            return text + output.text
+
+    whole = [s for s, text in zip(cut, heard, strict=True) if s.text == text]
+    long_enough = [s for s in whole if PUBLISHED.steps_ready(len(s.samples))]
+    for string in long_enough:
+        assert len((await without_flush(string.samples)).split()) < 2, string.text
+    assert len(long_enough) > 30
+
+
+async def test_flushes_in_mid_word_are_taken_back(ours, strings):
+    async def with_pauses(pcm):
+        async with ours.open_segment(Turn("turn")) as segment:
+            text, drafts = "", []
+            for chunk in np.array_split(pcm, 7):
+                segment.feed(chunk)
+                before, draft = await until_draft(segment)
+                text, drafts = text + before, [*drafts, draft.text]
+            text += await rest_of(segment)
+            assert drafts[-1] == text != drafts[0]
+            return text.strip()
+
+    some = strings[::3]
+    heard = await asyncio.gather(*(with_pauses(string.samples) for string in some))
+    assert_right(some, heard)
+    plain = await asyncio.gather(*(transcribe(ours, string.samples) for string in some))
+    assert heard == [text.strip() for text in plain]
+
+
+class TestCramped:
+    async def test_long_turns_roll_over_and_are_preempted_with_no_word_lost(
+        self, cramped, recordings
+    ):
+        long = digit_strings(recordings, 50)
+        async with serving(engine=Watched(cramped).cascade()) as server:
+            assert_right(long, await say_at_once(server.url, long))
+            assert await server.metric("antiphon_rollovers_total") >= 4 * len(long)
+        assert cramped.link.counts["preemptions"] > 0
+
+    async def test_the_delay_moves_the_words_and_not_their_times(self, ours, cramped, recordings):
+        string = digit_strings(recordings, 3)[0]
+        samples = np.concatenate([string.samples, np.zeros(20_000, np.int16)])
+        ends = []
+        for recogniser, framing in ((ours, PUBLISHED), (cramped, SLOW)):
+            async with recogniser.open_segment(Turn("turn")) as segment:
+                segment.feed(samples)
+                segment.end()
+                words = [o async for o in segment if isinstance(o, Progress) and o.text]
+            assert "".join(word.text for word in words) == f" {string.text}"
+            lag_ms = (words[-1].decoded_samples - len(voiced(string.samples))) / 16
+            assert framing.delay_ms < lag_ms < framing.delay_ms + 400
+            ends.append(words[-1].words_end_samples)
+        assert ends == pytest.approx([len(voiced(string.samples))] * 2, abs=2000)
+
+
+async def test_max_sessions_takes_only_the_memory_that_it_needs(ours):
+    assert SESSIONS <= ours.link.description["kv_streams"] <= SESSIONS + 2
+
+
+async def test_an_engine_lost_in_mid_turn_loses_no_word(server, ours, strings):
+    string = strings[7]
+    first, second = np.array_split(string.samples, 2)
+    async with server.connect(turn_detection=None, rate_hz=16_000) as caller:
+        expected = await caller.transcribe(string.samples)
+        await caller.say(first)
+        await caller.until(DELTA)
+        for child in psutil.Process().children():
+            if "antiphon_engine.voxtral.decode" in child.cmdline():
+                child.kill()
+        await caller.say(second)
+        await caller.send("input_audio_buffer.commit")
+        final = await caller.until(COMPLETED, FAILED, deadline_s=DEADLINE_S)
+    assert final.get("transcript") == expected == string.text
+    assert ours.restarts == 1
+
+
+async def test_doctor_hears_the_fixtures_own_speech_at_the_longest_delay():
+    flags = ["--engine", "voxtral", "--transcribe-only", "--model", MODEL, "--delay-ms", "2400"]
+    flags += ["--port", "0", "--vllm-args", json.dumps(VLLM_ARGS), "--listen", MODEL / "speech"]
+    command = [python(), "-m", "antiphon_server", "doctor", *flags]
+    options = {"capture_output": True, "text": True, "env": os.environ | CPU_ENV}
+    done = await asyncio.to_thread(subprocess.run, command, timeout=DEADLINE_S, **options)
+    print(done.stdout)
+    assert done.returncode == 0, done.stdout + done.stderr
