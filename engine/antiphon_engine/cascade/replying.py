@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import TypeAlias, TypeVar
 
 from antiphon_engine.audio.pcm import Pcm
@@ -31,6 +31,7 @@ from antiphon_engine.contract.parts import (
     ModelOutput,
     Voice,
 )
+from antiphon_engine.contract.tracing import traced
 
 _CHUNKS_PER_SECOND = 5
 # How far the model may run ahead of the voice, and the voice ahead of the caller. Together they
@@ -99,7 +100,7 @@ class ReplyPipeline:
                     self.usage = piece.usage
                     await emit(ReplyText(reply_id, piece.text))
                 case GeneratedCall():
-                    await emit(ToolCall(reply_id, piece.call_id, piece.name, piece.arguments))
+                    await emit(ToolCall(reply_id, *astuple(piece)))
                 case Finished():
                     self.usage = piece.usage
                     await emit(ReplyEnded(reply_id, piece.usage, piece.hit_limit))
@@ -150,7 +151,8 @@ class ReplyPipeline:
         remembers = request.truncate_history and not request.out_of_band
         truncation = Truncation(request, speaker.dropped_history if remembers else ())
         while True:
-            async with aclosing(speaker.model.generate(truncation.request)) as outputs:
+            outputs = traced("language model", speaker.model.generate(truncation.request))
+            async with aclosing(outputs):
                 try:
                     # Reading a long prompt on a CPU takes a while.
                     output = await _next(outputs, 2 * stall_s, "language model")
@@ -182,7 +184,7 @@ class ReplyPipeline:
         chunk_samples = voice.rate_hz // _CHUNKS_PER_SECOND
         stall_s = self._speaker.deadlines.stall_s
         speech = voice.speak(clause.text.strip(), self.request.voice, self.request.speed)
-        async with aclosing(speech):
+        async with aclosing(traced("voice", speech)) as speech:
             # The words wait for their audio, so that a barge-in leaves none that were never said.
             samples = await _next(speech, stall_s, "voice")
             await self._pieces.put(clause)

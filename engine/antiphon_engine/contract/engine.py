@@ -85,6 +85,8 @@ class FunctionCall:
     call_id: str
     name: str
     arguments: str
+    attachment: str = ""
+    """What the model's server attached to the call and wants back, such as a signature."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +128,7 @@ class ReplyRequest:
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = None
     out_of_band: bool = False
+    reasoning_effort: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,6 +187,7 @@ class ToolCall:
     call_id: str
     name: str
     arguments: str
+    attachment: str = ""
 
 
 @dataclass(frozen=True, slots=True)

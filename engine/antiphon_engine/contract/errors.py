@@ -6,12 +6,16 @@ class StartupError(Exception):
 
 
 class BackendError(Exception):
-    """A model or a back end failed at one piece of work. `code` reaches the client."""
+    """A model or a back end failed at one piece of work.
 
-    def __init__(self, code: str, message: str) -> None:
+    `code` and `message` reach the client. What a back end said belongs in `detail`, for the log.
+    """
+
+    def __init__(self, code: str, message: str, detail: str = "") -> None:
         super().__init__(message)
         self.code = code
         self.message = message
+        self.detail = detail
 
 
 class RecogniserRestarting(BackendError):

@@ -114,6 +114,7 @@ class GeneratedCall:
     call_id: str
     name: str
     arguments: str
+    attachment: str = ""
 
 
 @dataclass(frozen=True, slots=True)

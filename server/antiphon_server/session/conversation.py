@@ -88,7 +88,9 @@ def history_of(items: Iterable[Item]) -> tuple[HistoryEntry, ...]:
                 history.append(Message(item.role, text, typed))
             case CallItem(status="completed"):
                 call_ids.add(item.call_id)
-                history.append(FunctionCall(item.call_id, item.name, item.arguments))
+                history.append(
+                    FunctionCall(item.call_id, item.name, item.arguments, item.attachment)
+                )
             case ResultItem() if item.call_id in call_ids:
                 history.append(FunctionResult(item.call_id, item.output))
     return tuple(history)

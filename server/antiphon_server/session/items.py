@@ -44,6 +44,8 @@ class CallItem:
     name: str
     arguments: str
     status: ItemStatus = "completed"
+    attachment: str = ""
+    """For the model's server alone. The client never sees it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -62,6 +64,6 @@ def size_chars(item: Item) -> int:
         case MessageItem():
             return sum(len(part.text or "") for part in item.parts)
         case CallItem():
-            return len(item.arguments)
+            return len(item.arguments) + len(item.attachment)
         case ResultItem():
             return len(item.output)

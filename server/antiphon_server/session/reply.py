@@ -88,6 +88,8 @@ class Reply:
             output = self._begin(
                 CallItem(new_id("item"), call.call_id, call.name, "", "in_progress")
             )
+        if call.attachment and isinstance(output.item, CallItem):
+            output.item.attachment = call.attachment
         if call.arguments and isinstance(output.item, CallItem):
             output.item.arguments += call.arguments
             self._context.emit(events.TextDelta(output, call.arguments))

@@ -3,12 +3,14 @@
 from antiphon_engine.contract.engine import HistoryEntry, NamedTool, ReplyRequest, Tool
 from antiphon_server.session.response import ResponseOptions
 
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 def reply_request(options: ResponseOptions, history: tuple[HistoryEntry, ...]) -> ReplyRequest:
     settings = options.settings
     choice, max_tokens = settings.tool_choice, settings.max_output_tokens
+    effort = (settings.reasoning or {}).get("effort")
     return ReplyRequest(
         instructions=settings.instructions,
         history=history,
@@ -24,4 +26,5 @@ def reply_request(options: ResponseOptions, history: tuple[HistoryEntry, ...]) -
         tool_choice=choice if isinstance(choice, str) else NamedTool(choice.name),
         parallel_tool_calls=settings.parallel_tool_calls,
         out_of_band=options.out_of_band,
+        reasoning_effort=effort if effort in _EFFORTS else None,
     )

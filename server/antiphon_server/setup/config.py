@@ -156,6 +156,9 @@ class Config:
         int | None, _replying("N", "its limit on prompt plus output", minimum=2)
     ] = None
     llm_api_key: Annotated[str | None, _replying("KEY", "that API's key", _key)] = _SECRET()
+    llm_extra_body: Annotated[
+        Mapping[str, object], _replying("JSON", "fields to add to each request to that API", _json)
+    ] = field(default_factory=dict)
     tts_url: Annotated[
         str | None, _replying("URL", "an OpenAI-compatible speech API (.../v1)", _url)
     ] = None

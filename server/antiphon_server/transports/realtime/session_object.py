@@ -114,5 +114,8 @@ def initial_settings(
     model = model or listening_model
     defaults = SessionSettings(type="transcription" if transcription else "realtime")
     transcriber = model if transcription else listening_model
-    update = {"model": model, "audio": {"input": {"transcription": {"model": transcriber}}}}
-    return merge_settings(defaults, update)
+    audio = {
+        "input": {"transcription": {"model": transcriber}},
+        "output": {"voice": service.config.tts_voice},
+    }
+    return merge_settings(defaults, {"model": model, "audio": audio})
