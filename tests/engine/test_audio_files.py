@@ -6,8 +6,15 @@ import numpy as np
 import pytest
 import soundfile
 
-from antiphon_engine.audio.files import AudioFileError, AudioTooLong, read_audio
-from tests.support.audio_forms import FORMS, with_ffmpeg
+from antiphon_engine.audio.files import (
+    AudioFileError,
+    AudioTooLong,
+    check_audio,
+    read_audio,
+    stream_audio,
+)
+from antiphon_engine.audio.pcm import join, resample
+from tests.support.audio_forms import FORMS, video, with_ffmpeg
 from tests.support.paths import FIXTURES, shared
 
 CLEAN_PATH = FIXTURES / "capital.wav"
@@ -45,12 +52,73 @@ def test_mp3_files_put_end_to_end_are_read_whole(between):
     assert all(likeness(half) > 0.95 for half in np.array_split(samples, 2))
 
 
-def test_a_pipe_is_read():
-    class Pipe(io.BytesIO):
-        def seekable(self):
-            return False
+class Pipe(io.BytesIO):
+    """Gives a little at a time, cutting headers and samples anywhere."""
 
-    assert np.array_equal(read_audio(Pipe(CLEAN_PATH.read_bytes())), CLEAN)
+    def seekable(self):
+        return False
+
+    def read(self, size):
+        return super().read(min(size, 31 if self.tell() < 100 else 1001))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_pipe_gives_what_the_file_does(form):
+    data = FORMS[form](CLEAN)
+    piped, whole = read_audio(Pipe(data)).astype(int), read_audio(io.BytesIO(data))
+    # Without seeking, FFmpeg cannot tell where an MP3's closing padding begins.
+    assert 0 <= len(piped) - len(whole) <= (800 if form == "mp3" else 0)
+    assert abs(piped[: len(whole)] - whole).max() <= 32
+
+
+@pytest.mark.parametrize(
+    "form", ["wav_streamed_length_max", "wav_float_six_channels", "flac", "ogg_opus", "mp3", "webm"]
+)
+def test_a_pipe_gives_its_audio_before_it_ends(form):
+    data = FORMS[form](np.tile(CLEAN, 8))
+    pipe = Pipe(data)
+    next(samples for samples in stream_audio(pipe) if len(samples))
+    assert pipe.tell() < len(data) / 4
+
+
+def test_a_wav_that_is_cut_short_in_a_pipe_is_refused():
+    with pytest.raises(AudioFileError, match="cut short"):
+        read_audio(Pipe(CLEAN_PATH.read_bytes()[:30000]))
+
+
+@pytest.mark.parametrize("source", [io.BytesIO, Pipe])
+def test_raw_samples_are_read_at_the_rate_given(source):
+    data = resample(CLEAN, 16_000, 44_100).tobytes()
+    samples = join(list(stream_audio(source(data), raw_rate_hz=44_100)))
+    assert abs(len(samples) - len(CLEAN)) <= 1 and likeness(samples) > 0.99
+
+
+def starts_s(samples):
+    """Where the clean file is found."""
+    size = len(samples) + len(CLEAN)
+    match = np.fft.irfft(np.fft.rfft(samples, size) * np.fft.rfft(CLEAN, size).conj(), size)
+    found = np.flatnonzero(match > 0.9 * match.max())
+    return found[np.diff(found, prepend=-len(CLEAN)) > 8000] / 16_000
+
+
+@pytest.mark.parametrize("container", ["matroska", "mpegts"])
+@pytest.mark.parametrize("times_s", [[5], [0, len(CLEAN) / 16_000 + 5]], ids=["late", "hole"])
+@pytest.mark.parametrize("source", [io.BytesIO, Pipe])
+def test_audio_keeps_the_clock_of_its_video(container, times_s, source):
+    data = video(container, dict.fromkeys(times_s, CLEAN))
+    assert starts_s(read_audio(source(data))) == pytest.approx(times_s, abs=0.1)
+
+
+def test_a_broadcast_whose_clock_jumps_loses_nothing_and_gains_no_silence():
+    parts = [video("mpegts", {0: CLEAN}, origin_s) for origin_s in (500, 100, 2000)]
+    samples = read_audio(io.BytesIO(b"".join(parts)))
+    assert len(starts_s(samples)) == 3 and len(samples) < 3 * len(CLEAN) + 16_000
+
+
+def test_a_hole_counts_towards_the_limit():
+    data = video("matroska", {0: CLEAN, 8: CLEAN})
+    with pytest.raises(AudioTooLong):
+        next(check_audio(io.BytesIO(data), max_duration_s=7))
 
 
 def test_floats_that_are_not_numbers_or_too_loud_are_tamed():

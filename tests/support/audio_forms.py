@@ -33,6 +33,31 @@ def with_ffmpeg(container, codec, rate_hz, layout="mono", **options):
     return write
 
 
+def video(container, clips, origin_s=0):
+    """A blank picture from time 0, with sound only where `clips` ({start_s: samples}) has some."""
+    file, size = io.BytesIO(), 1152
+    with av.open(file, "w", container) as output:
+        picture = output.add_stream("mpeg2video", rate=25, width=32, height=32)
+        sound = output.add_stream("mp2", rate=16000, layout="mono")
+        packets = []
+        for index in range(round(25 * max(s + len(clip) / 16000 for s, clip in clips.items()))):
+            frame = av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))
+            frame.pts = 25 * origin_s + index
+            packets += picture.encode(frame)
+        for start_s, clip in clips.items():
+            # An encoder would close the holes, so each clip's packets are moved after it.
+            encoder = av.CodecContext.create("mp2", "w")
+            encoder.sample_rate, encoder.layout, encoder.format = 16000, "mono", "s16"
+            frame = av.AudioFrame.from_ndarray(clip[None], "s16", "mono")
+            frame.sample_rate, frame.pts = 16000, 0
+            for index, packet in enumerate(encoder.encode(frame) + encoder.encode(None)):
+                packet.pts = packet.dts = round((origin_s + start_s) * 16000) + index * size
+                packet.stream = sound
+                packets.append(packet)
+        output.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    return file.getvalue()
+
+
 def streamed_wav(length_field):
     def write(samples):
         data = bytearray(with_soundfile("WAV", "PCM_16")(samples))

@@ -1,0 +1,203 @@
+"""Reads an audio file or a pipe of any common kind, judged by its content.
+
+Everything here blocks, so keep it off the event loop, and raises `AudioFileError`.
+"""
+
+import contextlib
+import io
+import re
+import tempfile
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import soundfile
+from numpy.typing import NDArray
+
+from antiphon_engine.audio.files import wav
+from antiphon_engine.audio.files.blocks import (
+    BLOCK_SAMPLES,
+    AudioFileError,
+    AudioTooLong,
+    Block,
+    Nameless,
+    Pipe,
+)
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, Resampler, from_float, join
+
+__all__ = ["AudioFileError", "AudioTooLong", "check_audio", "read_audio", "stream_audio"]
+
+MIN_RATE_HZ = 1_000
+MAX_RATE_HZ = 768_000
+# Formats in which libsndfile knows the true length. FFmpeg copes better with the rest.
+_SOUNDFILE_FORMATS = {"WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "NIST"}
+# What FFmpeg reads from start to end: FLAC, Ogg, AMR, Matroska, MP3, AAC and both MPEG streams.
+_STREAMABLE = re.compile(
+    rb"fLaC|OggS|#!AMR|\x1a\x45\xdf\xa3|ID3|\xff[\xe0-\xff]|\x47|\x00\x00\x01\xba"
+)
+_MAX_LIVE_HEADER_BYTES = 1 << 16
+
+
+def read_audio(
+    source: Path | BinaryIO, *, rate_hz: int = LISTEN_RATE_HZ, max_duration_s: float | None = None
+) -> Pcm:
+    """Decode a whole file to mono at `rate_hz`."""
+    return join(list(_to_mono(_blocks(source, None, max_duration_s), rate_hz)))
+
+
+def stream_audio(source: Path | BinaryIO, *, raw_rate_hz: int | None = None) -> Generator[Pcm]:
+    """Decode to mono at the engines' rate, as the samples are asked for.
+
+    With `raw_rate_hz`, the source is 16-bit little-endian mono with no header. A pipe gives its
+    audio as it comes, provided that its `read` returns what there is without waiting for more.
+    """
+    return _to_mono(_blocks(source, raw_rate_hz, None), LISTEN_RATE_HZ)
+
+
+def check_audio(
+    source: Path | BinaryIO, *, raw_rate_hz: int | None = None, max_duration_s: float | None = None
+) -> Generator[float]:
+    """Read a file through for its faults, keeping nothing. Yields the seconds read so far."""
+    duration_s = 0.0
+    for block, rate_hz in _blocks(source, raw_rate_hz, max_duration_s):
+        duration_s += len(block) and len(block) / rate_hz
+        yield duration_s
+
+
+def _blocks(
+    source: Path | BinaryIO, raw_rate_hz: int | None, max_duration_s: float | None
+) -> Iterator[Block]:
+    duration_s = 0.0
+    try:
+        with source.open("rb") if isinstance(source, Path) else contextlib.nullcontext(source) as f:
+            for block, rate_hz in _decode(f, raw_rate_hz, max_duration_s):
+                if len(block):
+                    _check_rate(rate_hz)
+                    duration_s += len(block) / rate_hz
+                if max_duration_s is not None and duration_s > max_duration_s + 1e-6:
+                    raise AudioTooLong(max_duration_s)
+                yield block, rate_hz
+    except OSError as error:
+        raise AudioFileError(f"The file cannot be read: {error.strerror or error}.") from error
+    if not duration_s:
+        raise AudioFileError("The file holds no audio.")
+
+
+def _check_rate(rate_hz: int) -> None:
+    if not MIN_RATE_HZ <= rate_hz <= MAX_RATE_HZ:
+        raise AudioFileError(
+            f"The sample rate of {rate_hz} Hz is outside {MIN_RATE_HZ} to {MAX_RATE_HZ} Hz."
+        )
+
+
+def _decode(
+    file: BinaryIO, raw_rate_hz: int | None, max_duration_s: float | None
+) -> Iterator[Block]:
+    if file.seekable():
+        file.seek(0)
+    if raw_rate_hz:
+        return wav.decode_samples(file, wav.Layout(raw_rate_hz))
+    if file.seekable():
+        return _decode_file(file, max_duration_s)
+    return _decode_pipe(Pipe(file), max_duration_s)
+
+
+def _decode_file(file: BinaryIO, max_duration_s: float | None) -> Iterator[Block]:
+    file.seek(0)
+    if not (head := file.read(12)):
+        raise AudioFileError("The file is empty.")
+    if wav.is_wav(head):
+        file.seek(0)
+        layout, start = wav.read_header(file), file.tell()
+        layout.check_length(file.seek(0, io.SEEK_END) - start)
+        if layout.subtype == wav.WIDE:
+            file.seek(start)
+            return wav.decode_samples(file, layout)
+    file.seek(0)
+    try:
+        sound = soundfile.SoundFile(Nameless(file))
+    except soundfile.SoundFileError:
+        return _decode_container(file, max_duration_s)
+    # A streamed WAV may give its length as 0, which libsndfile believes.
+    if sound.format not in _SOUNDFILE_FORMATS or not sound.frames:
+        sound.close()
+        return _decode_container(file, max_duration_s)
+    if max_duration_s is not None and sound.frames > max_duration_s * sound.samplerate:
+        sound.close()
+        raise AudioTooLong(max_duration_s)
+    return _decode_soundfile(sound)
+
+
+def _decode_pipe(pipe: Pipe, max_duration_s: float | None) -> Iterator[Block]:
+    head = pipe.peek(12)
+    if wav.is_wav(head) and (layout := _take_plain_wav_header(pipe)):
+        yield from wav.decode_samples(pipe, layout)
+    elif _STREAMABLE.match(head):
+        yield from _decode_container(pipe, None)
+    else:
+        # The rest may need their end first, as most M4A files do.
+        with tempfile.TemporaryFile() as copy:
+            copy.writelines(iter(lambda: pipe.read(io.DEFAULT_BUFFER_SIZE), b""))
+            yield from _decode_file(copy, max_duration_s)
+
+
+def _take_plain_wav_header(pipe: Pipe) -> wav.Layout | None:
+    """Takes nothing from the pipe if it returns None."""
+    size = 0
+    while size < len(head := pipe.peek(size + 1)) <= _MAX_LIVE_HEADER_BYTES:
+        size, header = len(head), io.BytesIO(head)
+        with contextlib.suppress(AudioFileError):  # The rest of the header may be on its way.
+            layout = wav.read_header(header)
+            if layout.subtype is None:
+                return None
+            pipe.read(header.tell())
+            return layout
+    return None
+
+
+def _decode_soundfile(sound: soundfile.SoundFile) -> Iterator[Block]:
+    frames = BLOCK_SAMPLES // sound.channels
+    with sound:
+        try:
+            while len(block := sound.read(frames, dtype="float32", always_2d=True)):
+                yield block, sound.samplerate
+        except soundfile.SoundFileError as error:
+            raise AudioFileError(f"The file is damaged: {error}") from error
+
+
+def _decode_container(file: BinaryIO | Pipe, max_duration_s: float | None) -> Iterator[Block]:
+    from antiphon_engine.audio.files import containers  # FFmpeg is slow to load.
+
+    if max_duration_s is not None and not isinstance(file, Pipe):
+        yield from containers.refuse_if_far_too_long(file, max_duration_s)
+    yield from containers.decode(file)
+
+
+class _Mixer:
+    """Averages channels. A miswired microphone's two are opposed, and would cancel to silence."""
+
+    def __init__(self) -> None:
+        self._sum_energy = self._difference_energy = 0.0
+
+    def mix(self, block: NDArray[np.floating]) -> NDArray[np.floating]:
+        mean: NDArray[np.floating] = block.mean(axis=1)
+        if block.shape[1] != 2:
+            return mean
+        difference = (block[:, 0] - block[:, 1]) / 2
+        self._sum_energy += float(np.square(mean).sum())
+        self._difference_energy += float(np.square(difference).sum())
+        return difference if self._difference_energy > 20 * self._sum_energy else mean
+
+
+def _to_mono(blocks: Iterator[Block], rate_hz: int) -> Generator[Pcm]:
+    mixer = _Mixer()
+    resampler, source_hz = Resampler(rate_hz, rate_hz), rate_hz
+    for block, block_hz in blocks:
+        if not len(block):
+            continue
+        if block_hz != source_hz:
+            yield resampler.flush()
+            resampler, source_hz = Resampler(block_hz, rate_hz), block_hz
+        yield resampler.push(from_float(mixer.mix(np.nan_to_num(block).clip(-1, 1))))
+    yield resampler.flush()
