@@ -1,12 +1,8 @@
 """Joins the text of a turn's segments, and of their replays, into one transcript."""
 
-import re
 from difflib import SequenceMatcher
 
-# Scripts that put no spaces between words: Thai, CJK punctuation, kana, Han, full-width forms.
-_UNSPACED = "\u0e00-\u0e7f\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
-_IS_UNSPACED = re.compile(f"[{_UNSPACED}]")
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+from antiphon_engine.contract.spacing import separator, split_words
 
 
 class Stitcher:
@@ -29,14 +25,14 @@ class Stitcher:
             text = text.lstrip()
         if not text:
             return ""
-        separator = "" if self._segment else _separator(self._earlier, text)
+        space = "" if self._segment else separator(self._earlier, text)
         self._segment += text
         self._said_at_samples = decoded_samples
-        return separator + text
+        return space + text
 
     def draft(self, segment_text: str) -> str:
         text = segment_text.lstrip()
-        return self._earlier + _separator(self._earlier, text) + text
+        return self._earlier + separator(self._earlier, text) + text
 
     def replay(self) -> None:
         """The segment starts again, and will repeat what it has said."""
@@ -50,24 +46,18 @@ class Stitcher:
         return rest
 
 
-def _separator(before: str, after: str) -> str:
-    if not before or not after or before[-1].isspace():
-        return ""
-    return "" if _IS_UNSPACED.match(before[-1]) and _IS_UNSPACED.match(after) else " "
-
-
 def _beyond(said: str, replayed: str) -> str:
     """The part of `replayed` that follows `said`, although the model may have changed its mind."""
     replayed = replayed.lstrip()
     if replayed.startswith(said):
         return replayed[len(said) :]
-    old = [_bare(word) for word in _WORD.findall(said)]
-    new = list(_WORD.finditer(replayed))
-    matcher = SequenceMatcher(None, old, [_bare(word[0]) for word in new], autojunk=False)
+    old = [_bare(word) for word in split_words(said)]
+    new = split_words(replayed)
+    matcher = SequenceMatcher(None, old, [_bare(word) for word in new], autojunk=False)
     # Words after the last agreement are taken to correspond one to one.
     shifts = [block.b - block.a for block in matcher.get_matching_blocks() if block.size]
     repeated = len(old) + (shifts[-1] if shifts else 0)
-    return replayed[new[repeated - 1].end() :] if repeated <= len(new) else ""
+    return "".join(new[repeated:])
 
 
 def _bare(word: str) -> str:
