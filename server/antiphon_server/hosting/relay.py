@@ -21,7 +21,6 @@ from antiphon_server.hosting.holders import Holder, holder_to_resume
 
 log = logging.getLogger(__name__)
 
-ROUTE = "/v1/realtime"
 _READ_BYTES = 1 << 18
 _HANDSHAKE_DEADLINE_S = 10
 _LINGER_S = 10
@@ -108,7 +107,7 @@ class Relay:
         self, address: tuple[str, int], holder: Holder | None
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, bytes]:
         query = self._scope["query_string"] + (holder.query if holder else b"")
-        lines = [b"GET %b?%b HTTP/1.1" % (ROUTE.encode(), query)]
+        lines = [b"GET /v1/realtime?%b HTTP/1.1" % query]
         lines += [b"%b: %b" % header for header in self._scope["headers"]]
         try:
             with contextlib.ExitStack() as on_failure:

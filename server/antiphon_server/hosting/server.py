@@ -38,10 +38,10 @@ def listen(config: Config) -> socket.socket:
             socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
         )
         exposed = not ipaddress.ip_address(address[0]).is_loopback
-        if exposed and config.api_key is None and not config.allow_no_key:
+        if exposed and not (config.needs_key or config.allow_no_key):
             raise StartupError(
                 f"Anyone who can reach {config.host} could use this server. "
-                "Set --api-key, or pass --allow-no-key if that is what you want."
+                "Set --api-key or --keys-file, or pass --allow-no-key if that is what you want."
             )
         return socket.create_server(address, family=family, backlog=_BACKLOG)
     except OSError as error:

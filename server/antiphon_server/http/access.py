@@ -1,48 +1,65 @@
 """Who may use the server: keys, client secrets, and the `Origin` and `Host` checks."""
 
+import asyncio
+import functools
 import hmac
 import ipaddress
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 
-from antiphon_server.http.client_secrets import ClientSecrets, Grant
-from antiphon_server.setup.config import Config
+from antiphon_server.http.client_secrets import ClientSecrets, Grant, issuer_of
+from antiphon_server.runtime.service import Service
+from antiphon_server.setup.keys import DEFAULT_KEY_NAME, MAX_KEYS, ApiKey
 from antiphon_server.transports.errors import HttpRefused
 
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
 
 
+class Admission(NamedTuple):
+    key_name: str
+    grant: Grant | None = None
+    """For a caller who came with a client secret."""
+
+
 class Access:
-    def __init__(self, config: Config) -> None:
-        self._api_key = config.api_key
+    def __init__(self, service: Service) -> None:
+        config = service.config
+        self._service = service
         self._origins = {origin.lower() for origin in config.allow_origin}
         self._hosts = {"localhost", config.host.lower(), *map(str.lower, config.allow_host)}
-        self.secrets = ClientSecrets(config.api_key)
+        self._cached_secrets = functools.lru_cache(MAX_KEYS + 1)(ClientSecrets)
 
-    def check_request(self, connection: HTTPConnection) -> None:
-        """Admit the API key, or anyone local where there is none. Raises `HttpRefused`."""
-        if self._api_key is None:
+    def check_request(self, connection: HTTPConnection) -> ApiKey:
+        """Admit a key, or anyone local where there is none. Raises `HttpRefused`."""
+        if not self._service.config.needs_key:
             self._check_host_and_origin(connection)
-        elif not self._is_api_key(_credential(connection)):
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            raise HttpRefused(401, "invalid_api_key", message)
+            return self._service.keys[DEFAULT_KEY_NAME]
+        # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
+        offered = _credential(connection).encode("latin-1")
+        for key in self._service.keys.values():
+            if hmac.compare_digest(offered, key.value.encode()):
+                return key
+        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+        raise HttpRefused(401, "invalid_api_key", message)
 
-    def check_socket(self, connection: HTTPConnection, *, resuming: bool) -> Grant | None:
-        """Also admit a client secret, and return what it grants.
+    async def check_socket(self, connection: HTTPConnection, *, resuming: bool) -> Admission:
+        """Also admit a client secret, in the name of the key that issued it.
 
         A secret's expiry stops new sessions, and not the return of one that is running.
         """
-        grant = self.secrets.read(_credential(connection))
-        if grant is None or self._api_key is None:
-            self.check_request(connection)
+        credential = _credential(connection)
+        issuer = self._service.keys.get(issuer_of(credential) or "")
+        grant = (await self.secrets_of(issuer)).read(credential) if issuer else None
+        if not (issuer and grant and self._service.config.needs_key):
+            issuer = self.check_request(connection)
         if grant and grant.expired and not resuming:
             raise HttpRefused(401, "client_secret_expired", "The client secret has expired.")
-        return grant
+        return Admission(issuer.name, grant)
 
-    def _is_api_key(self, credential: str) -> bool:
-        # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
-        return hmac.compare_digest(credential.encode("latin-1"), (self._api_key or "").encode())
+    async def secrets_of(self, key: ApiKey) -> ClientSecrets:
+        return await asyncio.to_thread(self._cached_secrets, key.value, key.name)
 
     def _check_host_and_origin(self, connection: HTTPConnection) -> None:
         """With no key, these are all that keep another site's page from using the server."""
@@ -71,4 +88,4 @@ def _credential(connection: HTTPConnection) -> str:
     for protocol in connection.scope.get("subprotocols", ()):
         if protocol.startswith(_KEY_SUBPROTOCOL):
             return str(protocol.removeprefix(_KEY_SUBPROTOCOL))
-    return ""
+    return connection.headers.get("api-key", "")  # As Azure's clients send it.

@@ -4,6 +4,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 
 from antiphon_server.http.access import Access
+from antiphon_server.http.azure import AzurePaths
 from antiphon_server.http.routes import page, realtime, secrets, status, transcriptions
 from antiphon_server.http.routes.common import error_response
 from antiphon_server.runtime.service import Service
@@ -13,7 +14,7 @@ from antiphon_server.session.errors import Refused
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Antiphon", openapi_url=None)
     app.state.service = service
-    app.state.access = Access(service.config)
+    app.state.access = Access(service)
     for routes in (page, realtime, secrets, status, transcriptions):
         app.include_router(routes.router)
 
@@ -21,6 +22,7 @@ def create_app(service: Service) -> FastAPI:
     async def refuse(_: Request, refusal: Refused) -> Response:
         return error_response(refusal)
 
+    app.add_middleware(AzurePaths)
     if service.config.allow_origin:
         app.add_middleware(
             CORSMiddleware,

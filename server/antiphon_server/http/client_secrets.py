@@ -12,6 +12,7 @@ import orjson
 
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MAX_CLIENT_SECRET_CHARS, MAX_EVENT_BYTES
+from antiphon_server.setup.keys import DEFAULT_KEY_NAME
 from antiphon_server.transports.parsing import Json
 
 _PREFIX = "ek_"
@@ -27,11 +28,21 @@ class Grant:
         return time.time() >= self.expires_at_s
 
 
+def issuer_of(credential: str) -> str | None:
+    """The name of the key that a secret claims to be from: `ek_BODY.SIGNATURE[.NAME]`."""
+    _, *rest = credential.split(".", 2)
+    if not rest:
+        return None
+    return rest[1] if len(rest) == 2 else DEFAULT_KEY_NAME
+
+
 class ClientSecrets:
-    def __init__(self, api_key: str | None) -> None:
+    def __init__(self, api_key: str, key_name: str = DEFAULT_KEY_NAME) -> None:
+        """Takes tens of milliseconds."""
+        self._suffix = "" if key_name == DEFAULT_KEY_NAME else f".{key_name}"
         # Stretched, so that holding a secret gives no cheap way to test guesses at the API key.
         self._key = hashlib.scrypt(
-            (api_key or "").encode(), salt=b"antiphon client secret", n=1 << 14, r=8, p=1
+            api_key.encode(), salt=b"antiphon client secret", n=1 << 14, r=8, p=1
         )
 
     def issue(self, grant: Grant) -> str:
@@ -39,7 +50,7 @@ class ClientSecrets:
         # Text that does not fit even at a tenth of its size is refused without being compressed.
         if len(payload) <= 10 * MAX_CLIENT_SECRET_CHARS:
             body = _encode(zlib.compress(payload))
-            secret = f"{_PREFIX}{body}.{self._sign(body)}"
+            secret = f"{_PREFIX}{body}.{self._sign(body)}{self._suffix}"
             if len(secret) <= MAX_CLIENT_SECRET_CHARS:
                 return secret
         raise Refused(
@@ -51,7 +62,7 @@ class ClientSecrets:
 
     def read(self, secret: str) -> Grant | None:
         """The grant in one of our secrets, expired or not."""
-        body, _, signature = secret.removeprefix(_PREFIX).partition(".")
+        body, _, signature = secret.removeprefix(_PREFIX).removesuffix(self._suffix).partition(".")
         if not hmac.compare_digest(signature.encode(), self._sign(body).encode()):
             return None
         try:

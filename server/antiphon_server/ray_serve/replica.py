@@ -117,10 +117,11 @@ def _read_config() -> Config:
     except SystemExit:
         raise StartupError("An ANTIPHON_ variable is wrong. The replica's log names it.") from None
     # A replica cannot see where the proxies listen, and Ray's default is every address.
-    if config.api_key is None and not config.allow_no_key:
+    if not (config.needs_key or config.allow_no_key):
         raise StartupError(
-            "Anyone who can reach Ray's proxy could use this server. Set ANTIPHON_API_KEY on "
-            "every node before `ray start`, or ANTIPHON_ALLOW_NO_KEY=1 if that is what you want."
+            "Anyone who can reach Ray's proxy could use this server. Set ANTIPHON_API_KEY or "
+            "ANTIPHON_KEYS_FILE on every node before `ray start`, or ANTIPHON_ALLOW_NO_KEY=1 if "
+            "that is what you want."
         )
     return config
 

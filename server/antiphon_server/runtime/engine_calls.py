@@ -5,12 +5,15 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from antiphon_engine.contract.engine import (
     Emit,
     EngineEvent,
     EngineSession,
     Failed,
     Listening,
+    ReplyAudio,
     ReplyEnded,
     ReplyRequest,
     SessionSetup,
@@ -19,6 +22,7 @@ from antiphon_engine.contract.engine import (
     Usage,
 )
 from antiphon_engine.contract.turn_audio import TurnAudio, TurnInput
+from antiphon_server.runtime.usage import UsageMeter
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +35,10 @@ class _Listen(NamedTuple):
 
 
 class EngineCalls:
-    def __init__(self, engine: EngineSession, tasks: asyncio.TaskGroup, emit: Emit) -> None:
+    def __init__(
+        self, engine: EngineSession, tasks: asyncio.TaskGroup, emit: Emit, meter: UsageMeter
+    ) -> None:
+        self._meter = meter
         self._engine = engine
         self._group = tasks
         self._emit = emit
@@ -51,6 +58,8 @@ class EngineCalls:
     def feed_turn(self, turn_id: str, item: TurnInput) -> None:
         if listen := self._turns.get(turn_id):
             listen.audio.put(item)
+            if isinstance(item, np.ndarray):
+                self._meter.add_heard(len(item))
 
     def commit_turn(self, turn_id: str) -> None:
         if listen := self._turns.get(turn_id):
@@ -71,6 +80,7 @@ class EngineCalls:
 
     def cancel(self, reply_id: str) -> Usage:
         usage = self._engine.cancel(reply_id)
+        self._meter.add_tokens(usage)
         if task := self._replies.pop(reply_id, None):
             task.cancel()
         return usage
@@ -79,13 +89,17 @@ class EngineCalls:
         self._engine.heard(reply_id, samples)
 
     def note(self, event: EngineEvent) -> None:
-        """Forget work that the engine has resolved, so that its clean-up is never cancelled."""
+        """Count work, and forget what is resolved, so that its clean-up is never cancelled."""
         match event:
+            case ReplyAudio():
+                self._meter.add_spoken(len(event.samples))
             case Transcript(final=True) | Failed(turn_id=str()):
                 if listen := self._turns.pop(event.turn_id or "", None):
                     listen.audio.discard()
             case ReplyEnded() | Listening() | Failed(reply_id=str()):
                 self._replies.pop(event.reply_id or "", None)
+                if isinstance(event, ReplyEnded):
+                    self._meter.add_tokens(event.usage)
 
     def backlog(self) -> TurnAudio | None:
         """A turn whose audio the engine is well behind with."""
@@ -95,6 +109,8 @@ class EngineCalls:
         return None
 
     def stop(self) -> None:
+        for reply_id in list(self._replies):
+            self.cancel(reply_id)  # To hang up in mid-reply does not make its tokens free.
         for listen in self._turns.values():
             listen.audio.abandon()
         for task in self._running:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -23,6 +23,16 @@ class Metrics:
         self.refused_events = self._counter("refused_events", "Client events refused.", "code")
         self.turns = self._counter("turns", "Committed turns that have ended.", "status")
         self.responses = self._counter("responses", "Responses that have ended.", "status")
+        self.key_sessions = Gauge(
+            "antiphon_key_sessions", "Open sessions of a key.", ["key"], registry=self.registry
+        )
+        self.key_refusals = self._counter("key_refusals", "Callers past their key's limit.", "key")
+        self.heard = self._counter("heard_seconds", "Audio given to the listening model.", "key")
+        self.spoken = self._counter("spoken_seconds", "Audio made for replies.", "key")
+        self.tokens = self._counter("tokens", "The language model's tokens.", "key", "direction")
+        self.keys_file_broken = Gauge(
+            "antiphon_keys_file_broken", "1 while an edit cannot be used.", registry=self.registry
+        )
         self.commit_to_final = self._histogram(
             "commit_to_final", "From a turn's commit to its final transcript."
         )

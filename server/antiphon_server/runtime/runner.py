@@ -17,6 +17,7 @@ from antiphon_engine.contract.engine import (
 from antiphon_server.runtime.engine_calls import EngineCalls
 from antiphon_server.runtime.intake import Intake
 from antiphon_server.runtime.transport import Transport
+from antiphon_server.runtime.usage import UsageMeter
 from antiphon_server.session.commands import Command
 from antiphon_server.session.context import Context
 from antiphon_server.session.core import Session
@@ -45,6 +46,7 @@ class Runner:
         detector: VoiceDetector,
         timeouts: Timeouts,
         observers: Sequence[Callable[[SessionEvent], None]],
+        meter: UsageMeter,
         on_ending: Callable[[], None],
     ) -> None:
         self.id = session_id
@@ -55,6 +57,7 @@ class Runner:
         self._detector = detector
         self._timeouts = timeouts
         self._observers = observers
+        self._meter = meter
         self._on_ending = on_ending
         self._now_s = asyncio.get_running_loop().time
         self._active_at_s = self._now_s()
@@ -114,7 +117,7 @@ class Runner:
                 self._engine.open_session(self._on_engine_event) as engine,
                 asyncio.TaskGroup() as tasks,
             ):
-                self._build(EngineCalls(engine, tasks, self._on_engine_event))
+                self._build(EngineCalls(engine, tasks, self._on_engine_event, self._meter))
                 await self._wind_up(await self._supervise(tasks))
         except Exception:
             log.exception("Session failed")

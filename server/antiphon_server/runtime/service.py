@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+from collections import Counter
 
 from prometheus_client.registry import Collector
 
@@ -13,9 +14,12 @@ from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.runtime.metrics import Metrics, SessionMeter
 from antiphon_server.runtime.runner import SHUTDOWN, Runner
 from antiphon_server.runtime.strain import LoopStrain
+from antiphon_server.runtime.usage import UsageMeter
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.events import SessionEnded
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.config import Config
+from antiphon_server.setup.keys import DEFAULT_KEY_NAME, ApiKey, Keys, KeySource
 from antiphon_server.setup.registry import Shared, build_engine
 
 log = logging.getLogger(__name__)
@@ -23,10 +27,15 @@ log = logging.getLogger(__name__)
 _CLOSE_DEADLINE_S = 10
 # With fewer sessions, a late loop has some cause other than their number.
 _CROWD_SESSIONS = 64
+_REVOKED = SessionEnded("revoked", "The API key has been revoked.")
 
 
 class Unavailable(Refused):
     """No session can be opened now. The caller may try again."""
+
+
+class KeyFull(Unavailable):
+    """The server may have room, but not for this key."""
 
 
 class Service:
@@ -36,9 +45,16 @@ class Service:
         engine: Engine | None = None,
         session_id_prefix: str = "sess",
         hosts: ModelHosts | None = None,
+        keys: Keys | None = None,
     ) -> None:
+        """Given `keys`, it leaves reading the keys' file to whoever calls `replace_keys`."""
         self.config = config
         self.metrics = Metrics()
+        self._key_source = KeySource(config) if keys is None else None
+        self.keys = self._key_source.load() if self._key_source else keys or {}
+        self._following_keys: asyncio.Task[None] | None = None
+        self._key_of_session: dict[str, ApiKey] = {}
+        self._open_by_key: Counter[str] = Counter()
         self._detector = VoiceDetector()
         self.engine = engine or build_engine(config, Shared(self._detector, hosts or ModelHosts()))
         self._session_id_prefix = session_id_prefix
@@ -54,7 +70,7 @@ class Service:
 
     @property
     def open_sessions(self) -> int:
-        return sum(runner.ending is None for runner in self._sessions.values())
+        return self._open_by_key.total()
 
     @property
     def sessions_elsewhere(self) -> int:
@@ -70,10 +86,14 @@ class Service:
             return Unavailable("engine_unavailable", "The engine is down. Try again shortly.")
         return None
 
-    def refusal(self) -> Unavailable | None:
-        """Why a new caller would be turned away now."""
+    def refusal(self, key_name: str | None = None) -> Unavailable | None:
+        """Why a new caller would be turned away now, or one with this key."""
         if unhealthy := self.unhealthy():
             return unhealthy
+        key = self.keys.get(key_name or "")
+        if key and key.max_sessions is not None and self._count_sessions(key) >= key.max_sessions:
+            message = f"The key '{key.name}' may hold at most {key.max_sessions} sessions at once."
+            return KeyFull("key_limit_reached", message)
         sessions = self.open_sessions + self.sessions_elsewhere
         if sessions >= self.max_sessions:
             message = f"The server is full: it holds at most {self.max_sessions} sessions."
@@ -90,16 +110,17 @@ class Service:
 
     async def start(self) -> None:
         """Load and warm the engine. Raises `StartupError`."""
+        if self._key_source:
+            self._following_keys = asyncio.create_task(self._follow_keys(self._key_source))
         await self._load()
         self.metrics.watch(self.engine, lambda: (self.open_sessions, self.max_sessions))
         self._strain.start()
         self.started = True
 
-    def open_session(self, settings: SessionSettings) -> Runner:
-        """Admit a caller, who must `attach` a transport before awaiting. Raises `Unavailable`."""
-        if refusal := self.refusal():
-            self.metrics.refusals.labels(refusal.code).inc()
-            raise refusal
+    def open_session(self, settings: SessionSettings, key_name: str = DEFAULT_KEY_NAME) -> Runner:
+        """Admit a caller, who must `attach` a transport before awaiting. Raises `Refused`."""
+        key = self._admit(key_name)
+        meter = UsageMeter(self.metrics, key.name, self.engine.info.output_rate_hz)
         runner = Runner(
             new_id(self._session_id_prefix),
             settings,
@@ -107,19 +128,32 @@ class Service:
             detector=self._detector,
             timeouts=self.config.timeouts,
             observers=[SessionMeter(self.metrics).observe],
-            on_ending=self._on_session_ending,
+            meter=meter,
+            on_ending=lambda: self._add_sessions(key, -1),
         )
+        self._key_of_session[runner.id] = key
+        self._add_sessions(key, 1)
         self._sessions[runner.id] = runner
         self.metrics.sessions.inc()
         # A session can outlive the request that opened it, so it takes none of its context.
-        task = asyncio.create_task(self._run(runner), context=contextvars.Context())
+        task = asyncio.create_task(self._run(runner, meter), context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return runner
 
-    def find_session(self, session_id: str) -> Runner | None:
+    def find_session(self, session_id: str, key_name: str = DEFAULT_KEY_NAME) -> Runner | None:
+        """To any key but the one that opened it, a session does not exist."""
         runner = self._sessions.get(session_id)
-        return runner if runner and runner.ending is None else None
+        if runner and runner.ending is None and self._key_of_session[session_id].name == key_name:
+            return runner
+        return None
+
+    def replace_keys(self, keys: Keys) -> None:
+        """Sessions belong to a name, so they outlast a new value or a lower limit."""
+        self.keys = keys
+        for session_id, key in self._key_of_session.items():
+            if key.name not in keys:
+                self._sessions[session_id].end(_REVOKED)
 
     async def scrape(self) -> Collector:
         return self.metrics.registry
@@ -136,6 +170,8 @@ class Service:
             )
 
     async def aclose(self) -> None:
+        if self._following_keys:
+            self._following_keys.cancel()
         self._strain.stop()
         self._end_sessions()
         if self._tasks:
@@ -156,11 +192,31 @@ class Service:
     async def _load(self) -> None:
         await self.engine.start()
 
-    def _on_session_ending(self) -> None:
-        """For a subclass that tells other processes of the free place."""
+    def _admit(self, key_name: str) -> ApiKey:
+        # A key can go between a caller's handshake and its session.
+        gone = key_name not in self.keys
+        if refusal := Refused("key_revoked", _REVOKED.reason) if gone else self.refusal(key_name):
+            self.metrics.refusals.labels(refusal.code).inc()
+            if isinstance(refusal, KeyFull):
+                self.metrics.key_refusals.labels(key_name).inc()
+            raise refusal
+        return self.keys[key_name]
 
-    async def _run(self, runner: Runner) -> None:
+    def _count_sessions(self, key: ApiKey) -> int:
+        return self._open_by_key[key.name]
+
+    def _add_sessions(self, key: ApiKey, change: int) -> None:
+        self._open_by_key[key.name] += change
+        self.metrics.key_sessions.labels(key.name).inc(change)
+
+    async def _follow_keys(self, source: KeySource) -> None:
+        self.metrics.keys_file_broken.set_function(lambda: source.is_broken)
+        async for keys in source.changes():
+            self.replace_keys(keys)
+
+    async def _run(self, runner: Runner, meter: UsageMeter) -> None:
         try:
             await runner.run()
         finally:
-            del self._sessions[runner.id]
+            del self._sessions[runner.id], self._key_of_session[runner.id]
+            meter.log_totals()

@@ -175,7 +175,7 @@ class PlaybackAcknowledged:
 
 @dataclass(frozen=True, slots=True)
 class SessionEnded:
-    cause: Literal["closed", "caller_left", "idle", "shutdown", "failure"]
+    cause: Literal["closed", "caller_left", "idle", "shutdown", "failure", "revoked"]
     reason: str = ""
 
 

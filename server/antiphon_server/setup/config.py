@@ -173,6 +173,9 @@ class Config:
     host: Annotated[str, _access("ADDRESS", "where to listen")] = "127.0.0.1"
     port: Annotated[int, _access("N", "0 picks a free port", minimum=0, maximum=65535)] = 8000
     api_key: Annotated[str | None, _access("KEY", "the key that callers present", _key)] = _SECRET()
+    keys_file: Annotated[
+        str | None, _access("PATH", "a TOML file of named keys, read again when it changes")
+    ] = None
     allow_no_key: Annotated[bool, _access("yes|no", "listen beyond loopback with no key")] = False
     allow_origin: Annotated[
         tuple[str, ...], _access("URL,...", "other sites whose pages may call the server", _urls)
@@ -196,3 +199,7 @@ class Config:
         Literal["text", "json"], _operation("text|json", "how log lines are written", str.lower)
     ] = "text"
     timeouts: Timeouts = Timeouts()
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_key or self.keys_file)

@@ -25,6 +25,7 @@ class _JsonFormatter(logging.Formatter):
             "logger": record.name,
             "session_id": session_id_var.get(),
             "message": record.getMessage(),
+            **getattr(record, "fields", {}),
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)

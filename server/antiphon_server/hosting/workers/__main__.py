@@ -6,6 +6,7 @@ import pickle
 import signal
 import socket
 import sys
+import zlib
 
 import uvicorn
 import uvloop
@@ -27,7 +28,9 @@ from antiphon_server.hosting.workers.shared_limit import SharedLimitService
 
 async def _work(setup: WorkerSetup, to_front: ControlSocket) -> None:
     loads = LoadTable(setup.loads_fd, setup.config.workers)
-    service = SharedLimitService(setup.config, setup.hosts, setup.replica, setup.index, loads)
+    service = SharedLimitService(
+        setup.config, setup.hosts, setup.replica, setup.index, loads, setup.keys
+    )
     tasks: set[asyncio.Task[None]] = set()
     async with hosted(service, None) as server:
         running = asyncio.create_task(_start_and_beat(service, to_front))
@@ -67,7 +70,10 @@ async def _obey(packet: Packet, service: SharedLimitService, server: uvicorn.Ser
         await service.drain()
         _answer(attached, b"")
     elif packet.kind is PacketKind.METRICS:
-        _answer(attached, pickle.dumps(list(service.metrics.registry.collect())))
+        # Each key adds series, and the answer must fit in one packet.
+        _answer(attached, zlib.compress(pickle.dumps(list(service.metrics.registry.collect())), 1))
+    elif packet.kind is PacketKind.KEYS:
+        service.replace_keys(pickle.loads(packet.payload))
 
 
 def _answer(asker: socket.socket | None, payload: bytes) -> None:

@@ -8,9 +8,10 @@ from enum import IntEnum
 
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.setup.config import Config
+from antiphon_server.setup.keys import Keys
 
 HEARTBEAT_S = 1.0
-# Holds a handshake with the longest client secret, and fits Linux's default socket buffer.
+# Holds a handshake with the longest client secret, or all keys, and fits Linux's socket buffer.
 _MAX_PAYLOAD_BYTES = 1 << 17
 
 
@@ -24,6 +25,7 @@ class WorkerSetup:
     control_fd: int
     loads_fd: int
     hosts: ModelHosts
+    keys: Keys
 
 
 class PacketKind(IntEnum):
@@ -37,6 +39,8 @@ class PacketKind(IntEnum):
     """From a worker that is ready."""
     FAULT = 6
     """From a worker: why it cannot start."""
+    KEYS = 7
+    """To a worker: all keys. Only the front reads their file, so a broken one stops no restart."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import pickle
 import sys
+import zlib
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
@@ -18,6 +19,7 @@ from antiphon_server.hosting.workers.metrics import FRONT, MergedMetrics
 from antiphon_server.hosting.workers.shared_limit import SharedLimitService
 from antiphon_server.hosting.workers.supervisor import Supervisor
 from antiphon_server.setup.config import Config
+from antiphon_server.setup.keys import Keys
 from antiphon_server.setup.registry import choose_engine
 
 _SCRAPE_TIMEOUT_S = 3.0
@@ -36,7 +38,8 @@ class FrontService(SharedLimitService):
         loads = LoadTable.create(config.workers)
         super().__init__(config, hosts, replica, config.workers, loads)
         self._workers = [
-            Supervisor(config, index, loads, hosts, replica) for index in range(config.workers)
+            Supervisor(config, index, loads, hosts, replica, self.keys)
+            for index in range(config.workers)
         ]
 
     def hand_over(self, fd: int, handshake: bytes) -> bool:
@@ -49,6 +52,11 @@ class FrontService(SharedLimitService):
         # If the worker is too busy the socket closes, since the front would call the session lost.
         self._workers[named].take(fd, handshake)
         return True
+
+    def replace_keys(self, keys: Keys) -> None:
+        super().replace_keys(keys)
+        for worker in self._workers:
+            worker.replace_keys(keys)
 
     async def scrape(self) -> Collector:
         scraped = await asyncio.gather(*map(_scrape, self._workers))
@@ -91,5 +99,5 @@ async def _scrape(worker: Supervisor) -> list[Metric]:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_SCRAPE_TIMEOUT_S):
             if worker.control and (answer := await worker.control.ask(PacketKind.METRICS)):
-                return list(pickle.loads(answer))
+                return list(pickle.loads(zlib.decompress(answer)))
     return []

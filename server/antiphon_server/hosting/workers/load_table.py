@@ -1,5 +1,6 @@
 """Figures that all of a server's processes can read at any moment, without asking each other."""
 
+import math
 import os
 import struct
 import time
@@ -7,7 +8,8 @@ from typing import NamedTuple
 
 from antiphon_server.hosting.workers.control import HEARTBEAT_S
 
-_ROW = struct.Struct("qqd?")
+_ROW = struct.Struct("qqd?7x")
+_COUNT = struct.Struct("i")
 
 
 class Load(NamedTuple):
@@ -22,11 +24,15 @@ class Load(NamedTuple):
 
 
 class LoadTable:
-    """A row for each worker and then one for the front. A living process alone writes its row."""
+    """A row for each worker and then one for the front. A living process alone writes its own.
+
+    After the rows come, for each key in the order of their numbers, each process's sessions.
+    """
 
     def __init__(self, fd: int, workers: int) -> None:
         self.fd = fd
         self._size_bytes = (workers + 1) * _ROW.size
+        self._key_bytes = (workers + 1) * _COUNT.size
 
     @classmethod
     def create(cls, workers: int) -> "LoadTable":
@@ -39,3 +45,19 @@ class LoadTable:
 
     def read(self) -> list[Load]:
         return [Load(*row) for row in _ROW.iter_unpack(os.pread(self.fd, self._size_bytes, 0))]
+
+    def post_for_key(self, index: int, key_number: int, sessions: int) -> None:
+        offset = self._size_bytes + key_number * self._key_bytes + index * _COUNT.size
+        os.pwrite(self.fd, _COUNT.pack(sessions), offset)
+
+    def read_for_key(self, key_number: int) -> list[int]:
+        """Stops short where the last processes have never posted."""
+        counts = os.pread(self.fd, self._key_bytes, self._size_bytes + key_number * self._key_bytes)
+        return [sessions for (sessions,) in _COUNT.iter_unpack(counts)]
+
+    def clear(self, index: int) -> None:
+        """For a process that has died."""
+        self.post(index, Load())
+        keys = math.ceil((os.fstat(self.fd).st_size - self._size_bytes) / self._key_bytes)
+        for key_number in range(keys):
+            self.post_for_key(index, key_number, 0)

@@ -7,7 +7,11 @@ from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 FRONT = "front"
-_OF_THE_WHOLE_SERVER = ("antiphon_max_sessions", "antiphon_engine_healthy")
+_OF_THE_WHOLE_SERVER = (
+    "antiphon_max_sessions",
+    "antiphon_engine_healthy",
+    "antiphon_keys_file_broken",
+)
 
 
 class MergedMetrics(Collector):

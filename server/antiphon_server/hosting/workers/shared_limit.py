@@ -1,4 +1,4 @@
-"""One process's share of the sessions, under the whole server's limit."""
+"""One process's share of the sessions, under the whole server's limits."""
 
 import asyncio
 import time
@@ -7,10 +7,10 @@ from collections.abc import Coroutine
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.hosting.holders import Holder, session_id_prefix
 from antiphon_server.hosting.workers.load_table import Load, LoadTable
-from antiphon_server.runtime.runner import Runner
 from antiphon_server.runtime.service import Service
-from antiphon_server.session.settings import SessionSettings
+from antiphon_server.session.errors import Refused
 from antiphon_server.setup.config import Config
+from antiphon_server.setup.keys import ApiKey, Keys
 
 _LAST_WORDS_S = 2.0
 
@@ -23,9 +23,10 @@ class SharedLimitService(Service):
         replica: str | None,
         index: int,
         loads: LoadTable,
+        keys: Keys | None = None,
     ) -> None:
         prefix = session_id_prefix(Holder(replica, index))
-        super().__init__(config, session_id_prefix=prefix, hosts=hosts)
+        super().__init__(config, session_id_prefix=prefix, hosts=hosts, keys=keys)
         self.index = index
         self._loads = loads
         self._sockets_closed = 0
@@ -36,14 +37,6 @@ class SharedLimitService(Service):
     def sessions_elsewhere(self) -> int:
         loads = enumerate(self._loads.read())
         return sum(load.sessions for index, load in loads if index != self.index)
-
-    def open_session(self, settings: SessionSettings) -> Runner:
-        # Claim, then count. Two who want the last place may both lose it, but never both win.
-        self.post(claimed=1)
-        try:
-            return super().open_session(settings)
-        finally:
-            self.post()
 
     def keep_relay(self, relaying: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(relaying)
@@ -74,5 +67,26 @@ class SharedLimitService(Service):
         load = Load(sessions, self._sockets_closed, time.monotonic(), self._strain.is_high)
         self._loads.post(self.index, load)
 
-    def _on_session_ending(self) -> None:
-        self.post()
+    def _admit(self, key_name: str) -> ApiKey:
+        # Claim, then count. Two who want the last place may both lose it, but never both win.
+        if key := self.keys.get(key_name):
+            self._post_with(key, claimed=1)
+        try:
+            return super()._admit(key_name)
+        except Refused:
+            if key:
+                self._post_with(key)
+            raise
+
+    def _count_sessions(self, key: ApiKey) -> int:
+        counts = enumerate(self._loads.read_for_key(key.number))
+        elsewhere = sum(sessions for index, sessions in counts if index != self.index)
+        return super()._count_sessions(key) + elsewhere
+
+    def _add_sessions(self, key: ApiKey, change: int) -> None:
+        super()._add_sessions(key, change)
+        self._post_with(key)
+
+    def _post_with(self, key: ApiKey, claimed: int = 0) -> None:
+        self._loads.post_for_key(self.index, key.number, self._open_by_key[key.name] + claimed)
+        self.post(claimed)

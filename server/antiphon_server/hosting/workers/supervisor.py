@@ -12,8 +12,9 @@ from antiphon_engine.contract.delays import hear_within
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.hosting.workers.control import ControlSocket, PacketKind, WorkerSetup
-from antiphon_server.hosting.workers.load_table import Load, LoadTable
+from antiphon_server.hosting.workers.load_table import LoadTable
 from antiphon_server.setup.config import Config
+from antiphon_server.setup.keys import Keys
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Supervisor:
         loads: LoadTable,
         hosts: ModelHosts,
         replica: str | None,
+        keys: Keys,
     ) -> None:
         self.index = index
         self.control: ControlSocket | None = None
@@ -42,6 +44,7 @@ class Supervisor:
         self._loads = loads
         self._hosts = dataclasses.replace(hosts, in_worker=True)
         self._replica = replica
+        self._keys = self._keys_sent = keys
         self._draining = False
         self._task: asyncio.Task[None] | None = None
 
@@ -58,6 +61,10 @@ class Supervisor:
             return True
         return False
 
+    def replace_keys(self, keys: Keys) -> None:
+        self._keys = keys
+        self._send_keys()
+
     async def drain(self) -> None:
         """The worker keeps the drain's deadline, or is killed for its silence."""
         self._draining = True
@@ -68,6 +75,16 @@ class Supervisor:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
+
+    def _send_keys(self) -> None:
+        """What cannot go now goes at the worker's next heartbeat."""
+        is_behind = self._keys_sent is not self._keys
+        if (
+            is_behind
+            and self.control
+            and self.control.send(PacketKind.KEYS, pickle.dumps(self._keys))
+        ):
+            self._keys_sent = self._keys
 
     async def _keep_running(self, first_start: asyncio.Future[None]) -> None:
         delay_s = 1.0
@@ -92,8 +109,9 @@ class Supervisor:
         log.info("Worker %d is ready", self.index)
         self.control, self.sockets_handed, fate = control, 0, "stopped"
         try:
+            self._send_keys()
             while await hear_within(SILENCE_TIMEOUT_S, control.receive):
-                pass
+                self._send_keys()
         except TimeoutError:
             fate = f"not answered for {SILENCE_TIMEOUT_S:g} s"
         finally:
@@ -113,7 +131,8 @@ class Supervisor:
                 )
             lifetime.push_async_callback(self._kill, process)
             assert process.stdin
-            setup = WorkerSetup(self._config, self._replica, self.index, *fds, self._hosts)
+            keys = self._keys_sent = self._keys
+            setup = WorkerSetup(self._config, self._replica, self.index, *fds, self._hosts, keys)
             process.stdin.write(pickle.dumps(setup))
             process.stdin.close()
             try:
@@ -130,7 +149,7 @@ class Supervisor:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.wait()
-        self._loads.post(self.index, Load())
+        self._loads.clear(self.index)
 
 
 async def _wait_ready(control: ControlSocket) -> None:

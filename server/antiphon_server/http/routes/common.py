@@ -7,8 +7,9 @@ from fastapi.responses import JSONResponse
 from starlette.requests import HTTPConnection
 
 from antiphon_server.http.access import Access
-from antiphon_server.runtime.service import Service, Unavailable
+from antiphon_server.runtime.service import KeyFull, Service, Unavailable
 from antiphon_server.session.errors import Refused
+from antiphon_server.setup.keys import ApiKey
 from antiphon_server.transports.errors import HttpRefused
 
 
@@ -26,12 +27,15 @@ ServiceDep = Annotated[Service, Depends(_service)]
 AccessDep = Annotated[Access, Depends(_access)]
 
 
-async def require_key(request: Request, service: ServiceDep, access: AccessDep) -> None:
+async def require_key(request: Request, service: ServiceDep, access: AccessDep) -> ApiKey:
     try:
-        access.check_request(request)
+        return access.check_request(request)
     except HttpRefused as refusal:
         service.metrics.refusals.labels(refusal.code).inc()
         raise
+
+
+KeyDep = Annotated[ApiKey, Depends(require_key)]
 
 
 def error_response(refusal: Refused) -> JSONResponse:
@@ -39,6 +43,7 @@ def error_response(refusal: Refused) -> JSONResponse:
     if isinstance(refusal, HttpRefused):
         status = refusal.status
     elif isinstance(refusal, Unavailable):
-        status, kind, headers = 503, "server_error", {"Retry-After": "2"}
+        status = 429 if isinstance(refusal, KeyFull) else 503
+        kind, headers = "server_error", {"Retry-After": "2"}
     error = {"type": kind, "code": refusal.code, "message": refusal.message, "param": refusal.param}
     return JSONResponse({"error": error}, status, headers)

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import logging
 
 import orjson
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from antiphon_engine.contract.ids import new_id
-from antiphon_server.http.client_secrets import Grant
+from antiphon_server.http.access import Admission
 from antiphon_server.http.routes.common import AccessDep, ServiceDep, error_response
 from antiphon_server.runtime.service import Service, Unavailable
 from antiphon_server.session.errors import Refused
@@ -23,6 +24,7 @@ from antiphon_server.transports.realtime.session_object import initial_settings,
 from antiphon_server.transports.realtime.transport import RealtimeTransport, resume
 from antiphon_server.transports.realtime.vllm import VllmOrOpenAi
 
+log = logging.getLogger(__name__)
 router = APIRouter()
 
 _FIRST_EVENT_DEADLINE_S = 10
@@ -62,7 +64,7 @@ class _SocketLink:
 @router.websocket("/v1/realtime")
 async def realtime(socket: WebSocket, service: ServiceDep, access: AccessDep) -> None:
     try:
-        grant = access.check_socket(socket, resuming=_flag(socket, "resume"))
+        admission = await access.check_socket(socket, resuming=_flag(socket, "resume"))
     except HttpRefused as refusal:
         service.metrics.refusals.labels(refusal.code).inc()
         await socket.send_denial_response(error_response(refusal))
@@ -71,7 +73,7 @@ async def realtime(socket: WebSocket, service: ServiceDep, access: AccessDep) ->
     link = _SocketLink(socket)
     with contextlib.suppress(LinkClosed, TimeoutError, *_GONE):
         try:
-            close = await _converse(socket, link, service, grant)
+            close = await _converse(socket, link, service, admission)
         except Refused as refusal:
             # After the handshake, because a browser cannot read a refused one's reason.
             close = await _turn_away(link, refusal)
@@ -81,9 +83,10 @@ async def realtime(socket: WebSocket, service: ServiceDep, access: AccessDep) ->
 
 
 async def _converse(
-    socket: WebSocket, link: _SocketLink, service: Service, grant: Grant | None
+    socket: WebSocket, link: _SocketLink, service: Service, admission: Admission
 ) -> CloseFrame:
     query, dialect = socket.query_params, _dialect(socket)
+    key_name, grant = admission
     if "call_id" in query:
         raise Refused("unsupported_parameter", "WebRTC and SIP are not supported.", "call_id")
     resuming = _flag(socket, "resume")
@@ -96,11 +99,28 @@ async def _converse(
         raise Refused("invalid_session_resume", "With resume=1, send 'session.resume' first.")
     else:
         transcription = query.get("intent") == "transcription"
-        settings = initial_settings(service, query.get("model"), transcription=transcription)
+        model = query.get("model") or query.get("deployment")
+        settings = initial_settings(service, model, transcription=transcription)
+        _warn_of_beta(socket, key_name)
         for update in filter(None, (dialect.default_session, grant and grant.session)):
             settings = merge_settings(settings, update)
-        outcome = await RealtimeTransport(service, settings, dialect).connect(link)
-    return await resume(service, link, outcome) if isinstance(outcome, SessionResume) else outcome
+        outcome = await RealtimeTransport(service, settings, dialect, key_name).connect(link)
+    if isinstance(outcome, SessionResume):
+        return await resume(service, link, outcome, key_name)
+    return outcome
+
+
+def _warn_of_beta(socket: WebSocket, key_name: str) -> None:
+    """Such a client gets no error: it waits for events under their old names, and plays nothing."""
+    in_header = any("realtime=v1" in value for value in socket.headers.getlist("openai-beta"))
+    if in_header or "openai-beta.realtime-v1" in socket.scope.get("subprotocols", ()):
+        log.warning(
+            "The client %r, with the key '%s', asks for the beta Realtime protocol. This server "
+            "speaks only GA, so that client may play nothing. Move it to the GA API: in OpenAI's "
+            "SDKs, use client.realtime in place of client.beta.realtime.",
+            socket.headers.get("user-agent", "")[:200],
+            key_name,
+        )
 
 
 async def _peek(link: _SocketLink) -> Json:

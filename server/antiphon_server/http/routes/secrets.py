@@ -4,13 +4,13 @@ import asyncio
 import time
 from typing import Any, Literal
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.requests import ClientDisconnect
 
 from antiphon_engine.contract.ids import new_id
 from antiphon_server.http.client_secrets import Grant
-from antiphon_server.http.routes.common import AccessDep, ServiceDep, require_key
+from antiphon_server.http.routes.common import AccessDep, KeyDep, ServiceDep
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MIB
 from antiphon_server.session.settings import Frozen
@@ -37,15 +37,17 @@ class _SecretRequest(Frozen):
     session: dict[str, Any] | None = None
 
 
-@router.post("/v1/realtime/client_secrets", dependencies=[Depends(require_key)])
-async def create_client_secret(request: Request, service: ServiceDep, access: AccessDep) -> Json:
+@router.post("/v1/realtime/client_secrets")
+async def create_client_secret(
+    request: Request, service: ServiceDep, access: AccessDep, key: KeyDep
+) -> Json:
     body = await _read_body(request, service.config.timeouts.unread_s)
     wanted = validate(_SecretRequest, parse_object(body.decode(errors="replace") or "{}"))
     expires_at_s = int(time.time()) + (wanted.expires_after or _Expiry()).seconds
     grant = Grant(expires_at_s, wanted.session or {})
     settings = merge_settings(initial_settings(service), grant.session)
     return {
-        "value": access.secrets.issue(grant),
+        "value": (await access.secrets_of(key)).issue(grant),
         "expires_at": expires_at_s,
         "session": render_session(new_id("sess"), settings),
     }

@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Coroutine
 from typing import Any, BinaryIO
 
 import orjson
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from antiphon_server.http.routes.common import ServiceDep, error_response, require_key
+from antiphon_server.http.routes.common import KeyDep, ServiceDep, error_response
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.parsing import Json
@@ -27,12 +27,12 @@ router = APIRouter()
 _allowance = Allowance()
 
 
-@router.post("/v1/audio/transcriptions", dependencies=[Depends(require_key)])
-async def create_transcription(service: ServiceDep) -> Response:
+@router.post("/v1/audio/transcriptions")
+async def create_transcription(service: ServiceDep, key: KeyDep) -> Response:
     if fault := service.unhealthy():
         service.metrics.refusals.labels(fault.code).inc()
         raise fault
-    return _Upload(service)
+    return _Upload(service, key.name)
 
 
 @router.post("/v1/audio/translations")
@@ -44,8 +44,9 @@ async def refuse_translation() -> None:
 class _Upload(Response):
     """Does the work as it answers, so that one scope owns the session even while it streams."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, key_name: str) -> None:
         super().__init__()
+        self._key_name = key_name
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,7 +58,7 @@ class _Upload(Response):
     async def _answer(
         self, request: Request, file: BinaryIO, options: Options, charge: Charge, send: Send
     ) -> None:
-        runner = self._service.open_session(session_settings(options))
+        runner = self._service.open_session(session_settings(options), self._key_name)
         with contextlib.closing(Recording(runner)) as recording:
             samples = await decode(file)
             charge(samples.nbytes)

@@ -69,6 +69,7 @@ async def reach(choice: Target | Config) -> AsyncIterator[Target]:
         host="127.0.0.1",
         port=0,
         api_key=secrets.token_hex(),  # Keeps out the machine's other users.
+        keys_file=None,
         max_sessions=choice.max_sessions or _PRIVATE_SESSIONS,
     )
     configure_logging(config.log_level, config.log_format)

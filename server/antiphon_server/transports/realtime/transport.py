@@ -13,6 +13,7 @@ from antiphon_server.session.commands import Abandon, AppendAudio
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import ModelListened, SessionEnded, SessionEvent
 from antiphon_server.session.settings import SessionSettings
+from antiphon_server.setup.keys import DEFAULT_KEY_NAME
 from antiphon_server.transports.parsing import Json, parse_object, validate
 from antiphon_server.transports.realtime import link as codes
 from antiphon_server.transports.realtime.client_events import EventAck, SessionResume
@@ -30,7 +31,11 @@ from antiphon_server.transports.realtime.session_object import render_session
 from antiphon_server.transports.realtime.to_commands import APPEND, audio_of, to_command
 
 _READER_SLICE_S = 0.005
-_CLOSE_CODES = {"shutdown": codes.CLOSE_RESTARTING, "failure": codes.CLOSE_SERVER_ERROR}
+_CLOSE_CODES = {
+    "shutdown": codes.CLOSE_RESTARTING,
+    "failure": codes.CLOSE_SERVER_ERROR,
+    "revoked": codes.CLOSE_POLICY,
+}
 
 Released = asyncio.Future[CloseFrame | SessionResume]
 """Says how to close a link, or that its client really wants another session back."""
@@ -48,9 +53,15 @@ class _Connection:
 
 
 class RealtimeTransport:
-    def __init__(self, service: Service, settings: SessionSettings, dialect: Dialect) -> None:
-        """Opens a session, which needs `connect` before the next wait. Raises `Unavailable`."""
-        self._runner = service.open_session(settings)
+    def __init__(
+        self,
+        service: Service,
+        settings: SessionSettings,
+        dialect: Dialect,
+        key_name: str = DEFAULT_KEY_NAME,
+    ) -> None:
+        """Opens a session, which needs `connect` before the next wait. Raises `Refused`."""
+        self._runner = service.open_session(settings, key_name)
         self._runner.attach(self)
         self._metrics = service.metrics
         self._timeouts = service.config.timeouts
@@ -290,16 +301,18 @@ class RealtimeTransport:
         return introduction
 
 
-async def resume(service: Service, link: Link, request: SessionResume) -> CloseFrame:
+async def resume(
+    service: Service, link: Link, request: SessionResume, key_name: str = DEFAULT_KEY_NAME
+) -> CloseFrame:
     """Give a session its caller back, and return how to close the link. Raises `Refused`."""
     outcome: CloseFrame | SessionResume = request
     while isinstance(outcome, SessionResume):
-        outcome = await find_transport(service, outcome.session_id).resume(link, outcome)
+        outcome = await find_transport(service, outcome.session_id, key_name).resume(link, outcome)
     return outcome
 
 
-def find_transport(service: Service, session_id: str) -> RealtimeTransport:
-    runner = service.find_session(session_id)
+def find_transport(service: Service, session_id: str, key_name: str) -> RealtimeTransport:
+    runner = service.find_session(session_id, key_name)
     for transport in runner.transports if runner else ():
         if isinstance(transport, RealtimeTransport):
             return transport
