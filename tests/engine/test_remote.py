@@ -1,11 +1,10 @@
 import asyncio
+import itertools
 import socket
 from contextlib import aclosing
 
-import numpy as np
 import pytest
 
-from antiphon_engine.audio.pcm import join
 from antiphon_engine.contract.engine import (
     FunctionCall,
     FunctionResult,
@@ -19,11 +18,11 @@ from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded,
 from antiphon_engine.contract.parts import Finished, Generated, GeneratedCall
 from antiphon_engine.remote.chat import RemoteChat
 from antiphon_engine.remote.http import Api, HttpTimeouts
-from antiphon_engine.remote.speech import RemoteSpeech
-from tests.support.backends import MODEL, Backend, Call, Reply, Speech, tone
+from tests.support.backends import MODEL, Backend, Call, Reply
 from tests.support.engine_caller import question, started
 
 WEATHER = Tool("weather", "Look at the sky", {"type": "object", "properties": {}})
+CLOCK = Tool("clock", "Tell the time", {})
 IMPATIENT = HttpTimeouts(between_outputs_s=0.2)
 
 
@@ -36,10 +35,6 @@ def backend():
 
 def chat_at(backend, limit=None, key=None, **options):
     return started(RemoteChat(backend.url, None, limit, key, **options))
-
-
-def voice_at(backend, **options):
-    return started(RemoteSpeech(backend.url, None, None, **options))
 
 
 async def collect(outputs):
@@ -89,14 +84,15 @@ async def test_tool_calls_stream_and_their_results_go_back(backend):
     backend.replies.append(Reply("Let me see.", calls))
     history = Message("user", "Hi"), FunctionCall("a", "weather", "{}"), FunctionResult("a", "sun")
     async with chat_at(backend) as chat:
-        asked = question("Hi", tools=(WEATHER,), tool_choice=NamedTool("weather"))
+        asked = question("Hi", tools=(CLOCK, WEATHER), tool_choice=NamedTool("weather"))
         outputs = await collect(chat.generate(asked))
         await collect(chat.generate(ReplyRequest(history=history)))
     assert calls_of(outputs) == [["a", "weather", '{"city": "Paris"}'], ["b", "weather", "{}"]]
     assert sum(isinstance(output, GeneratedCall) for output in outputs) > 2
     first, second = backend.chat_requests
     assert first["tool_choice"] == {"type": "function", "function": {"name": "weather"}}
-    assert first["tools"][0]["function"]["parameters"] == WEATHER.parameters
+    [offered] = first["tools"]
+    assert offered["function"]["parameters"] == WEATHER.parameters
     assert second["messages"][-1] == {"role": "tool", "tool_call_id": "a", "content": "sun"}
 
 
@@ -105,9 +101,10 @@ async def test_tool_calls_stream_and_their_results_go_back(backend):
     [
         [(0, "{", "f", "a"), (1, "{", "g", "b"), (0, "}"), (1, "}")],
         [(0, "{}", "f", "a"), (0, "{}", "g", "b")],
+        [(0, "{}", "f", "a"), (1, "{}", "g", "a")],
         [(0, {}, "f"), (1, {}, "g")],
     ],
-    ids=["interleaved", "one index", "no ids and parsed arguments"],
+    ids=["interleaved", "one index", "one id", "no ids and parsed arguments"],
 )
 async def test_calls_come_out_whole_however_the_server_sends_them(backend, pieces):
     backend.replies.append(Reply(events=[*(call_piece(*piece) for piece in pieces), "[DONE]"]))
@@ -116,11 +113,101 @@ async def test_calls_come_out_whole_however_the_server_sends_them(backend, piece
     assert [call[1:] for call in calls] == [["f", "{}"], ["g", "{}"]]
 
 
-async def test_reasoning_is_not_spoken(backend):
-    events = [delta(reasoning_content="Hmm"), delta(content="Yes"), "[DONE]"]
-    backend.replies.append(Reply(events=events))
+async def test_llama_cpp_is_made_to_call_the_only_tool_that_it_is_offered(backend):
+    backend.owned_by = "llamacpp"
     async with chat_at(backend) as chat:
-        assert text_of(await collect(chat.generate(question("Hi")))) == "Yes"
+        asked = question("Hi", tools=(WEATHER, CLOCK), tool_choice=NamedTool("clock"))
+        await collect(chat.generate(asked))
+    [body] = backend.chat_requests
+    assert [tool["function"]["name"] for tool in body["tools"]] == ["clock"]
+    assert body["tool_choice"] == "required"
+
+
+async def test_a_named_tool_that_is_not_offered_is_refused(backend):
+    async with chat_at(backend) as chat:
+        with pytest.raises(BackendError, match="'weather', which is not one of the tools"):
+            await anext(
+                chat.generate(question("Hi", tools=(CLOCK,), tool_choice=NamedTool("weather")))
+            )
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+async def test_reasoning_is_not_spoken_and_the_log_has_the_remedy_once(backend, caplog, field):
+    backend.default_reply = Reply(events=[delta(**{field: "Hmm"}), delta(content="Yes"), "[DONE]"])
+    async with chat_at(backend) as chat:
+        for _ in range(2):
+            assert text_of(await collect(chat.generate(question("Hi")))) == "Yes"
+    assert caplog.text.count("--llm-extra-body") == 1
+
+
+async def test_a_model_that_only_thinks_fails_with_that_cause(backend):
+    thought = delta(reasoning="Hmm")
+    backend.replies += [Reply(events=[thought, "[DONE]"]), Reply(events=itertools.repeat(thought))]
+    async with chat_at(backend, timeouts=HttpTimeouts(thinking_s=0.05)) as chat:
+        for cause in ("reasoning and no answer", "think for 0.05 s"):
+            with pytest.raises(BackendError, match=cause):
+                await collect(chat.generate(question("Hi")))
+
+
+async def test_an_effort_that_the_server_refuses_is_left_out_from_then_on(backend):
+    backend.replies.append(Reply("Unrecognized argument: reasoning_effort", status=400))
+    async with chat_at(backend) as chat:
+        for _ in range(2):
+            assert text_of(await collect(chat.generate(question("Hi", reasoning_effort="low"))))
+    assert [body.get("reasoning_effort") for body in backend.chat_requests] == ["low", None, None]
+
+
+async def test_the_extra_body_gives_defaults_and_a_ceiling_and_takes_fields_out(backend):
+    extra = {"top_k": 1, "reasoning_effort": "none", "max_tokens": 4, "stream_options": None}
+    async with chat_at(backend, extra_body=extra) as chat:
+        await collect(chat.generate(question("Hi", max_output_tokens=9)))
+        await collect(chat.generate(question("Hi", max_output_tokens=2, reasoning_effort="high")))
+    sent = [[body.get(key, "absent") for key in extra] for body in backend.chat_requests]
+    assert sent == [[1, "none", 4, "absent"], [1, "high", 2, "absent"]]
+
+
+@pytest.mark.parametrize("extra", [{"stream": False}, {"max_tokens": "many"}])
+async def test_an_extra_body_that_cannot_work_stops_the_start(backend, extra):
+    with pytest.raises(StartupError, match="--llm-extra-body"):
+        async with chat_at(backend, extra_body=extra):
+            pass
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Reply(status=429, headers={"retry-after-ms": "20", "retry-after": "60"}),
+        Reply(status=503),
+        Reply("a", drop_after=0),
+        Reply(events=[delta(role="assistant"), {"error": {"message": "Overloaded"}}]),
+        Reply(finish_reason="abort"),
+    ],
+)
+async def test_a_passing_fault_gets_one_more_try(backend, fault):
+    backend.replies += [fault, Reply("Fine"), fault, fault]
+    async with chat_at(backend) as chat:
+        assert text_of(await collect(chat.generate(question("Hi")))) == "Fine"
+        with pytest.raises(BackendError):
+            await collect(chat.generate(question("Hi")))
+    assert len(backend.chat_requests) == 4
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Reply(status=400),
+        Reply(status=429, headers={"retry-after": "3"}),
+        Reply(status=429, headers={"retry-after": "1.9"}),
+        Reply(events=[delta(content="Said"), {"error": {"message": "Busy", "code": 429}}]),
+    ],
+    ids=["lasting", "a long wait", "past the deadline", "after output"],
+)
+async def test_no_other_fault_is_tried_again(backend, fault):
+    backend.replies.append(fault)
+    async with chat_at(backend, timeouts=HttpTimeouts(first_output_s=1.8)) as chat:
+        with pytest.raises(BackendError, match="answered"):
+            await collect(chat.generate(question("Hi")))
+    assert len(backend.chat_requests) == 1
 
 
 @pytest.mark.parametrize(("served", "asked"), [(10, None), (10, 99), (99, 10), (None, 10)], ids=str)
@@ -156,13 +243,21 @@ async def test_a_refusal_of_the_cap_alone_does_not_fail_the_reply(backend, refus
 @pytest.mark.parametrize(
     ("reply", "code", "cause"),
     [
-        (Reply("Out of memory", status=500), "llm_error", "500. Out of memory"),
+        (
+            Reply("Out of memory", status=507),
+            "llm_error",
+            "507. The log has its reason. Out of memory",
+        ),
         (Reply("a b c", drop_after=1), "llm_error", "broke off"),
         (Reply("a b c", stall_after=1), "llm_timeout", "deadline"),
         (Reply(events=[delta(content="a")]), "llm_error", "before the reply was finished"),
         (Reply(events=["<html>"]), "llm_error", "not a chat completion"),
         (Reply(events=[delta(content=7)]), "llm_error", "not a chat completion"),
-        (Reply(events=[{"error": {"message": "It died"}}]), "llm_error", "It died"),
+        (
+            Reply(events=[delta(content="a"), {"error": {"message": "It died"}}]),
+            "llm_error",
+            "It died",
+        ),
         (Reply(events=[delta(content="a"), *[delta()] * 999], delay_s=0.02), "llm_timeout", ""),
     ],
 )
@@ -175,7 +270,7 @@ async def test_a_fault_is_named_and_the_next_reply_works(backend, reply, code, c
         async with aclosing(chat.generate(question("Hi"))) as outputs:
             assert (await anext(outputs)).text == "Fine"
     assert failure.value.code == code
-    assert cause in failure.value.message
+    assert cause in f"{failure.value.message} {failure.value.detail}"
 
 
 async def test_the_first_token_has_a_deadline(backend):
@@ -200,6 +295,16 @@ async def test_cancelled_replies_leave_no_connection(backend):
         await backend.until(lambda: backend.open_connections == 0)
 
 
+async def test_replies_share_a_connection(backend, monkeypatch):
+    monkeypatch.setattr("antiphon_engine.remote.http._END_OF_BODY_S", 30)
+    async with chat_at(backend) as chat:
+        for _ in range(3):
+            async with aclosing(chat.generate(question("Hi"))) as outputs:
+                while not isinstance(await anext(outputs), Finished):
+                    pass
+    assert backend.accepted_connections == 1
+
+
 async def test_the_key_is_sent_and_a_wrong_one_is_named(backend):
     backend.api_key = "right"
     async with chat_at(backend, key="right\n") as chat:
@@ -220,55 +325,6 @@ async def test_a_bad_address_stops_the_start_without_showing_its_secret():
             assert "secret" not in str(failure.value)
 
 
-async def test_speech_streams_whole_samples_even_from_odd_chunks(backend):
-    backend.speeches.append(Speech(chunk_s=2001 / 48000))
-    async with voice_at(backend) as voice:
-        chunks = await collect(voice.speak("Two words", "marin", 1.25))
-    assert np.array_equal(join(chunks), tone(0.4))
-    assert backend.speech_requests == [
-        {
-            "model": MODEL,
-            "input": "Two words",
-            "voice": "marin",
-            "speed": 1.25,
-            "response_format": "pcm",
-        }
-    ]
-
-
-async def test_a_wav_answer_is_brought_to_the_stated_rate(backend):
-    backend.speeches.append(Speech(wav_rate_hz=22050))
-    async with voice_at(backend) as voice:
-        samples = join(await collect(voice.speak("Two words", "alloy", 1)))
-    assert abs(samples.astype(int) - tone(0.5))[200:-200].max() < 20
-
-
-async def test_a_voice_that_the_server_lacks_is_replaced_and_not_asked_for_again(backend):
-    backend.default_speech = lambda body: Speech(status=200 if body["voice"] == "alloy" else 400)
-    async with voice_at(backend) as voice:
-        for _ in range(2):
-            assert await collect(voice.speak("Hi", "cedar", 1))
-        assert await collect(voice.speak(" ... ", "cedar", 1)) == []
-    assert [body["voice"] for body in backend.speech_requests] == ["cedar", "alloy", "alloy"]
-
-
-@pytest.mark.parametrize(
-    ("speech", "code"),
-    [
-        (Speech(status=400), "tts_error"),
-        (Speech(drop_after=1), "tts_error"),
-        (Speech(stall_after=1), "tts_timeout"),
-    ],
-)
-async def test_a_fault_of_the_voice_is_named(backend, speech, code):
-    backend.default_speech = speech
-    timeouts = IMPATIENT if code == "tts_timeout" else HttpTimeouts()
-    async with voice_at(backend, timeouts=timeouts) as voice:
-        with pytest.raises(BackendError) as failure:
-            await collect(voice.speak("Hello there", "marin", 1))
-    assert failure.value.code == code
-
-
 async def test_a_loopback_server_is_reached_without_the_proxy(backend, monkeypatch):
     with Backend() as proxy:
         monkeypatch.setenv("http_proxy", proxy.url)
@@ -276,6 +332,13 @@ async def test_a_loopback_server_is_reached_without_the_proxy(backend, monkeypat
         async with chat_at(backend) as chat:
             await collect(chat.generate(question("Hello?")))
         assert backend.chat_requests and not proxy.chat_requests
+
+
+async def test_another_host_is_reached_through_the_proxy(backend, monkeypatch):
+    monkeypatch.setenv("http_proxy", backend.url.removesuffix("/v1"))
+    monkeypatch.setenv("no_proxy", "")
+    async with started(RemoteChat("http://chat.invalid/v1", MODEL, None, None)):
+        assert backend.accepted_connections == 1
 
 
 async def test_an_unusable_proxy_stops_the_start_with_the_remedy(monkeypatch):

@@ -164,3 +164,13 @@ async def test_a_delay_other_than_the_stated_one_is_named(upstream, caplog, stat
             await asyncio.wait_for(upstream.closed.wait(), 30)
         assert recogniser.max_segment_samples == (512 - (55 if stated_ms else 49)) * 1280
     assert ("Pass --delay-ms 960" in caplog.text) == warns
+
+
+async def test_vllms_own_words_are_for_the_log_and_hold_no_key(upstream):
+    upstream.steps_lost = 1
+    upstream.last_event = {"type": "error", "error": "Out of memory at /srv, for secret-key"}
+    async with started(ServedVoxtral(upstream.url, None, None, "secret-key")) as recogniser:
+        with pytest.raises(BackendError) as failure:
+            await transcribe(recogniser)
+    assert "memory" not in failure.value.message
+    assert failure.value.detail == "Out of memory at /srv, for [hidden]"

@@ -116,9 +116,9 @@ async def test_the_next_caller_gets_nothing_of_one_who_left_in_mid_reply(backend
         (Reply("Never said.", stall_after=0), None, "reply_timeout"),
         (Reply("Half of it. Then no more.", stall_after=4), None, "reply_timeout"),
         (Reply("Half of it. Then no more.", drop_after=4), None, "llm_"),
-        (Reply(status=500), None, "llm_"),
+        (Reply(status=400), None, "llm_"),
         (Reply("Unsaid."), Speech(stall_after=1), "reply_timeout"),
-        (Reply("Unsaid."), Speech(status=503), "tts_"),
+        (Reply("Unsaid."), Speech(status=401), "tts_"),
     ],
 )
 async def test_a_failing_back_end_fails_one_response_and_the_next_works(

@@ -12,19 +12,18 @@ prompt that fills `max_model_len`, and stops a reply there.
 """
 
 import asyncio
-import io
 import itertools
 import json
 import re
 import select
+import struct
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
-import soundfile
 
 MODEL = "scripted"
 SPEECH_RATE_HZ = 24_000
@@ -54,6 +53,9 @@ class Reply:
     """With any other status, `text` is the error's message."""
     events: Sequence[dict | str] | None = None
     """Send exactly these as the stream's `data:` lines."""
+    finish_reason: str | None = None
+    headers: dict = field(default_factory=dict)
+    """Of an error."""
 
 
 @dataclass
@@ -67,13 +69,23 @@ class Speech:
     stall_after: int | None = None
     drop_after: int | None = None
     status: int = 200
-    wav_rate_hz: int | None = None
-    """Answer with a WAV file at this rate, whatever format was asked for."""
+    error: str = "Scripted failure."
+    rate_hz: int = SPEECH_RATE_HZ
+    """The model's own. Only an answer in `wav` says what it is."""
+    chunks: Sequence[bytes] | None = None
+    """Send exactly these, whatever format was asked for."""
+    content_type: str | None = None
 
 
 def tone(seconds, rate_hz=SPEECH_RATE_HZ):
     times = np.arange(round(seconds * rate_hz)) / rate_hz
     return (8000 * np.sin(2 * np.pi * 220 * times)).astype("<i2")
+
+
+def wav_header(rate_hz, data_bytes=0xFFFFFFFF):
+    """For 16-bit mono. By default it has no length, like that of a stream."""
+    layout = struct.pack("<IHHIIHH", 16, 1, 1, rate_hz, 2 * rate_hz, 2, 16)
+    return b"RIFF\xff\xff\xff\xffWAVEfmt " + layout + b"data" + struct.pack("<I", data_bytes)
 
 
 def tokens_of(text):
@@ -85,12 +97,16 @@ class Backend:
         self.max_model_len = max_model_len
         self.publishes_limit = publishes_limit
         self.api_key = api_key
+        self.owned_by = "tests"
         self.replies: list[Reply] = []
         self.speeches: list[Speech] = []
         self.default_reply: Reply | Callable[[dict], Reply] = Reply("Hello there. How can I help?")
         self.default_speech = Speech()
         self.chat_requests: list[dict] = []
         self.speech_requests: list[dict] = []
+        self.request_headers: list[tuple[str, dict]] = []
+        """The path of each POST, and its headers in lower case."""
+        self.accepted_connections = 0
         self.open_connections = 0
         """Sockets that are open, idle ones included."""
         self.open_requests = 0
@@ -129,6 +145,7 @@ class Backend:
 
     def _count(self, connections=0, requests=0):
         with self._changed:
+            self.accepted_connections += connections > 0
             self.open_connections += connections
             self.open_requests += requests
             self._changed.notify_all()
@@ -161,10 +178,17 @@ class _Handler(BaseHTTPRequestHandler):
         finally:
             self.backend._count(connections=-1)
 
+    def handle_one_request(self):
+        """A kept connection must not outlive its server."""
+        while not select.select([self.connection], [], [], 0.05)[0]:
+            if self.backend._closing.is_set():
+                raise ConnectionResetError
+        super().handle_one_request()
+
     def do_GET(self):
         if not self._admitted("/v1/models"):
             return
-        model = {"id": MODEL, "object": "model"}
+        model = {"id": MODEL, "object": "model", "owned_by": self.backend.owned_by}
         if self.backend.max_model_len and self.backend.publishes_limit:
             model["max_model_len"] = self.backend.max_model_len
         self._send_json(200, {"object": "list", "data": [model]})
@@ -176,6 +200,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(data)
         if not self._admitted("/v1/chat/completions", "/v1/audio/speech"):
             return
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        self.backend.request_headers.append((self.path, headers))
         self.backend._count(requests=1)
         try:
             (self._speak if self.path.endswith("speech") else self._chat)(body)
@@ -196,7 +222,7 @@ class _Handler(BaseHTTPRequestHandler):
         backend = self.backend
         reply = backend._take(body, backend.chat_requests, backend.replies, backend.default_reply)
         if reply.status != 200:
-            return self._send_error(reply.status, reply.text or "Scripted failure.")
+            return self._send_error(reply.status, reply.text or "Scripted failure.", reply.headers)
         prompt_tokens = sum(len(tokens_of(m.get("content") or "")) for m in body["messages"])
         limit = backend.max_model_len
         if limit and prompt_tokens >= limit:
@@ -220,16 +246,17 @@ class _Handler(BaseHTTPRequestHandler):
             body, backend.speech_requests, backend.speeches, backend.default_speech
         )
         if speech.status != 200:
-            return self._send_error(speech.status, "Scripted failure.")
-        rate_hz = speech.wav_rate_hz or SPEECH_RATE_HZ
+            return self._send_error(speech.status, speech.error)
+        rate_hz, audio_format = speech.rate_hz, body["response_format"]
         seconds = len(tokens_of(body["input"])) * speech.seconds_per_word / body.get("speed", 1)
-        data, content_type = tone(seconds).tobytes(), "audio/pcm"
-        if speech.wav_rate_hz:
-            wav = io.BytesIO()
-            soundfile.write(wav, tone(seconds, rate_hz), rate_hz, format="WAV")
-            data, content_type = wav.getvalue(), "audio/wav"
+        data = tone(seconds, rate_hz).tobytes()
         size = round(2 * speech.chunk_s * rate_hz)
-        chunks = (data[start : start + size] for start in range(0, len(data), size))
+        chunks = [data[start : start + size] for start in range(0, len(data), size)]
+        if speech.chunks is not None:
+            chunks = speech.chunks
+        elif audio_format == "wav":
+            chunks[0] = wav_header(rate_hz) + chunks[0]
+        content_type = speech.content_type or f"audio/{audio_format}"
         return self._stream(content_type, chunks, speech, iter(speech.delays_s))
 
     def _stream(self, content_type, chunks, script, delays_s):
@@ -251,12 +278,14 @@ class _Handler(BaseHTTPRequestHandler):
         if select.select([self.connection], [], [], seconds)[0] or self.backend._closing.is_set():
             raise ConnectionResetError
 
-    def _send_error(self, status, message):
-        self._send_json(status, {"error": {"message": message, "code": status}})
+    def _send_error(self, status, message, headers=None):
+        self._send_json(status, {"error": {"message": message, "code": status}}, headers)
 
-    def _send_json(self, status, payload):
+    def _send_json(self, status, payload, headers=None):
         data = json.dumps(payload).encode()
         self.send_response(status)
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
@@ -285,7 +314,7 @@ def _deltas(reply):
 
 def _chat_events(reply, prompt_tokens, cap, options):
     emitted = 0
-    reason = "tool_calls" if reply.calls else "stop"
+    reason = reply.finish_reason or ("tool_calls" if reply.calls else "stop")
 
     def event(choices, with_usage):
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": emitted}

@@ -36,7 +36,8 @@ def failure(
 ) -> Failed:
     error = sole_error(error)
     if isinstance(error, BackendError):
-        logger.warning("%s failed: %s", turn_id or reply_id, error.code)
+        cause = f"{error.message} {error.detail}".rstrip()
+        logger.warning("%s failed with %s: %s", turn_id or reply_id, error.code, cause)
         return Failed(error.code, error.message, turn_id, reply_id)
     logger.error("%s failed unexpectedly", turn_id or reply_id, exc_info=error)
     message = f"The engine failed unexpectedly ({type(error).__name__}). See the server's log."

@@ -64,9 +64,12 @@ def _add_text(messages: list[ChatMessage], role: str, text: str) -> None:
 
 
 def _add_call(messages: list[ChatMessage], call: FunctionCall) -> None:
-    function = {"name": call.name, "arguments": _valid_arguments(call.arguments)}
+    # Servers parse the arguments of past calls, and a client can add a call that has half of them.
+    arguments = call.arguments if is_json_object(call.arguments) else "{}"
+    function = {"name": call.name, "arguments": arguments}
     calls = _last_message(messages, "assistant").setdefault("tool_calls", [])
-    calls.append({"id": call.call_id, "type": "function", "function": function})
+    attached = json.loads(call.attachment or "{}")
+    calls.append({"id": call.call_id, "type": "function", "function": function, **attached})
 
 
 def _last_message(messages: list[ChatMessage], role: str) -> ChatMessage:
@@ -79,9 +82,8 @@ def _last_message(messages: list[ChatMessage], role: str) -> ChatMessage:
     return messages[-1]
 
 
-def _valid_arguments(arguments: str) -> str:
-    """Servers parse the arguments of past calls, and an interrupted call has only half of them."""
+def is_json_object(text: str) -> bool:
     try:
-        return arguments if isinstance(json.loads(arguments), dict) else "{}"
+        return isinstance(json.loads(text), dict)
     except (ValueError, RecursionError):
-        return "{}"
+        return False

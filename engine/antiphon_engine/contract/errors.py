@@ -1,5 +1,17 @@
 """The errors that engines raise on purpose. Their messages are written for users."""
 
+import re
+
+_MAX_LOGGED_CHARS = 300
+_MAX_SEARCHED_CHARS = 100_000
+# Taking out anything shorter would garble the text, and hide nothing.
+_MIN_PRIVATE_CHARS = 4
+# A gateway may quote a key of its own, or ours with the middle starred out.
+_KEY_LIKE = re.compile(
+    r"\b(?:Bearer|Basic) [\w.~+/=-]{8,}|\b(?:sk|gsk|hf|xai)[-_][\w.*-]{6,}|\bAIza[\w-]+"
+    r"|(?<![\w*-])[\w-]*\*{3}[\w*-]*"
+)
+
 
 class StartupError(Exception):
     """The server cannot start. The message is one line: the cause, then the remedy."""
@@ -37,3 +49,12 @@ class ContextLengthExceeded(BackendError):
         )
         self.prompt_tokens = prompt_tokens
         self.limit_tokens = limit_tokens
+
+
+def for_log(text: str, *private: str | None) -> str:
+    """A back end's own words as one short line, without `private` or anything like a key."""
+    text = text[:_MAX_SEARCHED_CHARS]
+    for secret in sorted(filter(None, private), key=len, reverse=True):
+        if len(secret) >= _MIN_PRIVATE_CHARS:
+            text = text.replace(secret, "[hidden]")
+    return " ".join(_KEY_LIKE.sub("[hidden]", text).split())[:_MAX_LOGGED_CHARS]

@@ -18,7 +18,8 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, decode, encode
-from antiphon_engine.contract.errors import BackendError, StartupError
+from antiphon_engine.contract.errors import BackendError, StartupError, for_log
+from antiphon_engine.contract.tracing import trace_headers
 from antiphon_engine.minicpm.context import ContextWindow
 from antiphon_engine.minicpm.media import ReferenceVoice
 from antiphon_engine.minicpm.units import Unit
@@ -123,6 +124,7 @@ class Upstream:
             async with asyncio.timeout(OPEN_TIMEOUT_S):
                 self._socket = await connect(
                     self._address.socket_url,
+                    additional_headers=trace_headers(),
                     compression=None,
                     proxy=None,
                     max_size=_MAX_EVENT_BYTES,
@@ -237,8 +239,8 @@ class Upstream:
             case "response.done":
                 return SpeechEnded(self._hit_limit)
             case "session.closed" | "session.expired":
-                message = f"vLLM-Omni ended the session: {event.get('reason')}."
-                raise BackendError("upstream_lost", message)
+                log.warning("vLLM-Omni ended the session: %s", for_log(str(event.get("reason"))))
+                raise BackendError("upstream_lost", "vLLM-Omni ended the session.")
             # A refused ack leaves the session sound: upstream only notes acks in a ledger.
             case "error" if not _error_details(event)[0].startswith("playback_"):
                 raise _reported(event)
@@ -261,4 +263,5 @@ def _reported(event: dict[str, Any]) -> BackendError:
     code, message = _error_details(event)
     if code == "resource_exhausted":
         return BackendError("upstream_full", "vLLM-Omni has no free session. Try again shortly.")
-    return BackendError("upstream_error", f"vLLM-Omni failed ({code}): {message[:300]}")
+    log.warning("vLLM-Omni reported %s", for_log(f"{code}: {message}"))
+    return BackendError("upstream_error", "vLLM-Omni failed. The log has its reason.")

@@ -1,27 +1,37 @@
 """A language model behind an OpenAI-compatible chat completions API."""
 
+import asyncio
+import logging
 import re
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Any
 
 import orjson
 
 from antiphon_engine.cascade.messages import chat_messages
-from antiphon_engine.contract.engine import ModelInfo, NamedTool, ReplyRequest, Usage
-from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
-from antiphon_engine.contract.ids import new_id
-from antiphon_engine.contract.parts import Finished, Generated, GeneratedCall, ModelOutput
+from antiphon_engine.contract.engine import ModelInfo, NamedTool, ReplyRequest
+from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded, StartupError
+from antiphon_engine.contract.parts import Finished, ModelOutput
+from antiphon_engine.remote.chat_stream import ChatStream
 from antiphon_engine.remote.http import DEFAULT_TIMEOUTS, Answer, Api, HttpRefusal, HttpTimeouts
 
+logger = logging.getLogger(__name__)
+
 _MAX_LINE_BYTES = 4 << 20
-_MAX_CALLS = 128
+_OWN_FIELDS = {"model", "messages", "stream", "n", "tools", "tool_choice"}
+_CAP_FIELDS = ("max_tokens", "max_completion_tokens")
+_ABOUT_EFFORT = re.compile(r"reasoning|effort|think", re.IGNORECASE)
 # How vLLM, OpenAI, llama.cpp, SGLang and others say that a prompt does not fit.
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum model length|max_model_len"
     r"|(prompt|input) is too long|max_tokens must be at least 1, got",
     re.IGNORECASE,
+)
+_THINKING_WARNING = (
+    "%s thinks before it answers, and callers hear nothing meanwhile. To turn that off, give "
+    """--llm-extra-body '{"chat_template_kwargs": {"enable_thinking": false}}' for vLLM or """
+    """llama.cpp, or '{"reasoning_effort": "none"}' for Ollama or a hosted model."""
 )
 
 
@@ -35,19 +45,28 @@ class RemoteChat:
         max_model_len: int | None,
         api_key: str | None,
         timeouts: HttpTimeouts = DEFAULT_TIMEOUTS,
+        extra_body: Mapping[str, Any] | None = None,
     ) -> None:
         self._api = Api("llm", url, api_key, timeouts)
         self._model = model or ""
         self._limit = max_model_len
         self._served_limit: int | None = None
-        self._is_vllm = False
-        self._cap_field = "max_tokens"
+        self._server = ""
+        self._extra = extra = dict(extra_body or {})
+        self._cap_field = next((name for name in _CAP_FIELDS if name in extra), "max_tokens")
+        self._extra_cap: int | None = extra.pop(self._cap_field, None)
+        self._refused_efforts: set[str] = set()
+        self._has_noted_thinking = False
 
     @property
     def info(self) -> ModelInfo:
         return ModelInfo(self._model, "language", self._limit)
 
     async def start(self) -> None:
+        if clash := ", ".join(sorted(_OWN_FIELDS & self._extra.keys())):
+            raise StartupError(f"Antiphon sets {clash} itself. Take that out of --llm-extra-body.")
+        if not isinstance(self._extra_cap, int | None):
+            raise StartupError(f"In --llm-extra-body, {self._cap_field} must be a whole number.")
         await self._api.open()
         listed = {entry["id"]: entry for entry in await self._api.models()}
         if not self._model:
@@ -59,8 +78,8 @@ class RemoteChat:
                 )
             [self._model] = listed
         entry = listed.get(self._model, {})
-        self._is_vllm = entry.get("owned_by") == "vllm"
-        if not entry and any(other.get("owned_by") == "vllm" for other in listed.values()):
+        self._server = (entry or next(iter(listed.values()), {})).get("owned_by", "")
+        if not entry and self._server == "vllm":
             raise StartupError(
                 f"The server at --llm-url has no model {self._model!r}. "
                 f"Give --llm-model one of: {', '.join(listed)}."
@@ -74,7 +93,7 @@ class RemoteChat:
 
     async def generate(self, request: ReplyRequest) -> AsyncGenerator[ModelOutput]:
         body = self._body(request)
-        caps = [request.max_output_tokens]
+        caps = [request.max_output_tokens, self._extra_cap]
         if self._limit and self._limit != self._served_limit:
             caps.append(await self._room(body, self._limit))
         async with aclosing(self._complete(body, min(filter(None, caps), default=None))) as outputs:
@@ -103,20 +122,13 @@ class RemoteChat:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        if self._is_vllm:
+        if self._server == "vllm":
             # Gives true usage for a cancelled reply. Others refuse the option.
             body["stream_options"]["continuous_usage_stats"] = True
         if request.tools:
-            body["tools"] = [
-                _function(name=t.name, description=t.description, parameters=dict(t.parameters))
-                for t in request.tools
-            ]
-            choice = request.tool_choice
-            body["tool_choice"] = (
-                _function(name=choice.name) if isinstance(choice, NamedTool) else choice
-            )
-            if request.parallel_tool_calls is not None:
-                body["parallel_tool_calls"] = request.parallel_tool_calls
+            body |= _tool_fields(request, takes_name=self._server != "llamacpp")
+        if request.reasoning_effort and request.reasoning_effort not in self._refused_efforts:
+            body["reasoning_effort"] = request.reasoning_effort
         return body
 
     async def _complete(
@@ -124,143 +136,115 @@ class RemoteChat:
     ) -> AsyncGenerator[ModelOutput]:
         cap = {self._cap_field: max_tokens} if max_tokens else {}
         while True:
+            stream = self._api.stream("chat/completions", self._with_extra(body | cap), self._read)
             try:
-                async with (
-                    self._api.request("POST", "chat/completions", body | cap) as answer,
-                    aclosing(self._read(answer)) as outputs,
-                ):
+                async with aclosing(stream) as outputs:
                     async for output in outputs:
                         yield output
                 return
             except HttpRefusal as refusal:
                 if refusal.status not in (400, 413, 422):
                     raise
-                if _TOO_LONG.search(refusal.detail):
+                if _TOO_LONG.search(refusal.account):
                     if not cap:
-                        raise ContextLengthExceeded(None, self._limit) from refusal
+                        raise ContextLengthExceeded(None, self._limit) from None
                     # If the prompt fits and the cap does not, the context ends the reply first.
                     cap = {}
-                elif "max_tokens" in cap and "max_completion_tokens" in refusal.detail:
+                elif "max_tokens" in cap and "max_completion_tokens" in refusal.account:
                     # OpenAI's newer models refuse the field that every other server knows.
                     self._cap_field = "max_completion_tokens"
                     cap = {self._cap_field: cap["max_tokens"]}
+                elif "reasoning_effort" in body and _ABOUT_EFFORT.search(refusal.detail):
+                    effort = body.pop("reasoning_effort")
+                    self._refused_efforts.add(effort)
+                    message = "--llm-url refused the reasoning effort %r, so it is left out: %s"
+                    logger.warning(message, effort, refusal.detail)
                 else:
                     raise
 
+    def _with_extra(self, body: dict[str, Any]) -> dict[str, Any]:
+        """What a session asks for wins, but the operator's null takes any field out."""
+        merged = self._extra | body
+        return {key: value for key, value in merged.items() if self._extra.get(key, "") is not None}
+
     async def _read(self, answer: Answer) -> AsyncGenerator[ModelOutput]:
-        reply = _ChatStream()
+        reply = ChatStream(self._api)
+        now_s, thinking_s = asyncio.get_running_loop().time, self._api.timeouts.thinking_s
+        answer_due_s = now_s() + thinking_s
+        has_output = False
         async with aclosing(self._data_lines(answer)) as lines:
             async for data in lines:
                 if data == b"[DONE]":
-                    reply.is_finished = True
+                    reply.finish_reason = reply.finish_reason or "stop"
+                    await answer.skip_rest()
                     break
                 tokens_before = reply.usage.output_tokens
-                outputs = self._parse(data, reply)
+                outputs = self._parse(data, reply, has_output)
+                if reply.has_thought:
+                    self._note_thinking()
+                    if not reply.has_answered and now_s() > answer_due_s:
+                        what = f"let its model think for {thinking_s:g} s without an answer"
+                        raise self._api.fault(what, "timeout")
                 for output in outputs:
+                    has_output = True
                     yield output
                 if outputs or reply.usage.output_tokens > tokens_before:
                     answer.note_output()
-        if not reply.is_finished:
-            raise self._api.fault("ended its stream before the reply was finished")
         for output in reply.finish():
             yield output
 
-    def _parse(self, data: bytes, reply: "_ChatStream") -> list[ModelOutput]:
+    def _note_thinking(self) -> None:
+        if not self._has_noted_thinking:
+            self._has_noted_thinking = True
+            logger.warning(_THINKING_WARNING, self._model)
+
+    def _parse(self, data: bytes, reply: ChatStream, has_output: bool) -> list[ModelOutput]:
         try:
             chunk = orjson.loads(data)
-            if error := chunk.get("error"):
+            if error := chunk.get("error") or (chunk.get("object") == "error" and chunk):
                 status = error.get("code") if isinstance(error, dict) else None
-                is_early = not reply.has_begun and isinstance(status, int)
-                raise HttpRefusal("llm", status if is_early and status else 500, error)
+                # Once there is output, no status may lead to a second request.
+                is_usable = not has_output and isinstance(status, int) and 400 <= status < 600
+                raise HttpRefusal("llm", status if is_usable and status else 500, error)
             return list(reply.take(chunk))
         except (ValueError, TypeError, AttributeError) as error:
             raise self._api.fault("sent something that is not a chat completion chunk") from error
 
     async def _data_lines(self, answer: Answer) -> AsyncGenerator[bytes]:
         unfinished = b""
-        while (chunk := await answer.read()) is not None:
+        while chunk := await answer.read():
             *lines, unfinished = (unfinished + chunk).split(b"\n")
             if len(unfinished) > _MAX_LINE_BYTES:
                 raise self._api.fault(f"sent a line of more than {_MAX_LINE_BYTES} bytes")
             for line in lines:
-                if line.startswith(b"data:") and (data := line[5:].strip()):
+                # llama.cpp has sent its errors as a field of their own.
+                if line.startswith(b"error:"):
+                    yield b'{"error":%b}' % line[6:]
+                elif line.startswith(b"data:") and (data := line[5:].strip()):
                     yield data
+
+
+def _tool_fields(request: ReplyRequest, *, takes_name: bool) -> dict[str, Any]:
+    tools = request.tools
+    choice: object = request.tool_choice
+    if isinstance(choice, NamedTool):
+        # llama.cpp and Ollama ignore a name, but no server can call a tool that it is not offered.
+        tools = tuple(tool for tool in tools if tool.name == choice.name)
+        if not tools:
+            message = f"tool_choice names {choice.name!r}, which is not one of the tools."
+            raise BackendError("invalid_value", message)
+        choice = _function(name=choice.name) if takes_name else "required"
+    fields: dict[str, Any] = {
+        "tools": [
+            _function(name=tool.name, description=tool.description, parameters={**tool.parameters})
+            for tool in tools
+        ],
+        "tool_choice": choice,
+    }
+    if request.parallel_tool_calls is not None:
+        fields["parallel_tool_calls"] = request.parallel_tool_calls
+    return fields
 
 
 def _function(**fields: Any) -> dict[str, Any]:
     return {"type": "function", "function": {key: value for key, value in fields.items() if value}}
-
-
-@dataclass(slots=True)
-class _PartialCall:
-    index: int | None
-    upstream_id: str | None
-    name: str = ""
-    arguments: str = ""
-
-
-class _ChatStream:
-    """Reads chunks. The first call streams; later ones wait, since servers may interleave them."""
-
-    def __init__(self) -> None:
-        self.usage = Usage()
-        self.has_begun = self.is_finished = False
-        self._hit_limit = False
-        self._calls: list[_PartialCall] = []
-        self._streamed_id: str | None = None
-        self._streamed_chars = 0
-
-    def take(self, chunk: Any) -> Iterator[ModelOutput]:
-        choice: dict[str, Any] = next(iter(chunk.get("choices") or ()), {})
-        delta = choice.get("delta") or {}
-        has_content = any(value for key, value in delta.items() if key != "role")
-        self.has_begun |= has_content
-        if counts := chunk.get("usage"):
-            prompt, output = counts.get("prompt_tokens"), counts.get("completion_tokens")
-            self.usage = Usage(int(prompt or 0), int(output or 0))
-        elif has_content:
-            # Until the server counts, a chunk is taken for a token. Reasoning counts, unspoken.
-            self.usage = Usage(self.usage.input_tokens, self.usage.output_tokens + 1)
-        if text := _text(delta.get("content")):
-            yield Generated(text, self.usage)
-        for piece in delta.get("tool_calls") or ():
-            self._add_to_call(piece)
-        if self._calls and len(self._calls[0].arguments) > self._streamed_chars:
-            yield self._stream_first_call()
-        if reason := choice.get("finish_reason"):
-            self.is_finished, self._hit_limit = True, reason == "length"
-
-    def finish(self) -> Iterator[ModelOutput]:
-        for call in self._calls[1 if self._streamed_id else 0 :]:
-            yield GeneratedCall(
-                call.upstream_id or new_id("call"), call.name, call.arguments or "{}"
-            )
-        yield Finished(self.usage, self._hit_limit)
-
-    def _stream_first_call(self) -> GeneratedCall:
-        call = self._calls[0]
-        self._streamed_id = self._streamed_id or call.upstream_id or new_id("call")
-        news, self._streamed_chars = call.arguments[self._streamed_chars :], len(call.arguments)
-        return GeneratedCall(self._streamed_id, call.name, news)
-
-    def _add_to_call(self, piece: Any) -> None:
-        """Some servers give every call the same index, and others give a call no id."""
-        index, upstream_id = piece.get("index"), _text(piece.get("id")) or None
-        function = piece.get("function") or {}
-        name = _text(function.get("name"))
-        call = next((call for call in reversed(self._calls) if call.index == index), None)
-        if not call or (name and upstream_id and upstream_id != call.upstream_id):
-            if len(self._calls) == _MAX_CALLS:
-                raise ValueError("too many calls")
-            call = _PartialCall(index, upstream_id)
-            self._calls.append(call)
-        call.name = call.name or name
-        arguments = function.get("arguments")
-        is_parsed = isinstance(arguments, dict)
-        call.arguments += orjson.dumps(arguments).decode() if is_parsed else _text(arguments)
-
-
-def _text(value: object) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    raise TypeError("not text")

@@ -1,20 +1,34 @@
-"""An OpenAI-compatible API, with a deadline on every wait."""
+"""An OpenAI-compatible API, with pooled connections and a deadline on every wait."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+import logging
+import random
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, TypeVar
+from urllib.request import getproxies, proxy_bypass
 
-import httpx
+import aiohttp
 import orjson
+from yarl import URL
 
-from antiphon_engine.contract.errors import BackendError, StartupError
+from antiphon_engine.contract.errors import BackendError, StartupError, for_log
+from antiphon_engine.contract.tracing import trace_headers
+
+logger = logging.getLogger(__name__)
 
 _MAX_DOCUMENT_BYTES = 4 << 20
-_MAX_QUOTED_CHARS = 300
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+# Longer than the pause between a caller's turns, so that a reply seldom waits for a handshake.
+_KEEP_ALIVE_S = 60
+_END_OF_BODY_S = 0.1
+# A gateway answers 404 for a moment while the server behind it is replaced.
+_PASSING_STATUSES = (404, 408, 429, 500, 502, 503, 504, 529)
+_RETRY_WAIT_S = (0.05, 0.25)
+_MAX_RETRY_WAIT_S = 2.0
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,55 +36,62 @@ class HttpTimeouts:
     connect_s: float = 5.0
     first_output_s: float = 30.0
     between_outputs_s: float = 15.0
+    thinking_s: float = 55.0
+    """Just short of the cascade's own deadline, whose error could not name the cause."""
 
 
 DEFAULT_TIMEOUTS = HttpTimeouts()
 
 
 class HttpRefusal(BackendError):
-    """The API answered with an error. `detail` is its own account, which may quote the request."""
+    """The API answered with an error. `account` is its own words, which may quote a key."""
 
-    def __init__(self, flag: str, status: int, body: Any) -> None:
+    def __init__(self, flag: str, status: int, body: Any, retry_after_s: float | None = None):
         self.status = status
-        self.detail = _error_text(body)
-        # An answer to a bad key tends to quote the key, and callers read this message.
-        cause = f"Check --{flag}-api-key." if self.is_about_key else self.detail
-        message = f"The server at --{flag}-url answered {status}. {cause[:_MAX_QUOTED_CHARS]}"
-        super().__init__(f"{flag}_error", message.strip())
+        self.account = _error_text(body)
+        self.retry_after_s = retry_after_s
+        remedy = f"Check --{flag}-api-key." if self.is_about_key else "The log has its reason."
+        super().__init__(f"{flag}_error", f"The server at --{flag}-url answered {status}. {remedy}")
 
     @property
     def is_about_key(self) -> bool:
         return self.status in (401, 403)
 
 
+class AnswerLost(BackendError):
+    """The connection failed, or the answer stopped short."""
+
+
 def _error_text(body: Any) -> str:
-    if isinstance(body, dict):
-        inner = body.get("error") or body.get("message") or body.get("detail")
-        return _error_text(inner) if inner else ""
-    return " ".join(str(body).split())
+    if isinstance(body, dict) and (
+        inner := body.get("error") or body.get("message") or body.get("detail")
+    ):
+        return _error_text(inner)
+    return str(body)
 
 
 class Answer:
     """A streamed response. Only `note_output` extends its deadline, so keep-alives do not."""
 
-    def __init__(self, api: "Api", response: httpx.Response, due: float) -> None:
+    def __init__(self, api: "Api", response: aiohttp.ClientResponse, due_s: float) -> None:
         self._api = api
-        self._chunks = response.aiter_bytes()
-        self._due = due
-        self.content_type: str = response.headers.get("content-type", "").lower()
+        self._body = response.content
+        self._due_s = due_s
+        self.content_type = response.headers.get("content-type", "").lower()
 
     def note_output(self) -> None:
         """Call once an output has been handed on, so that a slow reader is not held against it."""
-        self._due = asyncio.get_running_loop().time() + self._api.timeouts.between_outputs_s
+        self._due_s = asyncio.get_running_loop().time() + self._api.timeouts.between_outputs_s
 
-    async def read(self) -> bytes | None:
+    async def read(self) -> bytes:
+        """Empty at the end."""
         with self._api.translating_errors():
-            async with asyncio.timeout_at(self._due):
-                return await anext(self._chunks, None)
+            async with asyncio.timeout_at(self._due_s):
+                return await self._body.readany()
 
     async def read_rest(self, max_bytes: int = _MAX_DOCUMENT_BYTES) -> bytes:
         body = bytearray()
-        while (chunk := await self.read()) is not None:
+        while chunk := await self.read():
             body += chunk
             if len(body) > max_bytes:
                 raise self._api.fault(f"sent more than {max_bytes} bytes")
@@ -84,6 +105,12 @@ class Answer:
         except orjson.JSONDecodeError:
             return body.decode(errors="replace")
 
+    async def skip_rest(self) -> None:
+        """A connection can be used again only once its answer has been read to the end."""
+        self._due_s = asyncio.get_running_loop().time() + _END_OF_BODY_S
+        with suppress(BackendError):
+            await self.read_rest()
+
 
 class Api:
     """`flag` is "llm" or "tts". Messages name the flag, because the URL may hold a secret."""
@@ -92,122 +119,176 @@ class Api:
         self.flag = flag
         self.timeouts = timeouts
         self._url = url
-        self._api_key = api_key
-        self._client: httpx.AsyncClient | None = None
-        self._discarding: set[asyncio.Task[None]] = set()
+        self._api_key = (api_key or "").strip()
+        self._client: aiohttp.ClientSession | None = None
 
     async def open(self) -> None:
         try:
-            parts = urlsplit(self._url)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError
-            self._base = httpx.URL(parts._replace(path=parts.path.rstrip("/") or "/v1").geturl())
-        except (ValueError, httpx.InvalidURL):
+            self._base = base = _http_url(self._url)
+        except ValueError:
             raise StartupError(
                 f"--{self.flag}-url is not an HTTP address. Give one like http://localhost:8001/v1."
             ) from None
-        key = (self._api_key or "").strip()
+        key = self._api_key
         if not (key.isascii() and key.isprintable()):
             raise StartupError(f"--{self.flag}-api-key has a character that no key has. Retype it.")
-        # Building a client reads the certificate store. Sessions bound its connections.
         try:
-            self._client = await asyncio.to_thread(
-                httpx.AsyncClient,
-                headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=httpx.Timeout(None, connect=self.timeouts.connect_s),
-                limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-                # A proxy would take a loopback address for its own.
-                trust_env=parts.hostname not in _LOOPBACK,
-            )
-        except (ImportError, ValueError, httpx.InvalidURL):
+            proxy = _proxy_for(base)
+        except ValueError:
             raise StartupError(
                 f"--{self.flag}-url cannot use the proxy in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY. "
                 "Give an HTTP proxy there, or unset the variable."
             ) from None
+        self._client = aiohttp.ClientSession(
+            # Sessions bound the connections.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            headers={"Authorization": f"Bearer {key}"} if key and not base.user else {},
+            timeout=aiohttp.ClientTimeout(connect=self.timeouts.connect_s),
+            proxy=proxy,
+        )
 
     async def aclose(self) -> None:
-        await asyncio.gather(*self._discarding, return_exceptions=True)
         if self._client:
-            await self._client.aclose()
+            await self._client.close()
 
     async def models(self) -> list[Mapping[str, Any]]:
         """The models that it lists, if it lists any. Raises `StartupError`."""
         try:
-            async with self.request("GET", "models") as answer:
+            async with self._request("models", None, self._first_output_due_s()) as answer:
                 listing = await answer.read_json()
         except HttpRefusal as refusal:
             if refusal.status in (404, 405, 501):
                 return []
-            remedy = "" if refusal.is_about_key else " Check that it is ready."
-            raise StartupError(refusal.message + remedy) from refusal
+            if refusal.is_about_key:
+                raise StartupError(refusal.message) from None
+            fault = self.fault(f"answered {refusal.status} ({refusal.detail})")
+            raise StartupError(f"{fault.message} Check that it is ready.") from None
         except BackendError as error:
-            raise StartupError(f"{error.message} Start it first, or correct the URL.") from error
+            cause = error.message.removesuffix(".") + (error.detail and f" ({error.detail})")
+            raise StartupError(f"{cause}. Start it first, or correct the URL.") from None
         entries = listing.get("data") if isinstance(listing, dict) else None
         if not isinstance(entries, list):
             return []
         return [e for e in entries if isinstance(e, dict) and isinstance(e.get("id"), str)]
 
+    async def stream(
+        self, path: str, body: Mapping[str, Any], read: Callable[[Answer], AsyncGenerator[_T]]
+    ) -> AsyncGenerator[_T]:
+        """Post `body`, and give what `read` makes of the answer.
+
+        A passing fault before the first output gets one more try, within the same deadline.
+        Closing the stream early closes its connection, which tells the server to stop.
+        """
+        due_s = self._first_output_due_s()
+        may_retry = True
+        while True:
+            try:
+                async with (
+                    self._request(path, body, due_s) as answer,
+                    aclosing(read(answer)) as outputs,
+                ):
+                    async for output in outputs:
+                        may_retry = False
+                        yield output
+                return
+            except BackendError as error:
+                wait_s = _retry_wait_s(error) if may_retry else None
+                if wait_s is None or asyncio.get_running_loop().time() + wait_s >= due_s:
+                    raise
+                logger.warning("Trying again: %s %s", error.message, error.detail)
+            may_retry = False
+            await asyncio.sleep(wait_s)
+
+    def _first_output_due_s(self) -> float:
+        return asyncio.get_running_loop().time() + self.timeouts.first_output_s
+
     @asynccontextmanager
-    async def request(
-        self, method: str, path: str, body: Mapping[str, Any] | None = None
+    async def _request(
+        self, path: str, body: Mapping[str, Any] | None, due_s: float
     ) -> AsyncIterator[Answer]:
-        """Leaving the context closes the connection, which tells the server to stop."""
         assert self._client, "open() comes first"
-        due = asyncio.get_running_loop().time() + self.timeouts.first_output_s
-        request = self._client.build_request(
-            method,
-            self._base.copy_with(path=f"{self._base.path}/{path}"),
-            content=orjson.dumps(body) if body else None,
-            headers={"Content-Type": "application/json"} if body else None,
-        )
+        root = self._base.path.rstrip("/") or "/v1"
         with self.translating_errors():
-            async with asyncio.timeout_at(due):
-                response = await self._send(self._client, request)
+            async with asyncio.timeout_at(due_s):
+                response = await self._client.request(
+                    "POST" if body else "GET",
+                    self._base.with_path(f"{root}/{path}", keep_query=True),
+                    data=orjson.dumps(body) if body else None,
+                    headers={"Content-Type": "application/json", **trace_headers()},
+                    allow_redirects=False,
+                )
         try:
-            answer = Answer(self, response, due)
-            if not response.is_success:
-                raise HttpRefusal(self.flag, response.status_code, await answer.read_json())
+            answer = Answer(self, response, due_s)
+            if response.status >= 300:
+                account = await answer.read_json()
+                raise HttpRefusal(self.flag, response.status, account, _retry_after_s(response))
             yield answer
-        finally:
-            await asyncio.shield(response.aclose())
-
-    async def _send(self, client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
-        """httpx leaks a socket that is cancelled as it connects, so that step always finishes."""
-        connected = asyncio.Event()
-
-        async def trace(step: str, _: object) -> None:
-            if step.endswith("send_request_headers.started"):
-                connected.set()
-
-        async def discard() -> None:
-            await connected.wait()
-            sending.cancel()
-            [response] = await asyncio.gather(sending, return_exceptions=True)
-            if isinstance(response, httpx.Response):
-                await response.aclose()
-
-        request.extensions["trace"] = trace
-        sending = asyncio.create_task(client.send(request, stream=True))
-        sending.add_done_callback(lambda _: connected.set())
-        try:
-            return await asyncio.shield(sending)
-        except asyncio.CancelledError:
-            discarding = asyncio.create_task(discard())
-            self._discarding.add(discarding)
-            discarding.add_done_callback(self._discarding.discard)
+        except HttpRefusal as refusal:
+            refusal.detail = self.for_log(refusal.account, *_words_in(body or {}))
             raise
+        finally:
+            response.release()  # Closes the connection, unless the whole answer has come.
 
-    def fault(self, what: str, kind: str = "error") -> BackendError:
-        return BackendError(f"{self.flag}_{kind}", f"The server at --{self.flag}-url {what}.")
+    def for_log(self, text: str, *private: str) -> str:
+        base = self._base
+        return for_log(text, self._api_key, base.password, *base.query.values(), *private)
+
+    def fault(self, what: str, kind: str = "error", detail: str = "") -> BackendError:
+        message = f"The server at --{self.flag}-url {what}."
+        return BackendError(f"{self.flag}_{kind}", message, self.for_log(detail))
+
+    def lost(self, what: str, kind: str = "error", detail: str = "") -> AnswerLost:
+        fault = self.fault(what, kind, detail)
+        return AnswerLost(fault.code, fault.message, fault.detail)
 
     @contextmanager
     def translating_errors(self) -> Iterator[None]:
         try:
             yield
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            cause = str(error) or "no answer"
-            raise self.fault(f"cannot be reached ({cause})", "unavailable") from error
-        except TimeoutError as error:
-            raise self.fault("gave no output within its deadline", "timeout") from error
-        except httpx.HTTPError as error:
-            raise self.fault(f"broke off its answer ({type(error).__name__})") from error
+        except aiohttp.ConnectionTimeoutError:
+            raise self.fault("cannot be reached", "unavailable", "no answer") from None
+        except aiohttp.ClientConnectorError as error:
+            raise self.lost("cannot be reached", "unavailable", str(error.os_error)) from None
+        except TimeoutError:
+            raise self.fault("gave no output within its deadline", "timeout") from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+            raise self.lost("broke off its answer", detail=type(error).__name__) from None
+
+
+def _http_url(text: str) -> URL:
+    url = URL(text)
+    if url.scheme not in ("http", "https") or not url.host or url.port == 0:
+        raise ValueError
+    return url
+
+
+def _proxy_for(url: URL) -> URL | None:
+    """Read once, because aiohttp's own `trust_env` starts threads for every request."""
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    # A proxy would take a loopback address for its own.
+    if not proxy or url.host in _LOOPBACK or proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    return _http_url(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _words_in(body: Mapping[str, Any]) -> list[str]:
+    """What was said in the conversation. A server may quote the request that it refuses."""
+    return [body.get("input", ""), *(message["content"] for message in body.get("messages", ()))]
+
+
+def _retry_after_s(response: aiohttp.ClientResponse) -> float | None:
+    for header, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            return float(response.headers[header]) * unit_s
+    return None
+
+
+def _retry_wait_s(error: BackendError) -> float | None:
+    """None if another try is no use, or would keep the caller waiting too long."""
+    if isinstance(error, HttpRefusal) and error.status in _PASSING_STATUSES:
+        if (asked_s := error.retry_after_s) is not None:
+            return asked_s if asked_s <= _MAX_RETRY_WAIT_S else None
+    elif not isinstance(error, AnswerLost):
+        return None
+    return random.uniform(*_RETRY_WAIT_S)

@@ -3,27 +3,40 @@
 import asyncio
 import io
 import logging
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from antiphon_engine.audio.files import AudioFileError, read_audio
-from antiphon_engine.audio.pcm import Pcm, decode
+from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.engine import ModelInfo
-from antiphon_engine.remote.http import DEFAULT_TIMEOUTS, Answer, Api, HttpRefusal, HttpTimeouts
+from antiphon_engine.remote.http import (
+    DEFAULT_TIMEOUTS,
+    Answer,
+    AnswerLost,
+    Api,
+    HttpRefusal,
+    HttpTimeouts,
+)
+from antiphon_engine.remote.wav_stream import WavStream
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "tts-1"
-FALLBACK_VOICE = "alloy"
-_FILE_MAGIC = (b"RIFF", b"RF64", b"OggS", b"fLaC", b"ID3\x03", b"ID3\x04")
+DEFAULT_VOICE = "alloy"
+REFUSED_VOICE_S = 60.0
+"""How long the default stands in for a voice, before the server is asked for that one again."""
+_WAV_MAGIC = b"RIFF"
+_FILE_MAGIC = (b"RF64", b"OggS", b"fLaC", b"ID3\x03", b"ID3\x04")
 _MAX_CLAUSE_S = 300
 _MAX_FILE_BYTES = 64 << 20
 _MAX_REFUSED_VOICES = 64
+_BAD_REQUEST = (400, 404, 422)
+_ABOUT_FORMAT = re.compile(r"response_format|\bpcm\b|\bwav\b", re.IGNORECASE)
 
 
 class RemoteSpeech:
     rate_hz = 24_000
-    """What the API means by `pcm`."""
 
     def __init__(
         self,
@@ -31,10 +44,14 @@ class RemoteSpeech:
         model: str | None,
         api_key: str | None,
         timeouts: HttpTimeouts = DEFAULT_TIMEOUTS,
+        default_voice: str | None = None,
     ) -> None:
         self._api = Api("tts", url, api_key, timeouts)
         self._model = model or ""
-        self._refused_voices: set[str] = set()
+        self._default_voice = default_voice or DEFAULT_VOICE
+        self._refused_until_s: dict[str, float] = {}
+        # On many servers `pcm` is at the model's own rate, and only a WAV header says which.
+        self._format = "wav"
 
     @property
     def info(self) -> ModelInfo:
@@ -42,8 +59,8 @@ class RemoteSpeech:
 
     async def start(self) -> None:
         await self._api.open()
-        listed = [entry["id"] for entry in await self._api.models()]
-        self._model = self._model or (listed[0] if len(listed) == 1 else DEFAULT_MODEL)
+        listed = await self._api.models()
+        self._model = self._model or (listed[0]["id"] if len(listed) == 1 else DEFAULT_MODEL)
 
     async def aclose(self) -> None:
         await self._api.aclose()
@@ -51,55 +68,87 @@ class RemoteSpeech:
     async def speak(self, text: str, voice: str, speed: float) -> AsyncGenerator[Pcm]:
         if not any(character.isalnum() for character in text):
             return
-        body = {"model": self._model, "input": text, "response_format": "pcm", "speed": speed}
-        names = [FALLBACK_VOICE] if voice in self._refused_voices else [voice, FALLBACK_VOICE]
-        for name in names:
+        is_refused = self._refused_until_s.get(voice, 0) > asyncio.get_running_loop().time()
+        name = self._default_voice if is_refused else voice
+        audio_format = self._format
+        refusal = ""
+        has_spoken = False
+        while True:
+            body = {"model": self._model, "input": text, "voice": name, "speed": speed}
+            body["response_format"] = audio_format
             try:
-                async with self._api.request(
-                    "POST", "audio/speech", body | {"voice": name}
-                ) as said:
-                    if name != voice:
-                        self._note_refused(voice)
-                    async with aclosing(self._read(said)) as chunks:
-                        async for samples in chunks:
-                            yield samples
+                async with aclosing(self._api.stream("audio/speech", body, self._read)) as chunks:
+                    async for samples in chunks:
+                        if not has_spoken:
+                            has_spoken = True
+                            self._note_what_worked(audio_format, voice, refusal)
+                        yield samples
                 return
-            except HttpRefusal as refusal:
-                if name == FALLBACK_VOICE or refusal.status not in (400, 404, 422):
+            except (HttpRefusal, AnswerLost) as error:
+                if has_spoken or not _may_be_about_request(error):
+                    raise
+                if audio_format == "wav" and _ABOUT_FORMAT.search(error.detail):
+                    audio_format = "pcm"
+                elif name != self._default_voice:
+                    name, refusal = self._default_voice, error.detail or error.message
+                    audio_format = self._format
+                else:
+                    error.detail += f" (If it has no voice {name!r}, name one with --tts-voice.)"
                     raise
 
-    def _note_refused(self, voice: str) -> None:
-        known = self._refused_voices
-        if voice not in known and len(known) < _MAX_REFUSED_VOICES:
-            logger.warning("--tts-url has no voice %.40r, so %s speaks", voice, FALLBACK_VOICE)
-            known.add(voice)
+    def _note_what_worked(self, audio_format: str, voice: str, refusal: str) -> None:
+        if audio_format != "wav":
+            self._format = audio_format
+        if not refusal:
+            return
+        refused = self._refused_until_s
+        if refused.pop(voice, None) is None:
+            message = "--tts-url refused the voice %.40r, so %s speaks: %s"
+            logger.warning(message, voice, self._default_voice, refusal)
+        refused[voice] = asyncio.get_running_loop().time() + REFUSED_VOICE_S
+        if len(refused) > _MAX_REFUSED_VOICES:
+            del refused[next(iter(refused))]
 
     async def _read(self, answer: Answer) -> AsyncGenerator[Pcm]:
         if answer.content_type.startswith(("text/", "application/json")):
-            raise self._api.fault("sent text where audio was expected")
-        data = b""
-        while len(data) < len(_FILE_MAGIC[0]) and (chunk := await answer.read()) is not None:
-            data += chunk
-        if data.startswith(_FILE_MAGIC) or answer.content_type.startswith("audio/mpeg"):
-            yield await self._decode_file(data + await answer.read_rest(_MAX_FILE_BYTES))
-            return
+            raise HttpRefusal("tts", 200, await answer.read_json())
         total_samples = 0
-        while True:
-            if samples := len(data) // 2:
-                total_samples += samples
-                if total_samples > _MAX_CLAUSE_S * self.rate_hz:
-                    raise self._api.fault(f"sent more than {_MAX_CLAUSE_S} s for one clause")
-                yield decode(data[: 2 * samples], "audio/pcm")
-                answer.note_output()
-            if (chunk := await answer.read()) is None:
-                return
-            data = data[2 * samples :] + chunk
-
-    async def _decode_file(self, data: bytes) -> Pcm:
-        """Some servers send a file at their own rate, whatever they are asked for."""
         try:
-            return await asyncio.to_thread(
-                read_audio, io.BytesIO(data), rate_hz=self.rate_hz, max_duration_s=_MAX_CLAUSE_S
+            async with aclosing(self._decode(answer)) as chunks:
+                async for samples in chunks:
+                    total_samples += len(samples)
+                    if total_samples > _MAX_CLAUSE_S * self.rate_hz:
+                        raise self._api.fault(f"sent more than {_MAX_CLAUSE_S} s for one clause")
+                    if len(samples):
+                        yield samples
+                        answer.note_output()
+        except (AudioFileError, ValueError) as error:
+            raise self._api.fault("sent unusable audio", detail=str(error)) from error
+        if not total_samples:
+            raise self._api.lost("sent no audio")
+
+    async def _decode(self, answer: Answer) -> AsyncGenerator[Pcm]:
+        """The content decides, because some servers send one format whatever they are asked for."""
+        data = b""
+        while len(data) < len(_WAV_MAGIC) and (chunk := await answer.read()):
+            data += chunk
+        if data and (data.startswith(_FILE_MAGIC) or answer.content_type.startswith("audio/mpeg")):
+            file = io.BytesIO(data + await answer.read_rest(_MAX_FILE_BYTES))
+            yield await asyncio.to_thread(
+                read_audio, file, rate_hz=self.rate_hz, max_duration_s=_MAX_CLAUSE_S
             )
-        except AudioFileError as error:
-            raise self._api.fault(f"sent unusable audio ({str(error).rstrip('.')})") from error
+            return
+        stated = re.search(r"rate=(\d+)", answer.content_type)
+        raw_hz = int(stated[1]) if stated else self.rate_hz
+        stream = WavStream(self.rate_hz, None if data.startswith(_WAV_MAGIC) else raw_hz)
+        while data:
+            yield stream.push(data)
+            data = await answer.read()
+        yield stream.flush()
+
+
+def _may_be_about_request(error: HttpRefusal | AnswerLost) -> bool:
+    """Some servers refuse a voice only once their answer has begun, by breaking it off."""
+    if isinstance(error, HttpRefusal):
+        return error.status in (200, *_BAD_REQUEST)
+    return error.code != "tts_unavailable"

@@ -15,8 +15,14 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from antiphon_engine.audio.framing import TOKEN_MS, Framing
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.contract.engine import Turn
-from antiphon_engine.contract.errors import BackendError, RecogniserRestarting, StartupError
+from antiphon_engine.contract.errors import (
+    BackendError,
+    RecogniserRestarting,
+    StartupError,
+    for_log,
+)
 from antiphon_engine.contract.parts import Segment
+from antiphon_engine.contract.tracing import trace_headers
 from antiphon_engine.voxtral import DEFAULT_MAX_MODEL_LEN
 from antiphon_engine.voxtral.recogniser import VoxtralRecogniser, require_room_for_speech
 from antiphon_engine.voxtral.segment import VoxtralSegment
@@ -33,6 +39,7 @@ _PROBES_TO_DEATH = 3
 _PROBE_TIMEOUT_S = 5.0
 # vLLM copies all of its unread audio at every step, so appends stay short.
 _APPEND_BYTES = 2 * LISTEN_RATE_HZ
+_FAILED = "vLLM failed. The log has its reason."
 
 
 class _SocketSegment(VoxtralSegment):
@@ -71,7 +78,7 @@ class _SocketSegment(VoxtralSegment):
                 case "transcription.done":
                     raise BackendError("engine_error", "vLLM stopped before the audio's end.")
                 case "error":
-                    raise BackendError("engine_error", f"vLLM reported: {event.get('error')}")
+                    raise BackendError("engine_error", _FAILED, str(event.get("error")))
 
 
 class ServedVoxtral(VoxtralRecogniser):
@@ -101,6 +108,7 @@ class ServedVoxtral(VoxtralRecogniser):
         self._root = "http" + root.removeprefix("ws") if root.startswith("ws") else root
         self._asked_model = model
         self._asked_model_len = max_model_len
+        self._api_key = api_key
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._http: httpx.AsyncClient | None = None
         self._segments: set[_SocketSegment] = set()
@@ -149,7 +157,7 @@ class ServedVoxtral(VoxtralRecogniser):
     async def _connect(self) -> ClientConnection:
         return await connect(
             "ws" + self._root.removeprefix("http") + "/v1/realtime",
-            additional_headers=self._headers,
+            additional_headers={**self._headers, **trace_headers()},
             compression=None,
             proxy=None,
             open_timeout=CALL_TIMEOUT_S,
@@ -196,9 +204,11 @@ class ServedVoxtral(VoxtralRecogniser):
             self._mark_lost()
             return _restarting()
         if isinstance(error, BackendError):
-            return error
+            return BackendError(error.code, error.message, for_log(error.detail, self._api_key))
         if isinstance(error, (InvalidStatus, ValueError, KeyError, TypeError)):
-            return BackendError("engine_error", f"vLLM's answer was unusable: {error!r}")
+            return BackendError(
+                "engine_error", _FAILED, for_log(f"{type(error).__name__}: {error}", self._api_key)
+            )
         return RecogniserRestarting("The connection to the speech recogniser dropped.")
 
     async def _get(self, path: str) -> httpx.Response:

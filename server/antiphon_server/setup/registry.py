@@ -156,6 +156,7 @@ def _remote_chat(config: Config, _: Shared) -> LanguageModel:
         model=config.llm_model,
         max_model_len=config.llm_max_model_len,
         api_key=config.llm_api_key,
+        extra_body=config.llm_extra_body,
     )
 
 
@@ -172,7 +173,12 @@ def _remote_voice(config: Config, _: Shared) -> Voice:
     from antiphon_engine.remote.speech import RemoteSpeech
 
     assert config.tts_url
-    return RemoteSpeech(url=config.tts_url, model=config.tts_model, api_key=config.tts_api_key)
+    return RemoteSpeech(
+        url=config.tts_url,
+        model=config.tts_model,
+        api_key=config.tts_api_key,
+        default_voice=config.tts_voice,
+    )
 
 
 def _piper(config: Config, _: Shared) -> Voice | None:

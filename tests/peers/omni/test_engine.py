@@ -292,12 +292,13 @@ async def test_a_caller_who_leaves_during_the_handshake_leaves_no_slot(engine, o
     assert all(session["closed"] for session in await omni.sessions())
 
 
-async def test_a_stage_that_crashes_fails_the_reply_and_ends_the_session(engine, omni):
+async def test_a_stage_that_crashes_fails_the_reply_and_ends_the_session(engine, omni, caplog):
     async with scripted(engine, reply_units=5, crash_at_unit=3) as caller:
         await caller.say("t", loud(1))
         events = await caller.ask("r", ANSWER)
         assert isinstance(events[0], ReplyStarted) and events[-1].code == "upstream_error"
-    assert caller.events[-1].fatal and "scripted stage crashed" in caller.events[-1].message
+    assert caller.events[-1].fatal and "scripted stage crashed" in caplog.text
+    assert "scripted" not in caller.events[-1].message
     await omni.wait_until(lambda sessions: sessions[0]["closed"])
 
 
