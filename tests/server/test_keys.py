@@ -94,7 +94,7 @@ async def first_error(caller):
     return (await caller.receive()).get("error", {}).get("code")
 
 
-async def test_a_key_its_secrets_and_its_uploads_share_one_limit_that_binds_no_one_else(server):
+async def test_a_key_and_its_secrets_share_one_limit_that_binds_no_one_else(server):
     secret = await secret_of(server, SUPPORT)
     async with contextlib.AsyncExitStack() as stack:
 
@@ -108,11 +108,18 @@ async def test_a_key_its_secrets_and_its_uploads_share_one_limit_that_binds_no_o
         assert await metric(server, "key_refusals_total", key="support") == len(outcomes) - 2
         assert [await call(key) for key in (SALES, SALES, SALES, OPERATOR)] == [None] * 4
         assert await metric(server, "key_sessions", key="support") == 2
-        refused = await server.request("POST", UPLOADS, files=CLIP, headers=bearer(SUPPORT))
-        assert (refused.status_code, refused.json()["error"]["code"]) == (429, "key_limit_reached")
+        assert server.service.free_places("support") == 0 < server.service.free_places("sales")
     await reaches(server, 0, "key_sessions")
     async with server.connect(subprotocols=subprotocols(secret)):
         assert await metric(server, "key_sessions", key="support") == 1
+
+
+async def test_a_key_with_no_places_reads_the_metrics_and_cannot_upload(file):
+    file.write_text(toml(prometheus=(SALES, 0)))
+    async with serving(*flags(file)) as server:
+        assert (await server.request("GET", "/metrics", headers=bearer(SALES))).is_success
+        refused = await server.request("POST", UPLOADS, files=CLIP, headers=bearer(SALES))
+    assert (refused.status_code, refused.json()["error"]["code"]) == (429, "key_limit_reached")
 
 
 async def test_removing_a_key_revokes_it_with_its_secrets_and_sessions(server, file):

@@ -38,6 +38,11 @@ class KeyFull(Unavailable):
     """The server may have room, but not for this key."""
 
 
+def _key_full(key: ApiKey) -> KeyFull:
+    message = f"The key '{key.name}' may hold at most {key.max_sessions} sessions at once."
+    return KeyFull("key_limit_reached", message)
+
+
 class Service:
     def __init__(
         self,
@@ -54,7 +59,8 @@ class Service:
         self.keys = self._key_source.load() if self._key_source else keys or {}
         self._following_keys: asyncio.Task[None] | None = None
         self._key_of_session: dict[str, ApiKey] = {}
-        self._open_by_key: Counter[str] = Counter()
+        self._callers_by_key: Counter[str] = Counter()
+        self.open_sessions = 0
         self._detector = VoiceDetector()
         self.engine = engine or build_engine(config, Shared(self._detector, hosts or ModelHosts()))
         self._session_id_prefix = session_id_prefix
@@ -67,10 +73,6 @@ class Service:
     @property
     def max_sessions(self) -> int:
         return self.config.max_sessions or self.engine.info.max_sessions
-
-    @property
-    def open_sessions(self) -> int:
-        return self._open_by_key.total()
 
     @property
     def sessions_elsewhere(self) -> int:
@@ -86,27 +88,46 @@ class Service:
             return Unavailable("engine_unavailable", "The engine is down. Try again shortly.")
         return None
 
-    def refusal(self, key_name: str | None = None) -> Unavailable | None:
+    def refusal(self, key_name: str = "") -> Unavailable | None:
         """Why a new caller would be turned away now, or one with this key."""
         if unhealthy := self.unhealthy():
             return unhealthy
-        key = self.keys.get(key_name or "")
-        if key and key.max_sessions is not None and self._count_sessions(key) >= key.max_sessions:
-            message = f"The key '{key.name}' may hold at most {key.max_sessions} sessions at once."
-            return KeyFull("key_limit_reached", message)
-        sessions = self.open_sessions + self.sessions_elsewhere
-        if sessions >= self.max_sessions:
+        key = self.keys.get(key_name)
+        if key and key.max_sessions is not None and self._count_callers(key) >= key.max_sessions:
+            return _key_full(key)
+        callers = self._callers_by_key.total() + self.sessions_elsewhere
+        if callers >= self.max_sessions:
             message = f"The server is full: it holds at most {self.max_sessions} sessions."
             return Unavailable("server_full", message)
-        # The default limit knows the engine's memory, and not how fast this machine is.
-        if self.config.max_sessions or sessions < _CROWD_SESSIONS:
-            return None
-        short_of_cpu = self._is_short_of_cpu()
-        if short_of_cpu or self.engine.stats().strained:
-            part = "CPU" if short_of_cpu else "model"
-            message = f"The server is full: its {part} can serve no more than {sessions} sessions."
+        if part := self._strained_part(callers):
+            message = f"The server is full: its {part} can serve no more than {callers} sessions."
             return Unavailable("server_full", message)
         return None
+
+    def free_places(self, key_name: str = "") -> int:
+        """What live callers leave for uploads: of the server's places, or of a key's too."""
+        callers = self._callers_by_key.total() + self.sessions_elsewhere
+        free = 0 if self._strained_part(callers) else self.max_sessions - callers
+        if (key := self.keys.get(key_name)) and key.max_sessions is not None:
+            free = min(free, key.max_sessions - self._count_callers(key))
+        return max(free, 0)
+
+    def admit(self, key_name: str, *, upload: bool = False) -> ApiKey:
+        """Raises `Refused`. An upload takes no caller's place: it waits for `free_places`."""
+        # A key can go between a caller's handshake and its session.
+        key = self.keys.get(key_name)
+        if key is None:
+            refusal: Refused | None = Refused("key_revoked", _REVOKED.reason)
+        elif upload:
+            refusal = _key_full(key) if key.max_sessions == 0 else self.unhealthy()
+        else:
+            refusal = self.refusal(key_name)
+        if refusal:
+            self.metrics.refusals.labels(refusal.code).inc()
+            if isinstance(refusal, KeyFull):
+                self.metrics.key_refusals.labels(key_name).inc()
+            raise refusal
+        return self.keys[key_name]
 
     async def start(self) -> None:
         """Load and warm the engine. Raises `StartupError`."""
@@ -117,9 +138,11 @@ class Service:
         self._strain.start()
         self.started = True
 
-    def open_session(self, settings: SessionSettings, key_name: str = DEFAULT_KEY_NAME) -> Runner:
+    def open_session(
+        self, settings: SessionSettings, key_name: str = DEFAULT_KEY_NAME, *, upload: bool = False
+    ) -> Runner:
         """Admit a caller, who must `attach` a transport before awaiting. Raises `Refused`."""
-        key = self._admit(key_name)
+        key = self.admit(key_name, upload=upload)
         meter = UsageMeter(self.metrics, key.name, self.engine.info.output_rate_hz)
         runner = Runner(
             new_id(self._session_id_prefix),
@@ -129,10 +152,10 @@ class Service:
             timeouts=self.config.timeouts,
             observers=[SessionMeter(self.metrics).observe],
             meter=meter,
-            on_ending=lambda: self._add_sessions(key, -1),
+            on_ending=lambda: self._add_sessions(key, -1, upload),
         )
         self._key_of_session[runner.id] = key
-        self._add_sessions(key, 1)
+        self._add_sessions(key, 1, upload)
         self._sessions[runner.id] = runner
         self.metrics.sessions.inc()
         # A session can outlive the request that opened it, so it takes none of its context.
@@ -186,28 +209,25 @@ class Service:
         for runner in self._sessions.values():
             runner.end(SHUTDOWN)
 
-    def _is_short_of_cpu(self) -> bool:
-        return self._strain.is_high
+    def _strained_part(self, callers: int) -> str | None:
+        # The default limit knows the engine's memory, and not how fast this machine is.
+        if self.config.max_sessions or callers < _CROWD_SESSIONS:
+            return None
+        if self._strain.is_high:
+            return "CPU"
+        return "model" if self.engine.stats().strained else None
 
     async def _load(self) -> None:
         await self.engine.start()
 
-    def _admit(self, key_name: str) -> ApiKey:
-        # A key can go between a caller's handshake and its session.
-        gone = key_name not in self.keys
-        if refusal := Refused("key_revoked", _REVOKED.reason) if gone else self.refusal(key_name):
-            self.metrics.refusals.labels(refusal.code).inc()
-            if isinstance(refusal, KeyFull):
-                self.metrics.key_refusals.labels(key_name).inc()
-            raise refusal
-        return self.keys[key_name]
+    def _count_callers(self, key: ApiKey) -> int:
+        return self._callers_by_key[key.name]
 
-    def _count_sessions(self, key: ApiKey) -> int:
-        return self._open_by_key[key.name]
-
-    def _add_sessions(self, key: ApiKey, change: int) -> None:
-        self._open_by_key[key.name] += change
+    def _add_sessions(self, key: ApiKey, change: int, upload: bool) -> None:
+        self.open_sessions += change
         self.metrics.key_sessions.labels(key.name).inc(change)
+        if not upload:
+            self._callers_by_key[key.name] += change
 
     async def _follow_keys(self, source: KeySource) -> None:
         self.metrics.keys_file_broken.set_function(lambda: source.is_broken)

@@ -63,30 +63,31 @@ class SharedLimitService(Service):
         self.post()
 
     def post(self, claimed: int = 0) -> None:
-        sessions = self.open_sessions + claimed
+        sessions = self._callers_by_key.total() + claimed
         load = Load(sessions, self._sockets_closed, time.monotonic(), self._strain.is_high)
         self._loads.post(self.index, load)
 
-    def _admit(self, key_name: str) -> ApiKey:
+    def admit(self, key_name: str, *, upload: bool = False) -> ApiKey:
+        key = self.keys.get(key_name)
+        if upload or key is None:
+            return super().admit(key_name, upload=upload)
         # Claim, then count. Two who want the last place may both lose it, but never both win.
-        if key := self.keys.get(key_name):
-            self._post_with(key, claimed=1)
+        self._post_with(key, claimed=1)
         try:
-            return super()._admit(key_name)
+            return super().admit(key_name)
         except Refused:
-            if key:
-                self._post_with(key)
+            self._post_with(key)
             raise
 
-    def _count_sessions(self, key: ApiKey) -> int:
+    def _count_callers(self, key: ApiKey) -> int:
         counts = enumerate(self._loads.read_for_key(key.number))
         elsewhere = sum(sessions for index, sessions in counts if index != self.index)
-        return super()._count_sessions(key) + elsewhere
+        return super()._count_callers(key) + elsewhere
 
-    def _add_sessions(self, key: ApiKey, change: int) -> None:
-        super()._add_sessions(key, change)
+    def _add_sessions(self, key: ApiKey, change: int, upload: bool) -> None:
+        super()._add_sessions(key, change, upload)
         self._post_with(key)
 
     def _post_with(self, key: ApiKey, claimed: int = 0) -> None:
-        self._loads.post_for_key(self.index, key.number, self._open_by_key[key.name] + claimed)
+        self._loads.post_for_key(self.index, key.number, self._callers_by_key[key.name] + claimed)
         self.post(claimed)
