@@ -154,6 +154,7 @@ def parse_args(argv=None):
     parser.add_argument("--kv-gib", type=float, default=98)
     parser.add_argument("--stock-kv-gib", type=float, default=12)
     parser.add_argument("--vllm-args", type=json.loads, default={})
+    parser.add_argument("--checkout", default=ROOT, help="of another commit, to serve `capacity`")
     parser.add_argument("--chat-model", help="for `compose`: a folder with a chat model's config")
     return parser.parse_args(argv)
 
@@ -174,7 +175,9 @@ def main():
         vllm_args = random_weights(args.kv_gib) | args.vllm_args
         places = max(*args.streams, *args.vad_streams) if args.places is None else args.places
         flags = ("--workers", args.workers, *(("--max-sessions", places) if places else ()))
-        ours = rig.antiphon("antiphon", rig.checkpoint("full"), vllm_args, *flags)
+        paths = [f"{args.checkout}/server", f"{args.checkout}/engine", os.getenv("PYTHONPATH", "")]
+        env = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        ours = rig.antiphon("antiphon", rig.checkpoint("full"), vllm_args, *flags, env=env)
         running = {name: PARTS[name](rig, args, ours) for name in args.parts}
         advance(rig, running)
         ours.wait()

@@ -42,7 +42,7 @@ def random_weights(kv_gib, **more):
 def cpu_seconds(server_process):
     """Of the process that owns the port, of its workers, and of its other children."""
     children = server_process.children(recursive=True)
-    workers = [child for child in children if "antiphon_server.hosting.workers" in child.cmdline()]
+    workers = [child for child in children if child.cmdline()[-1].endswith(".workers")]
     groups = [server_process], workers, [child for child in children if child not in workers]
     return [sum(sum(process.cpu_times()[:2]) for process in group) for group in groups]
 
