@@ -1,11 +1,12 @@
 """Applies a session's commands in order, at the pace that its engine and its callers can bear."""
 
 import asyncio
+import dataclasses
 from collections.abc import Awaitable, Callable
 
 from antiphon_engine.audio.vad import VadStream, VoiceDetector
 from antiphon_server.runtime.engine_calls import EngineCalls
-from antiphon_server.session.commands import AppendAudio, Command
+from antiphon_server.session.commands import AppendAudio, Command, CreateItem
 from antiphon_server.session.core import Session
 
 # A long append is taken in slices, so that it holds up no other session.
@@ -52,6 +53,8 @@ class Intake:
                 if start:
                     await asyncio.sleep(0)
                 await self._apply(AppendAudio(data[start : start + _SLICE_BYTES]))
+            if isinstance(command, CreateItem) and command.recording:
+                command = await self._with_samples(command)
             if command:
                 await self._apply(command)
         finally:
@@ -60,6 +63,14 @@ class Intake:
     def stop(self) -> None:
         self._stopped = True
         self.progressed.set()
+
+    async def _with_samples(self, command: CreateItem) -> CreateItem:
+        samples = []
+        for piece in self._session.decode_recording(command.recording):
+            if len(piece):
+                samples.append(piece)
+            await asyncio.sleep(0)
+        return dataclasses.replace(command, samples=tuple(samples))
 
     async def _apply(self, command: Command) -> None:
         if self._stopped:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.engine import Failed
 from antiphon_engine.contract.turn_audio import VideoFrames
 from antiphon_server.session.items import Item
@@ -39,6 +40,8 @@ class CreateItem:
     previous_item_id: str | None = None
     recording: bytes = b""
     """The audio of the item's one part that needs a transcript."""
+    samples: tuple[Pcm, ...] = ()
+    """The pieces that `Session.decode_recording` gave for it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """A session's rules as synchronous calls, so that a race is tested by ordering its inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import assert_never
 
 from antiphon_engine.audio import pcm
@@ -72,8 +72,8 @@ class Session:
                     self.replies.answer_turn(asked=True)
             case commands.ClearAudio():
                 self.input.clear()
-            case commands.CreateItem(item, previous_item_id, recording):
-                self._create_item(item, previous_item_id, recording)
+            case commands.CreateItem(item, previous_item_id, samples=samples):
+                self._create_item(item, previous_item_id, samples)
             case commands.RetrieveItem(item_id):
                 item = conversation.require(item_id, "item_retrieve_invalid_item_id")
                 self.context.emit(events.ItemRetrieved(item))
@@ -97,6 +97,18 @@ class Session:
             case _:
                 assert_never(command)
         return pcm.NO_SAMPLES
+
+    def decode_recording(self, recording: bytes) -> Iterator[Pcm]:
+        """A created item's audio, in pieces that each take little time. Raises `Refused`."""
+        audio_format = self.context.settings.audio.input.format
+        bytes_per_s = audio_format.rate_hz * pcm.bytes_per_sample(audio_format.type)
+        if len(recording) > MAX_ITEM_AUDIO_S * bytes_per_s:
+            message = f"An item holds at most {MAX_ITEM_AUDIO_S} s of audio. Append longer audio."
+            raise Refused("audio_too_long", message, "item.content")
+        decoder = InputDecoder(audio_format)
+        for start in range(0, len(recording), bytes_per_s):
+            yield decoder.push(recording[start : start + bytes_per_s])
+        yield decoder.finish()
 
     def on_engine_event(self, event: EngineEvent) -> None:
         match event:
@@ -129,7 +141,7 @@ class Session:
         self.context.emit(events.SessionUpdated(self.context.session_id, settings))
         return self.input.reconfigure(settings.audio.input)
 
-    def _create_item(self, item: Item, after: str | None, recording: bytes) -> None:
+    def _create_item(self, item: Item, after: str | None, samples: Sequence[Pcm]) -> None:
         conversation = self.context.conversation
         if conversation.find(item.id) or self._transcripts.knows(item.id):
             message = f"An item with id {item.id!r} already exists."
@@ -137,13 +149,15 @@ class Session:
         self._check_items([item], "item")
         parts = item.parts if isinstance(item, MessageItem) else []
         index = next((i for i, part in enumerate(parts) if part.text is None), None)
-        samples = pcm.NO_SAMPLES if index is None else self._decode_recording(recording)
+        if index is not None and not samples:
+            raise Refused("invalid_value", "The item's audio is empty.", "item.content")
         conversation.insert(item, after)
         self._configure_engine()
         self.context.announce(item)
         if index is not None:
             turn = self._transcripts.open(item.id, index)
-            self._transcripts.feed(turn, samples, len(samples))
+            for piece in samples:
+                self._transcripts.feed(turn, piece, len(piece))
             self._transcripts.commit(turn, parts[index])
 
     def _create_response(self, command: commands.CreateResponse) -> None:
@@ -183,18 +197,6 @@ class Session:
         if setup != self._setup:
             self._setup = setup
             self.context.engine.configure(setup)
-
-    def _decode_recording(self, recording: bytes) -> Pcm:
-        audio_format = self.context.settings.audio.input.format
-        bytes_per_s = audio_format.rate_hz * pcm.bytes_per_sample(audio_format.type)
-        if len(recording) > MAX_ITEM_AUDIO_S * bytes_per_s:
-            message = f"An item holds at most {MAX_ITEM_AUDIO_S} s of audio. Append longer audio."
-            raise Refused("audio_too_long", message, "item.content")
-        decoder = InputDecoder(audio_format)
-        samples = pcm.join([decoder.push(recording), decoder.finish()])
-        if not len(samples):
-            raise Refused("invalid_value", "The item's audio is empty.", "item.content")
-        return samples
 
     def _check_items(self, items: Sequence[Item], param: str) -> None:
         if sum(map(size_chars, items)) > MAX_HISTORY_CHARS:
