@@ -1,6 +1,7 @@
 import asyncio
+import os
 import threading
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 
 import pytest
 
@@ -15,6 +16,7 @@ from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
 from antiphon_engine.contract.parts import Finished
 from antiphon_engine.smollm.chat import LocalChat
 from antiphon_engine.smollm.prefix_cache import PrefixCache
+from antiphon_engine.smollm.round_robin import RoundRobin
 from tests.support.engine_caller import question, started
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,8 +30,12 @@ async def chat():
         yield chat
 
 
+async def read_all(outputs):
+    return [output async for output in outputs]
+
+
 async def reply(chat, request):
-    *pieces, finished = [output async for output in chat.generate(request)]
+    *pieces, finished = await read_all(chat.generate(request))
     return "".join(piece.text for piece in pieces), finished
 
 
@@ -104,6 +110,42 @@ async def test_closing_a_reply_stops_the_model(chat, monkeypatch):
         await anext(outputs)
     assert await asyncio.to_thread(stopped.wait, 50)
     assert len(steps) == 1
+
+
+@pytest.mark.long
+async def test_a_short_question_is_answered_while_long_stories_go_on(chat):
+    asked = question("What is the capital of France?", max_output_tokens=8, out_of_band=True)
+    alone = await reply(chat, asked)
+    async with AsyncExitStack() as stack:
+        stories = [chat.generate(question(f"{STORY} Make it about a dragon.")) for _ in range(4)]
+        for story in stories:
+            await anext(await stack.enter_async_context(aclosing(story)))
+        endings = [asyncio.create_task(read_all(story)) for story in stories]
+        assert await reply(chat, asked) == alone
+        assert not any(ending.done() for ending in endings)
+        for ending in endings:
+            ending.cancel()
+        await asyncio.wait(endings)
+
+
+def test_a_thread_that_gives_way_goes_to_the_back_of_the_queue():
+    cpu, steps = RoundRobin(1), []
+
+    def work(name):
+        with cpu:
+            for _ in range(3):
+                steps.append(name)
+                cpu.give_way()
+
+    threads = [threading.Thread(target=work, args=name) for name in "abc"]
+    with cpu:
+        for thread in threads:
+            thread.start()
+        while len(cpu._waiting) < len(threads):
+            os.sched_yield()
+    for thread in threads:
+        thread.join()
+    assert steps == steps[:3] * 3 and sorted(steps[:3]) == list("abc")
 
 
 async def test_a_limit_beyond_the_models_stops_the_start():

@@ -21,13 +21,16 @@ from antiphon_engine.local.convert import CHAT_SETTINGS, convert_llama
 from antiphon_engine.local.threads import ModelThreads, detached, threads_per_call
 from antiphon_engine.local.tokenizer import UNFINISHED_CHARACTER, Tokenizer
 from antiphon_engine.smollm.prefix_cache import PrefixCache
+from antiphon_engine.smollm.round_robin import RoundRobin
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Once old items are being dropped, each reply reads the whole context again, on a CPU.
 DEFAULT_MAX_MODEL_LEN = 2048
 # Left to its template's own, SmolLM2 tends to refuse plain questions, or to talk at length.
 DEFAULT_INSTRUCTIONS = "You are a helpful voice assistant. Keep your answers short."
-_PARALLEL_REPLIES = 4
+# An open reply keeps a thread and its part of the model's state, also while it waits for the CPU.
+_OPEN_REPLIES = 16
+_COMPUTING_REPLIES = 4
 _CACHE_BYTES = 256 << 20
 # Decoding is greedy, so that equal requests get equal replies; small models then tend to loop.
 _REPETITION_PENALTY = 1.1
@@ -51,7 +54,8 @@ class LocalChat:
         self._name = model or DEFAULT_MODEL
         self._asked_limit = max_model_len
         self._limit = max_model_len or DEFAULT_MAX_MODEL_LEN
-        self._threads = ModelThreads("language model", _PARALLEL_REPLIES)
+        self._threads = ModelThreads("language model", _OPEN_REPLIES)
+        self._cpu = RoundRobin(_COMPUTING_REPLIES)
         self._text_worker = ModelThreads("language model", 1)
         self._reading_ahead: asyncio.Task[None] | None = None
 
@@ -66,7 +70,7 @@ class LocalChat:
     def _load(self, folder: Path) -> None:
         def load_generator() -> Any:
             return ctranslate2.Generator(
-                str(folder), inter_threads=_PARALLEL_REPLIES, intra_threads=threads_per_call()
+                str(folder), inter_threads=_OPEN_REPLIES, intra_threads=threads_per_call()
             )
 
         with store.loading(folder):
@@ -159,16 +163,19 @@ class LocalChat:
         def on_step(step: Any) -> bool:
             if not unwanted.is_set():
                 deliver(step.token_id)
+                self._cpu.give_way()
             return unwanted.is_set()
 
-        self._cache.generate(
-            prompt.tokens,
-            prompt.stable_tokens,
-            max_length=max_tokens,
-            end_token=self._settings["end_ids"],
-            repetition_penalty=_REPETITION_PENALTY,
-            callback=on_step,
-        )
+        with self._cpu:
+            if not unwanted.is_set():
+                self._cache.generate(
+                    prompt.tokens,
+                    prompt.stable_tokens,
+                    max_length=max_tokens,
+                    end_token=self._settings["end_ids"],
+                    repetition_penalty=_REPETITION_PENALTY,
+                    callback=on_step,
+                )
 
     def _read_ahead(self, messages: list[ChatMessage]) -> None:
         """Read the conversation so far while the reply is played, ready for the next turn."""
@@ -176,7 +183,8 @@ class LocalChat:
         def remember(_: threading.Event) -> None:
             tokens = self._tokens(messages, for_reply=False)
             if len(tokens) < self._limit:
-                self._cache.remember(tokens)
+                with self._cpu:
+                    self._cache.remember(tokens)
 
         async def read() -> None:
             # The next reply does the same work, and reports the fault if it recurs.
