@@ -5,6 +5,7 @@ from fastapi.middleware.cors import CORSMiddleware
 
 from antiphon_server.http.access import Access
 from antiphon_server.http.azure import AzurePaths
+from antiphon_server.http.caller_trace import CallerTrace
 from antiphon_server.http.routes import page, realtime, secrets, status, transcriptions
 from antiphon_server.http.routes.common import error_response
 from antiphon_server.runtime.service import Service
@@ -23,6 +24,8 @@ def create_app(service: Service) -> FastAPI:
         return error_response(refusal)
 
     app.add_middleware(AzurePaths)
+    if service.tracing:
+        app.add_middleware(CallerTrace)
     if service.config.allow_origin:
         app.add_middleware(
             CORSMiddleware,

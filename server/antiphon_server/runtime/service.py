@@ -10,10 +10,12 @@ from prometheus_client.registry import Collector
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import Engine
 from antiphon_engine.contract.ids import new_id
+from antiphon_engine.contract.tracing import session_trace_var
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.runtime.metrics import Metrics, SessionMeter
 from antiphon_server.runtime.runner import SHUTDOWN, Runner
 from antiphon_server.runtime.strain import LoopStrain
+from antiphon_server.runtime.tracing import caller_trace_var, tracing_from_environment
 from antiphon_server.runtime.usage import UsageMeter
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded
@@ -55,6 +57,7 @@ class Service:
         """Given `keys`, it leaves reading the keys' file to whoever calls `replace_keys`."""
         self.config = config
         self.metrics = Metrics()
+        self.tracing = tracing_from_environment()
         self._key_source = KeySource(config) if keys is None else None
         self.keys = self._key_source.load() if self._key_source else keys or {}
         self._following_keys: asyncio.Task[None] | None = None
@@ -144,13 +147,23 @@ class Service:
         """Admit a caller, who must `attach` a transport before awaiting. Raises `Refused`."""
         key = self.admit(key_name, upload=upload)
         meter = UsageMeter(self.metrics, key.name, self.engine.info.output_rate_hz)
+        session_id = new_id(self._session_id_prefix)
+        observers = [SessionMeter(self.metrics).observe]
+        # A session can outlive the request that opened it, so it takes none of its context.
+        context = contextvars.Context()
+        if self.tracing:
+            spans = self.tracing.watch(
+                session_id, settings, self.engine.info, caller_trace_var.get({})
+            )
+            observers.append(spans.observe)
+            context.run(session_trace_var.set, spans)
         runner = Runner(
-            new_id(self._session_id_prefix),
+            session_id,
             settings,
             engine=self.engine,
             detector=self._detector,
             timeouts=self.config.timeouts,
-            observers=[SessionMeter(self.metrics).observe],
+            observers=observers,
             meter=meter,
             on_ending=lambda: self._add_sessions(key, -1, upload),
         )
@@ -158,8 +171,7 @@ class Service:
         self._add_sessions(key, 1, upload)
         self._sessions[runner.id] = runner
         self.metrics.sessions.inc()
-        # A session can outlive the request that opened it, so it takes none of its context.
-        task = asyncio.create_task(self._run(runner, meter), context=contextvars.Context())
+        task = asyncio.create_task(self._run(runner, meter), context=context)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return runner
@@ -203,6 +215,8 @@ class Service:
                 task.cancel()
         await self.engine.aclose()
         self._detector.close()
+        if self.tracing:
+            await self.tracing.aclose()
 
     def _end_sessions(self) -> None:
         self._draining = True

@@ -14,6 +14,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from antiphon_server.session.limits import MAX_EVENT_BYTES, MIB
 from tests.peers.ray.cluster import RAY_TOKEN, ray_cluster
+from tests.support.collector import CALLER_SPAN_ID, TRACEPARENT, Collector
 from tests.support.paths import ROOT
 from tests.support.polling import until, until_gone
 from tests.support.server import COMPLETED, DEADLINE_S, Caller, Server
@@ -383,6 +384,21 @@ async def test_scaling_follows_open_sessions_and_scale_down_drains(cluster, call
     await calls.open()
     now = await asyncio.to_thread(cluster.replicas, 2, without=[name])
     assert replica_of(await calls.open()) in now.keys() - replicas.keys()
+
+
+async def test_a_replica_continues_the_callers_trace(cluster):
+    with Collector() as collector:
+        untraced = cluster.until(lambda _: True)["replicas"]
+        setup = SETUP | {"env": SETUP["env"] | collector.env}
+        cluster.run(**setup, autoscaling={"min_replicas": 1, "max_replicas": 1})
+        await asyncio.to_thread(cluster.replicas, 1, without=untraced)
+        options = {"turn_detection": None, "headers": KEY | {"traceparent": TRACEPARENT}}
+        async with Server(cluster.url).connect(**options) as caller:
+            await caller.transcribe(audio(3))
+            await caller.respond()
+        [turn] = await asyncio.to_thread(collector.wait_for_turns, 1)
+    assert turn.parent_id == CALLER_SPAN_ID
+    assert set(collector.steps_of(turn)) == {"listening", "language model", "voice", "response"}
 
 
 def test_the_cluster_stays_on_loopback(cluster, replicas):
