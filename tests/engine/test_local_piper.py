@@ -4,7 +4,8 @@ import pytest
 
 from antiphon_engine.audio.pcm import join
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.piper.voice import PiperVoice
+from antiphon_engine.piper.model import PiperModel
+from antiphon_engine.piper.voice import DEFAULT_MODEL, PiperVoice
 from tests.support.engine_caller import started
 
 
@@ -38,8 +39,9 @@ async def test_odd_text_is_no_failure(piper, text):
 
 
 def test_markdown_is_not_read_out_and_an_endless_sentence_is_cut(piper):
-    assert piper._sentences("**Hello** `world`") == piper._sentences("Hello world")
-    assert max(map(len, piper._sentences("and so on " * 500))) < 700
+    sentences = piper._model_of_voice[DEFAULT_MODEL].sentences
+    assert sentences("**Hello** `world`") == sentences("Hello world")
+    assert max(map(len, sentences("and so on " * 500))) < 700
 
 
 async def test_a_cancelled_clause_leaves_the_voice_usable(piper, monkeypatch):
@@ -47,7 +49,7 @@ async def test_a_cancelled_clause_leaves_the_voice_usable(piper, monkeypatch):
         asyncio.get_running_loop(),
         asyncio.Event(),
         [],
-        piper._synthesise,
+        PiperModel.synthesise,
     )
 
     def watched(*arguments):
@@ -55,7 +57,7 @@ async def test_a_cancelled_clause_leaves_the_voice_usable(piper, monkeypatch):
         loop.call_soon_threadsafe(running.set)
         return synthesise(*arguments)
 
-    monkeypatch.setattr(piper, "_synthesise", watched)
+    monkeypatch.setattr(PiperModel, "synthesise", watched)
     speaking = asyncio.create_task(seconds(piper, "On and on and on and on. " * 50))
     await running.wait()
     speaking.cancel()

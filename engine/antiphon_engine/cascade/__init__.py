@@ -2,5 +2,6 @@
 
 from antiphon_engine.cascade.engine import Cascade
 from antiphon_engine.cascade.faults import Deadlines
+from antiphon_engine.cascade.reading.reader import Reader
 
-__all__ = ["Cascade", "Deadlines"]
+__all__ = ["Cascade", "Deadlines", "Reader"]

@@ -8,6 +8,8 @@ _MAX_FIRST_CLAUSE_CHARS = 100
 # Shorter clauses do not end at a comma: a voice given scraps loses its intonation.
 _MIN_FIRST_CLAUSE_CHARS = 4
 _MIN_CLAUSE_CHARS = 40
+# A link is mostly left unsaid, which needs all of it in one clause.
+_MAX_LINK_CHARS = 2000
 
 _CLOSERS = "\"')\\]*_\u201d\u2019\u00bb\u300d\u300f\uff09"
 _WIDE_STOPS = "\u3002\uff01\uff1f"
@@ -17,14 +19,27 @@ _BOUNDARY = re.compile(
     rf"(?P<stop>[.!?\u2026\u0964\u061f]+[{_CLOSERS}]*(?=\s)"
     rf"|[{_WIDE_STOPS}][{_WIDE_STOPS}{_CLOSERS}]*(?=[^{_WIDE_STOPS}{_CLOSERS}])"
     r"|(?=\n))"
-    rf"|[,;:\u060c][{_CLOSERS}]*(?=\s)|[{_WIDE_COMMAS}\u2014](?=[^{_CLOSERS}])"
+    rf"|[,;:\u060c][{_CLOSERS}]*(?=\s)|[{_WIDE_COMMAS}](?=[^{_CLOSERS}])"
+    rf"|\u2014(?=[^{_CLOSERS}\d])"
 )
 _NOT_A_SENTENCE_END = re.compile(
     r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|Sr|Jr|Gen|Capt|Lt|Sgt|Rev|Inc|Ltd|Co|Fig|vs|cf|approx"
-    r"|Jan|Feb|Aug|Sept?|Oct|Nov|Dec)"
+    r"|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|Ft|Apt|Ste|[Ee]xt|sq|fl|bzw|ca|Nr|Sra)"
     r"|\b[A-HJ-Z]|\b[A-Za-z]\.[A-Za-z]|\bPh\.D"  # initials, "e.g", "U.S"
     r"|(?:^\s*|:\s+)\d{1,2})\Z"  # the number of a list item
 )
+# What ends a clause unless it goes on as a date or a number: "March 4, 2026", "No. 5", "3. Mai".
+_NUMBER_GOES_ON = (
+    (re.compile(r"\b[A-Z][a-z]{2,8}\.? \d\d?(?:st|nd|rd|th)?,\Z"), re.compile(r" (?:\d|\Z)")),
+    (
+        re.compile(r"\b(?:[Nn]o|Mar|Apr|Ju[nl]|Rm|Vol|pp?|[Ee]xp|Mon|Tues?|Wed|Thu|Fri)\.\Z"),
+        re.compile(r" (?:\d|\Z)"),
+    ),
+    (re.compile(r"(?i:\b(?:am|vom|zum|de[mnr]|das|die|im)) \d\d?\.\Z"), re.compile(" ")),
+)
+_LINK_TO_END = re.compile(r"(?:https?://|www\.|\]\()\S*\Z")
+# A space between two words that are not part of a number, an amount or a date.
+_PLAIN_GAP = re.compile(r"(?<!\S)[^\s\d]+(?= [^\s\d]+\s)")
 
 
 class ClauseSplitter:
@@ -53,7 +68,7 @@ class ClauseSplitter:
         last_comma = 0
         for mark in _BOUNDARY.finditer(text):
             before = text[: mark.start()]
-            if not is_speakable(before):
+            if not is_speakable(before) or self._number_goes_on(mark.end()):
                 continue
             if mark["stop"] is None:
                 if mark.end() >= min_chars:
@@ -63,7 +78,21 @@ class ClauseSplitter:
                 return mark.end()
         if len(text) <= max_chars:
             return 0
-        return last_comma or max(text.rfind(" "), 0) or max_chars
+        gaps = [gap.end() for gap in _PLAIN_GAP.finditer(text)] or [max(text.rfind(" "), 0)]
+        return last_comma or gaps[-1] or self._end_of_unbroken_text(max_chars)
+
+    def _number_goes_on(self, at: int) -> bool:
+        return any(
+            start.search(self._text, 0, at) and rest.match(self._text, at)
+            for start, rest in _NUMBER_GOES_ON
+        )
+
+    def _end_of_unbroken_text(self, max_chars: int) -> int:
+        if not _LINK_TO_END.search(self._text, 0, max_chars):
+            return max_chars
+        if gap := re.compile(r"\s").search(self._text, max_chars, _MAX_LINK_CHARS):
+            return gap.start()
+        return _MAX_LINK_CHARS if len(self._text) >= _MAX_LINK_CHARS else 0
 
 
 def is_speakable(text: str) -> bool:

@@ -9,6 +9,7 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade.faults import Deadlines, failure, sole_error
 from antiphon_engine.cascade.listening import Listener, TurnListening
+from antiphon_engine.cascade.reading.reader import Reader
 from antiphon_engine.cascade.replying import ReplyPipeline, Speaker
 from antiphon_engine.contract.engine import (
     Emit,
@@ -42,11 +43,14 @@ class Cascade:
         detector: VoiceDetector,
         simulated: bool = False,
         deadlines: Deadlines | None = None,
+        reader: Reader | None = None,
     ) -> None:
+        """Without a reader, the voice is given the text as it was written."""
         self._name = name
         self._recogniser = recogniser
         self._model = language_model
         self._voice = voice
+        self._reader = reader if voice else None
         self._parts: list[CascadePart] = [
             part for part in (recogniser, language_model, voice) if part
         ]
@@ -92,6 +96,8 @@ class Cascade:
         except ExceptionGroup as errors:
             error = sole_error(errors)
             raise error from error.__cause__
+        if self._voice and self._reader:
+            await self._reader.start(self._voice.info.voices)
         self._is_started = True
 
     async def aclose(self) -> None:
@@ -99,11 +105,13 @@ class Cascade:
         async with AsyncExitStack() as stack:
             for part in self._parts:
                 stack.push_async_callback(part.aclose)
+            if self._reader:
+                stack.push_async_callback(self._reader.aclose)
 
     @asynccontextmanager
     async def open_session(self, emit: Emit) -> AsyncIterator[EngineSession]:
-        listener = self._listener
-        speaker = Speaker(self._model, self._voice, listener.deadlines) if self._model else None
+        listener, model = self._listener, self._model
+        speaker = Speaker(model, self._voice, self._reader, listener.deadlines) if model else None
         session = _CascadeSession(listener, speaker, emit, self._note_tools)
         try:
             yield session

@@ -4,12 +4,14 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import TypeAlias, TypeVar
 
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.cascade.clauses import ClauseSplitter, is_speakable
 from antiphon_engine.cascade.faults import Deadlines, deadline, failure
+from antiphon_engine.cascade.reading.reader import Reader, ReplyReading, Utterance
+from antiphon_engine.cascade.reasoning import ReasoningFilter
 from antiphon_engine.cascade.truncation import Truncation
 from antiphon_engine.contract.engine import (
     Emit,
@@ -49,7 +51,15 @@ class _Accepted:
     usage: Usage
 
 
-_Piece: TypeAlias = _Accepted | ModelOutput | Pcm | Exception
+@dataclass(frozen=True, slots=True)
+class _Said:
+    """A clause as it was written. Its audio follows, if it has any."""
+
+    clause: Generated
+    spoken_ends: tuple[int, ...] | None
+
+
+_Piece: TypeAlias = _Accepted | _Said | ModelOutput | Pcm | Exception
 
 
 @dataclass(slots=True)
@@ -58,6 +68,7 @@ class Speaker:
 
     model: LanguageModel
     voice: Voice | None
+    reader: Reader | None
     deadlines: Deadlines
     dropped_history: list[HistoryEntry] = field(default_factory=list)
 
@@ -99,6 +110,9 @@ class ReplyPipeline:
                 case Generated():
                     self.usage = piece.usage
                     await emit(ReplyText(reply_id, piece.text))
+                case _Said():
+                    self.usage = piece.clause.usage
+                    await emit(ReplyText(reply_id, piece.clause.text, piece.spoken_ends))
                 case GeneratedCall():
                     await emit(ToolCall(reply_id, *astuple(piece)))
                 case Finished():
@@ -126,7 +140,7 @@ class ReplyPipeline:
         """Fill the script: the words, a clause at a time if they are spoken, then the calls."""
         clauses = _Clauses()
         calls: list[GeneratedCall] = []
-        async with aclosing(self._generate()) as outputs:
+        async with aclosing(_without_reasoning(self._generate())) as outputs:
             async for output in outputs:
                 if isinstance(output, Finished):
                     break
@@ -171,23 +185,33 @@ class ReplyPipeline:
 
     async def _perform(self) -> None:
         voice = self._speaker.voice if self.request.spoken else None
+        reading = ReplyReading(self.request)
         while True:
             line = await self._script.get()
-            if voice and isinstance(line, Generated) and is_speakable(line.text):
-                await self._say(voice, line)
+            if voice and isinstance(line, Generated):
+                await self._say(voice, line, await self._read(reading, line.text))
             else:
                 await self._pieces.put(line)
             if isinstance(line, Finished):
                 return
 
-    async def _say(self, voice: Voice, clause: Generated) -> None:
+    async def _read(self, reading: ReplyReading, written: str) -> Utterance:
+        if reader := self._speaker.reader:
+            return await reader.read(reading, written)
+        return Utterance(written.strip(), self.request.voice)
+
+    async def _say(self, voice: Voice, clause: Generated, utterance: Utterance) -> None:
+        said = _Said(clause, utterance.spoken_ends)
+        if not is_speakable(utterance.text):
+            await self._pieces.put(said)
+            return
         chunk_samples = voice.rate_hz // _CHUNKS_PER_SECOND
         stall_s = self._speaker.deadlines.stall_s
-        speech = voice.speak(clause.text.strip(), self.request.voice, self.request.speed)
+        speech = voice.speak(utterance.text, utterance.voice, self.request.speed)
         async with aclosing(traced("voice", speech)) as speech:
             # The words wait for their audio, so that a barge-in leaves none that were never said.
             samples = await _next(speech, stall_s, "voice")
-            await self._pieces.put(clause)
+            await self._pieces.put(said)
             while samples is not None:
                 for start in range(0, len(samples), chunk_samples):
                     await self._pieces.put(samples[start : start + chunk_samples])
@@ -217,6 +241,17 @@ class _Clauses:
             self._uncounted_chars -= len(token.text)
             self._usage = token.usage
         return Generated(text, self._usage)
+
+
+async def _without_reasoning(outputs: AsyncGenerator[ModelOutput]) -> AsyncGenerator[ModelOutput]:
+    reasoning = ReasoningFilter()
+    async with aclosing(outputs):
+        async for output in outputs:
+            if isinstance(output, Generated):
+                output = replace(output, text=reasoning.push(output.text))
+            elif isinstance(output, Finished) and (rest := reasoning.flush()):
+                yield Generated(rest, output.usage)
+            yield output
 
 
 async def _next(outputs: AsyncGenerator[_T], seconds: float, part: str) -> _T | None:

@@ -14,11 +14,20 @@ from antiphon_engine.contract.turn_audio import TurnAudio
 
 
 @dataclass(frozen=True, slots=True)
+class VoiceInfo:
+    name: str
+    locale: str
+    """Such as `en-GB`."""
+
+
+@dataclass(frozen=True, slots=True)
 class ModelInfo:
     name: str
     role: Literal["listening", "language", "voice", "duplex"]
     max_model_len: int | None = None
     """Given only where the running engine enforces it."""
+    voices: tuple[VoiceInfo, ...] = ()
+    """Those that a session may name, with the default first. Empty where they are not known."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +180,11 @@ class ReplyText:
 
     reply_id: str
     text: str
+    spoken_ends: tuple[int, ...] | None = None
+    """For each character of `text`, how many spoken characters have been said by its end.
+
+    "$5" is said as "five dollars", and so ends at 12. None where the text is said as written.
+    """
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,131 +1,98 @@
-"""The local voice: Piper on onnxruntime."""
+"""The local voices: the Piper models that the operator listed, all loaded at the start."""
 
-import json
+import os
 import re
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import onnxruntime
-import piper
 
-from antiphon_engine.audio.pcm import NO_SAMPLES, Pcm, from_float
-from antiphon_engine.contract.engine import ModelInfo
+from antiphon_engine.audio.pcm import Pcm, resample
+from antiphon_engine.contract.engine import ModelInfo, VoiceInfo
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.local import store
-from antiphon_engine.local.threads import ModelThreads, detached, threads_per_call, usable_cores
+from antiphon_engine.local.threads import ModelThreads, detached, usable_cores
+from antiphon_engine.piper.model import PiperModel
 
 DEFAULT_MODEL = "en_US-ljspeech-medium"
 _REPO = "rhasspy/piper-voices"
 _VOICE_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(\w+)")
-# Markdown marks would be read out by name, and Piper takes [[...]] as raw phonemes.
-_UNSPOKEN = re.compile(r"[*_`#~|\[\]\x00-\x1f\ud800-\udfff]")
-# Time and memory grow with the square of a sentence's length.
-_MAX_PHONEMES = 300
-_PEAK = 0.85
-_MAX_GAIN = 4.0
 
 
 class PiperVoice:
-    def __init__(self, model: str | None) -> None:
-        self.info = ModelInfo(model or DEFAULT_MODEL, "voice")
+    def __init__(self, models: str | None, default_voice: str | None = None) -> None:
+        """`models` holds names, files or folders, with commas between them."""
+        self.info = ModelInfo(models or DEFAULT_MODEL, "voice")
+        self.rate_hz = 0
+        self._default_voice = default_voice
+        self._model_of_voice: dict[str, PiperModel] = {}
         self._threads = ModelThreads("voice", max(2, usable_cores() // 4))
 
-    @property
-    def rate_hz(self) -> int:
-        return self._voice.config.sample_rate
-
     async def start(self) -> None:
-        model, config = await detached(lambda: _voice_files(self.info.name))
-        await self._threads.run(lambda _: self._load(model, config))
-
-    def _load(self, model: Path, config: Path) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads_per_call()
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # An arena would keep the memory of the longest sentence for ever.
-        options.enable_cpu_mem_arena = False
-        # A run that is stopped on purpose would be logged as an error.
-        options.log_severity_level = 4
-        with store.loading(config):
-            settings = piper.PiperConfig.from_dict(json.loads(config.read_bytes()))
-        with store.loading(model):
-            session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-            self._voice = piper.PiperVoice(session, settings)
-            for sentence in self._sentences("Ready."):
-                self._synthesise(sentence, "", 1.0, onnxruntime.RunOptions())
+        files = await detached(lambda: _listed_files(self.info.name))
+        models = await self._threads.run(lambda _: [PiperModel(*pair) for pair in files])
+        known = self._model_of_voice = {model.name: model for model in models}
+        for model in models:
+            for speaker in model.speakers:
+                known.setdefault(speaker, model)
+        default = self._default_voice or models[0].name
+        if default not in known:
+            raise StartupError(
+                f"--tts-voice {default!r} is not among the voices of --tts-model. Choose one of "
+                f"{', '.join(list(known)[:10])}, or add it there."
+            )
+        names = sorted(known, key=lambda name: name != default)
+        voices = tuple(VoiceInfo(name, known[name].locale) for name in names)
+        self.info = ModelInfo(self.info.name, "voice", voices=voices)
+        self.rate_hz = max(model.rate_hz for model in models)
 
     async def aclose(self) -> None:
         await self._threads.aclose()
 
     async def speak(self, text: str, voice: str, speed: float) -> AsyncGenerator[Pcm]:
+        name = voice if voice in self._model_of_voice else self.info.voices[0].name
+        model = self._model_of_voice[name]
         run = onnxruntime.RunOptions()
         run.log_severity_level = 4
+
+        def say(phoneme_ids: list[int], _unwanted: object) -> Pcm:
+            samples = model.synthesise(phoneme_ids, name, speed, run)
+            return resample(samples, model.rate_hz, self.rate_hz)
+
         try:
-            for sentence in await self._threads.run(lambda _: self._sentences(text)):
-                yield await self._say(sentence, voice, speed, run)
+            for sentence in await self._threads.run(lambda _: model.sentences(text)):
+                yield await self._threads.run(partial(say, sentence))
         finally:
             run.terminate = True
 
-    async def _say(
-        self, phoneme_ids: list[int], voice: str, speed: float, run: onnxruntime.RunOptions
-    ) -> Pcm:
-        return await self._threads.run(lambda _: self._synthesise(phoneme_ids, voice, speed, run))
 
-    def _sentences(self, text: str) -> list[list[int]]:
-        """The phoneme ids of each sentence. Text with nothing to say has none."""
-        if not any(character.isalnum() for character in text):
-            return []
-        known = self._voice.config.phoneme_id_map
-        return [
-            self._voice.phonemes_to_ids(piece)
-            for sentence in self._voice.phonemize(_UNSPOKEN.sub(" ", text))
-            for piece in _bounded([phoneme for phoneme in sentence if phoneme in known])
-        ]
-
-    def _synthesise(
-        self, phoneme_ids: list[int], voice: str, speed: float, run: onnxruntime.RunOptions
-    ) -> Pcm:
-        """Runs the model itself, because Piper's own call cannot be stopped."""
-        config = self._voice.config
-        scales = [config.noise_scale, config.length_scale / speed, config.noise_w_scale]
-        inputs = {
-            "input": np.array([phoneme_ids], np.int64),
-            "input_lengths": np.array([len(phoneme_ids)], np.int64),
-            "scales": np.array(scales, np.float32),
-        }
-        if config.num_speakers > 1:
-            inputs["sid"] = np.array([config.speaker_id_map.get(voice, 0)], np.int64)
-        wave = self._voice.session.run(None, inputs, run)[0].ravel()
-        if not len(wave):
-            return NO_SAMPLES
-        return from_float(wave * (_PEAK / max(float(np.abs(wave).max()), _PEAK / _MAX_GAIN)))
+def _listed_files(listed: str) -> list[tuple[Path, Path]]:
+    # os.path, since a long list is too long for a file name, which makes `Path.exists` raise.
+    entries = [listed] if os.path.exists(os.path.expanduser(listed)) else listed.split(",")
+    files = list(dict.fromkeys(pair for entry in entries for pair in _files(entry.strip())))
+    names = [model.stem for model, _ in files]
+    for name in names:
+        if names.count(name) > 1:
+            raise StartupError(f"--tts-model has two voices called {name}. Rename one's files.")
+    return files
 
 
-def _bounded(phonemes: list[str]) -> Iterator[list[str]]:
-    """Cut an overlong sentence between words."""
-    while len(phonemes) > _MAX_PHONEMES:
-        gaps = [index for index in range(1, _MAX_PHONEMES) if phonemes[index] == " "]
-        cut = max(gaps, default=_MAX_PHONEMES)
-        yield phonemes[:cut]
-        phonemes = phonemes[cut:]
-    if phonemes:
-        yield phonemes
-
-
-def _voice_files(model: str) -> tuple[Path, Path]:
-    path = Path(model).expanduser()
-    found = sorted(path.glob("*.onnx")) if path.is_dir() else [path] if path.is_file() else []
-    if len(found) == 1:
-        config = found[0].with_name(f"{found[0].name}.json")
+def _files(entry: str) -> list[tuple[Path, Path]]:
+    """Each model with its settings."""
+    path = Path(entry).expanduser()
+    found = sorted(path.glob("*.onnx")) if entry and path.is_dir() else [path] * path.is_file()
+    files = [(model, model.with_name(f"{model.name}.json")) for model in found]
+    for _, config in files:
         if not config.is_file():
             raise StartupError(f"{config} is missing. Put the voice's settings beside its model.")
-        return found[0], config
-    if name := _VOICE_NAME.fullmatch(model):
+    if files:
+        return files
+    if name := _VOICE_NAME.fullmatch(entry):
         locale, language, speaker, quality = name.groups()
-        remote = f"{language}/{locale}/{speaker}/{quality}/{model}.onnx"
-        return store.hub_file(_REPO, remote), store.hub_file(_REPO, f"{remote}.json")
+        remote = f"{language}/{locale}/{speaker}/{quality}/{entry}.onnx"
+        return [(store.hub_file(_REPO, remote), store.hub_file(_REPO, f"{remote}.json"))]
     raise StartupError(
-        f"{model!r} is not a Piper voice. Give --tts-model a name such as {DEFAULT_MODEL} or the "
-        "path of one .onnx file, or pass --tts-url."
+        f"{entry!r} is not a Piper voice. Give --tts-model names such as {DEFAULT_MODEL}, "
+        ".onnx files or a folder of them, or pass --tts-url."
     )

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from antiphon_engine.audio.vad import VoiceDetector
-from antiphon_engine.cascade import Cascade, Deadlines
+from antiphon_engine.cascade import Cascade, Deadlines, Reader
 from antiphon_engine.contract.engine import Engine
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.contract.parts import LanguageModel, Voice
@@ -25,6 +25,7 @@ def build_simulator(
     language_model: LanguageModel | None = None,
     voice: Voice | None = None,
     transcribe_only: bool = False,
+    reader: Reader | None = None,
 ) -> Engine:
     """Raises `StartupError` for a bad option."""
     parsed = parse_options(options)
@@ -40,4 +41,5 @@ def build_simulator(
         detector,
         simulated=True,
         deadlines=Deadlines(stall_s=parsed.deadline_s),
+        reader=reader if voice else None,  # its own voice is a tone for each written word
     )

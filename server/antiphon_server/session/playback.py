@@ -1,6 +1,7 @@
 """How much of a spoken reply has been heard, and which words that is."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 # Scripts written without spaces are cut between characters.
@@ -13,8 +14,34 @@ _MIN_MS_PER_CHAR = 55
 
 @dataclass(slots=True)
 class _Clause:
-    text: str
     start_ms: float
+    text: str = ""
+    spoken_ends: Sequence[int] | None = None
+    """As in `ReplyText`."""
+
+    def spoken_chars(self, written_chars: int) -> int:
+        """How much is said for the start of the text."""
+        if self.spoken_ends is None or not written_chars:
+            return written_chars
+        return self.spoken_ends[written_chars - 1]
+
+    def extend(self, text: str, spoken_ends: Sequence[int] | None) -> None:
+        if spoken_ends or self.spoken_ends:
+            known = self.spoken_ends or range(1, len(self.text) + 1)
+            offset = self.spoken_chars(len(self.text))
+            added = (offset + end for end in spoken_ends or range(1, len(text) + 1))
+            self.spoken_ends = (*known, *added)
+        self.text += text
+
+    def whole_words(self, share: float) -> str:
+        """The words that end within a share of its time, taken as even across what is said."""
+        said_chars = share * self.spoken_chars(len(self.text))
+        end = 0
+        for word in _WORD.finditer(self.text):
+            if self.spoken_chars(word.start() + len(word[0].rstrip(_CLOSING_MARKS))) > said_chars:
+                break
+            end = word.end()
+        return self.text[:end]
 
 
 class Playback:
@@ -37,11 +64,10 @@ class Playback:
         # Kept apart from the cursors, so that a real report may correct it downwards.
         self._estimate_ms: int | None = None
 
-    def add_text(self, text: str) -> None:
-        if self._clauses and self._clauses[-1].start_ms == self.generated_ms:
-            self._clauses[-1].text += text
-        else:
-            self._clauses.append(_Clause(text, self.generated_ms))
+    def add_text(self, text: str, spoken_ends: Sequence[int] | None = None) -> None:
+        if not self._clauses or self._clauses[-1].start_ms != self.generated_ms:
+            self._clauses.append(_Clause(self.generated_ms))
+        self._clauses[-1].extend(text, spoken_ends)
 
     def acknowledge(self, played_ms: int, committed_ms: int) -> None:
         if self._truncated:
@@ -72,7 +98,7 @@ class Playback:
             if self.heard_ms <= clause.start_ms:
                 break
             share = (self.heard_ms - clause.start_ms) / self._duration_ms(index)
-            heard += clause.text if share >= 1 else _whole_words(clause.text, share)
+            heard += clause.text if share >= 1 else clause.whole_words(share)
         return heard.rstrip()
 
     def _duration_ms(self, index: int) -> float:
@@ -80,14 +106,5 @@ class Playback:
         if index + 1 < len(self._clauses):
             return self._clauses[index + 1].start_ms - clause.start_ms
         known_ms = self.generated_ms - clause.start_ms
-        return max(known_ms, 1 if self.complete else len(clause.text) * _MIN_MS_PER_CHAR)
-
-
-def _whole_words(text: str, share: float) -> str:
-    """The words that end within a share of the clause's time, taken as even across its letters."""
-    end = 0
-    for word in _WORD.finditer(text):
-        if word.start() + len(word.group().rstrip(_CLOSING_MARKS)) > share * len(text):
-            break
-        end = word.end()
-    return text[:end]
+        shortest_ms = clause.spoken_chars(len(clause.text)) * _MIN_MS_PER_CHAR
+        return max(known_ms, 1, 0 if self.complete else shortest_ms)

@@ -174,7 +174,7 @@ class Replies:
             return
         match event:
             case ReplyText():
-                reply.add_text(event.text)
+                reply.add_text(event.text, event.spoken_ends)
             case ReplyAudio():
                 reply.add_audio(event.samples)
             case ToolCall():

@@ -64,11 +64,11 @@ class Reply:
             self.stage = Stage.OPEN
             self._context.emit(events.ResponseCreated(self.response))
 
-    def add_text(self, text: str) -> None:
+    def add_text(self, text: str, spoken_ends: tuple[int, ...] | None = None) -> None:
         if text and (message := self._message()):
             output, part = message
             part.text = (part.text or "") + text
-            self.playback.add_text(text)
+            self.playback.add_text(text, spoken_ends)
             self._context.emit(events.TextDelta(output, text))
 
     def add_audio(self, samples: Pcm) -> None:

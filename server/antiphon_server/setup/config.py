@@ -4,6 +4,7 @@ Only the standard library is imported, so that `--help` answers at once.
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -59,6 +60,15 @@ def _key(text: str) -> str:
 
 def _names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def _locales(text: str) -> tuple[str, ...]:
+    found = [
+        re.fullmatch(r"([a-z]{2,3})(?:[-_]([a-z]{2}))?", name) for name in _names(text.lower())
+    ]
+    if not all(found):
+        raise ValueError("this is not a list of languages such as en-GB,de")
+    return tuple(f"{m[1]}-{m[2].upper()}" if m[2] else m[1] for m in found if m)
 
 
 def _urls(text: str) -> tuple[str, ...]:
@@ -163,11 +173,19 @@ class Config:
         str | None, _replying("URL", "an OpenAI-compatible speech API (.../v1)", _url)
     ] = None
     tts_model: Annotated[
-        str | None, _replying("NAME", "the speech model there, or the local Piper voice")
+        str | None, _replying("NAME", "the speech model there, or Piper voices: A,B,...")
     ] = None
     tts_voice: Annotated[
         str | None, _replying("NAME", "the default voice, which also stands in for an unknown one")
     ] = None
+    tts_language: Annotated[
+        tuple[str, ...],
+        _replying("CODE,...", "what --tts-url speaks, such as en-GB,de (default: any)", _locales),
+    ] = ()
+    tts_text: Annotated[
+        Literal["spoken", "written"],
+        _replying("spoken|written", "written: the voice reads numbers and marks itself", str.lower),
+    ] = "spoken"
     tts_api_key: Annotated[str | None, _replying("KEY", "that API's key", _key)] = _SECRET()
 
     host: Annotated[str, _access("ADDRESS", "where to listen")] = "127.0.0.1"

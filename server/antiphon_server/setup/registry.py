@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from antiphon_engine.audio.vad import VoiceDetector
-from antiphon_engine.cascade import Cascade
+from antiphon_engine.cascade import Cascade, Reader
 from antiphon_engine.contract.engine import Engine
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.contract.parts import LanguageModel, Recogniser, Voice
@@ -74,12 +74,21 @@ def build_engine(config: Config, shared: Shared) -> Engine:
         _build("language model", config, shared),
         _build("voice", config, shared),
         shared.detector,
+        reader=_reader(config),
     )
 
 
 def _build(part: Part, config: Config, shared: Shared) -> Any:
     model = choose_models(config).get(part)
     return model.build(config, shared) if model else None
+
+
+def _reader(config: Config) -> Reader:
+    return Reader(
+        as_written=config.tts_text == "written",
+        locales=config.tts_language,
+        default_voice=config.tts_voice,
+    )
 
 
 def _simulator(config: Config, shared: Shared) -> Engine:
@@ -93,6 +102,7 @@ def _simulator(config: Config, shared: Shared) -> Engine:
         language_model=_build("language model", config, shared),
         voice=_build("voice", config, shared),
         transcribe_only=config.transcribe_only,
+        reader=_reader(config),
     )
 
 
@@ -187,7 +197,7 @@ def _piper(config: Config, _: Shared) -> Voice | None:
         return None
     from antiphon_engine.piper.voice import PiperVoice
 
-    return PiperVoice(model=config.tts_model)
+    return PiperVoice(models=config.tts_model, default_voice=config.tts_voice)
 
 
 _CASCADES = ("local", "voxtral")

@@ -49,4 +49,5 @@ def _describe(model: ModelInfo, service: Service) -> Json:
         "simulated": service.engine.info.simulated,
         "role": model.role,
         "max_model_len": model.max_model_len,
+        "voices": [{"name": v.name, "language": v.locale} for v in model.voices] or None,
     }

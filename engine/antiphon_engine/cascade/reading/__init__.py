@@ -1,0 +1,1 @@
+"""Turns a reply's written text into what a voice should say. See docs/speaking.md."""
