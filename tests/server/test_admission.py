@@ -8,7 +8,7 @@ import pytest
 
 from antiphon_server.hosting import socket_protocol
 from antiphon_server.runtime import service, strain
-from antiphon_server.transports.realtime.outbox import REPLY_HIGH_WATER_BYTES
+from antiphon_server.transports.outbox import REPLY_HIGH_WATER_BYTES
 from tests.support.server import INSTANT, Caller, serving
 from tests.support.sim_speech import speech, words
 

@@ -12,7 +12,7 @@ from antiphon_server.session.limits import (
     MAX_CLIENT_SECRET_CHARS,
     MAX_READ_AHEAD_BYTES,
 )
-from antiphon_server.transports.realtime.link import MORE_WAITING
+from antiphon_server.transports.link import MORE_WAITING
 
 # A client secret travels in a header, and websockets reads its limit from this module.
 websockets.http11.MAX_LINE_LENGTH = MAX_CLIENT_SECRET_CHARS + 1024

@@ -14,28 +14,23 @@ from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import ModelListened, SessionEnded, SessionEvent
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.keys import DEFAULT_KEY_NAME
-from antiphon_server.transports.parsing import Json, parse_object, validate
-from antiphon_server.transports.realtime import link as codes
-from antiphon_server.transports.realtime.client_events import EventAck, SessionResume
-from antiphon_server.transports.realtime.dialect import Dialect
-from antiphon_server.transports.realtime.item_input import to_video_frames
-from antiphon_server.transports.realtime.link import CloseFrame, Link, LinkClosed, was_hung_up
-from antiphon_server.transports.realtime.outbox import (
+from antiphon_server.transports import link as codes
+from antiphon_server.transports.link import CloseFrame, Link, LinkClosed, was_hung_up
+from antiphon_server.transports.outbox import (
     HIGH_WATER_BYTES,
     REPLY_HIGH_WATER_BYTES,
     Outbox,
 )
+from antiphon_server.transports.parsing import Json, parse_object, validate
+from antiphon_server.transports.realtime.client_events import EventAck, SessionResume
+from antiphon_server.transports.realtime.dialect import Dialect
+from antiphon_server.transports.realtime.item_input import to_video_frames
 from antiphon_server.transports.realtime.render import render, render_refusal
 from antiphon_server.transports.realtime.resume_token import ResumeToken
 from antiphon_server.transports.realtime.session_object import render_session
 from antiphon_server.transports.realtime.to_commands import APPEND, audio_of, to_command
 
 _READER_SLICE_S = 0.005
-_CLOSE_CODES = {
-    "shutdown": codes.CLOSE_RESTARTING,
-    "failure": codes.CLOSE_SERVER_ERROR,
-    "revoked": codes.CLOSE_POLICY,
-}
 
 Released = asyncio.Future[CloseFrame | SessionResume]
 """Says how to close a link, or that its client really wants another session back."""
@@ -129,8 +124,7 @@ class RealtimeTransport:
 
     def on_event(self, event: SessionEvent) -> None:
         if isinstance(event, SessionEnded):
-            code = _CLOSE_CODES.get(event.cause, codes.CLOSE_NORMAL)
-            self._last_close = CloseFrame(code, event.reason)
+            self._last_close = CloseFrame.after(event)
             self._wake.set()
             if not self._running:
                 self._release(self._last_close)

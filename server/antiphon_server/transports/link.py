@@ -1,8 +1,10 @@
-"""What the Realtime transport needs of a WebSocket."""
+"""What a transport needs of a WebSocket."""
 
 import asyncio
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
+
+from antiphon_server.session.events import SessionEnded
 
 CLOSE_NORMAL = 1000
 CLOSE_GOING_AWAY = 1001
@@ -11,6 +13,11 @@ CLOSE_SERVER_ERROR = 1011
 CLOSE_RESTARTING = 1012
 CLOSE_TRY_LATER = 1013
 CLOSE_REPLACED = 4000
+_CLOSE_CODES = {
+    "shutdown": CLOSE_RESTARTING,
+    "failure": CLOSE_SERVER_ERROR,
+    "revoked": CLOSE_POLICY,
+}
 
 MORE_WAITING = "antiphon.more_waiting"
 """The key in an ASGI message by which a host says that the next one has arrived too."""
@@ -40,6 +47,10 @@ class CloseFrame:
 
     code: int = CLOSE_NORMAL
     reason: str = ""
+
+    @classmethod
+    def after(cls, ending: SessionEnded) -> Self:
+        return cls(_CLOSE_CODES.get(ending.cause, CLOSE_NORMAL), ending.reason)
 
 
 async def was_hung_up(link: Link) -> bool:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import orjson
 
 from antiphon_server.session.limits import MIB
+from antiphon_server.transports.link import Link
 from antiphon_server.transports.parsing import Json
-from antiphon_server.transports.realtime.link import Link
 
 # A reply waits when this much is unsent; the rest of the session waits at the higher mark.
 REPLY_HIGH_WATER_BYTES = MIB // 4

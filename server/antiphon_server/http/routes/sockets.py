@@ -1,0 +1,100 @@
+"""What every WebSocket route does: check the key, accept, turn away and close."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+import orjson
+from fastapi import WebSocket, WebSocketDisconnect
+
+from antiphon_engine.contract.ids import new_id
+from antiphon_server.http.access import Access, Admission
+from antiphon_server.http.routes.common import error_response
+from antiphon_server.runtime.service import Service, Unavailable
+from antiphon_server.session.errors import Refused
+from antiphon_server.transports import link as codes
+from antiphon_server.transports.errors import HttpRefused
+from antiphon_server.transports.link import CloseFrame, LinkClosed
+from antiphon_server.transports.parsing import Json, parse_object
+from antiphon_server.transports.realtime.render import render_refusal
+
+_FIRST_EVENT_DEADLINE_S = 10
+_CLOSE_DEADLINE_S = 5
+_MAX_REASON_BYTES = 123
+# Starlette and uvicorn raise all of these for a socket that has closed.
+_GONE = (WebSocketDisconnect, RuntimeError, OSError)
+
+
+class SocketLink:
+    def __init__(self, socket: WebSocket) -> None:
+        self._socket = socket
+        self.unread: str | bytes = ""
+        self.has_waiting = False
+
+    async def receive(self) -> str | bytes:
+        if self.unread:
+            unread, self.unread = self.unread, ""
+            return unread
+        try:
+            message = await self._socket.receive()
+        except _GONE:
+            raise LinkClosed(on_purpose=False) from None
+        if message["type"] != "websocket.receive":
+            code = message.get("code")
+            raise LinkClosed(on_purpose=code in (codes.CLOSE_NORMAL, codes.CLOSE_GOING_AWAY))
+        self.has_waiting = message.get(codes.MORE_WAITING, False)
+        return message.get("text") or message.get("bytes") or ""
+
+    async def send(self, text: str) -> None:
+        try:
+            await self._socket.send({"type": "websocket.send", "text": text})
+        except _GONE:
+            raise LinkClosed(on_purpose=False) from None
+
+
+async def serve_socket(
+    socket: WebSocket,
+    service: Service,
+    access: Access,
+    converse: Callable[[SocketLink, Admission], Awaitable[CloseFrame]],
+    *,
+    resuming: bool = False,
+) -> None:
+    """`converse` may raise `Refused`, which the caller gets as an event."""
+    try:
+        admission = await access.check_socket(socket, resuming=resuming)
+    except HttpRefused as refusal:
+        service.metrics.refusals.labels(refusal.code).inc()
+        await socket.send_denial_response(error_response(refusal))
+        return
+    await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
+    link = SocketLink(socket)
+    with contextlib.suppress(LinkClosed, TimeoutError, *_GONE):
+        try:
+            close = await converse(link, admission)
+        except Refused as refusal:
+            # After the handshake, because a browser cannot read a refused one's reason.
+            close = await _turn_away(link, refusal)
+        reason = close.reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
+        async with asyncio.timeout(_CLOSE_DEADLINE_S):
+            await socket.close(close.code, reason)
+
+
+async def peek(link: SocketLink) -> Json:
+    try:
+        async with asyncio.timeout(_FIRST_EVENT_DEADLINE_S):
+            link.unread = await link.receive()
+    except TimeoutError:
+        message = f"The first event must come within {_FIRST_EVENT_DEADLINE_S} s."
+        raise Refused("config_timeout", message) from None
+    return parse_object(link.unread)
+
+
+async def _turn_away(link: SocketLink, refusal: Refused) -> CloseFrame:
+    event = render_refusal(refusal)
+    event["event_id"] = new_id("event")
+    busy = isinstance(refusal, Unavailable)
+    if busy:
+        event["error"]["type"] = "server_error"
+    await link.send(orjson.dumps(event).decode())
+    return CloseFrame(codes.CLOSE_TRY_LATER if busy else codes.CLOSE_POLICY, refusal.message)
