@@ -305,6 +305,13 @@ async def test_replies_share_a_connection(backend, monkeypatch):
     assert backend.accepted_connections == 1
 
 
+async def test_a_kept_connection_that_the_server_closed_is_no_fault(backend, caplog):
+    backend.replies += [Reply(hangs_up=True), Reply("Fine")]
+    async with chat_at(backend) as chat:
+        assert text_of(await collect(chat.generate(question("Hi")))) == "Fine"
+    assert not caplog.text
+
+
 async def test_the_key_is_sent_and_a_wrong_one_is_named(backend):
     backend.api_key = "right"
     async with chat_at(backend, key="right\n") as chat:

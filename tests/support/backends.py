@@ -56,6 +56,8 @@ class Reply:
     finish_reason: str | None = None
     headers: dict = field(default_factory=dict)
     """Of an error."""
+    hangs_up: bool = False
+    """Close the connection with no answer, as a server does that has given up keeping it."""
 
 
 @dataclass
@@ -221,6 +223,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _chat(self, body):
         backend = self.backend
         reply = backend._take(body, backend.chat_requests, backend.replies, backend.default_reply)
+        if reply.hangs_up:
+            raise ConnectionAbortedError
         if reply.status != 200:
             return self._send_error(reply.status, reply.text or "Scripted failure.", reply.headers)
         prompt_tokens = sum(len(tokens_of(m.get("content") or "")) for m in body["messages"])

@@ -206,17 +206,13 @@ class Api:
     async def _request(
         self, path: str, body: Mapping[str, Any] | None, due_s: float
     ) -> AsyncIterator[Answer]:
-        assert self._client, "open() comes first"
-        root = self._base.path.rstrip("/") or "/v1"
         with self.translating_errors():
             async with asyncio.timeout_at(due_s):
-                response = await self._client.request(
-                    "POST" if body else "GET",
-                    self._base.with_path(f"{root}/{path}", keep_query=True),
-                    data=orjson.dumps(body) if body else None,
-                    headers={"Content-Type": "application/json", **trace_headers()},
-                    allow_redirects=False,
-                )
+                try:
+                    response = await self._send(path, body)
+                except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                    # No fault: a server may close a kept connection, and llama.cpp always does.
+                    response = await self._send(path, body)
         try:
             answer = Answer(self, response, due_s)
             if response.status >= 300:
@@ -228,6 +224,17 @@ class Api:
             raise
         finally:
             response.release()  # Closes the connection, unless the whole answer has come.
+
+    async def _send(self, path: str, body: Mapping[str, Any] | None) -> aiohttp.ClientResponse:
+        assert self._client, "open() comes first"
+        root = self._base.path.rstrip("/") or "/v1"
+        return await self._client.request(
+            "POST" if body else "GET",
+            self._base.with_path(f"{root}/{path}", keep_query=True),
+            data=orjson.dumps(body) if body else None,
+            headers={"Content-Type": "application/json", **trace_headers()},
+            allow_redirects=False,
+        )
 
     def for_log(self, text: str, *private: str) -> str:
         base = self._base

@@ -386,12 +386,11 @@ async def test_scaling_follows_open_sessions_and_scale_down_drains(cluster, call
     assert replica_of(await calls.open()) in now.keys() - replicas.keys()
 
 
-async def test_a_replica_continues_the_callers_trace(cluster):
+async def test_a_replica_continues_the_callers_trace(cluster, replicas):
     with Collector() as collector:
-        untraced = cluster.until(lambda _: True)["replicas"]
         setup = SETUP | {"env": SETUP["env"] | collector.env}
         cluster.run(**setup, autoscaling={"min_replicas": 1, "max_replicas": 1})
-        await asyncio.to_thread(cluster.replicas, 1, without=untraced)
+        await asyncio.to_thread(cluster.replicas, 1, without=replicas)
         options = {"turn_detection": None, "headers": KEY | {"traceparent": TRACEPARENT}}
         async with Server(cluster.url).connect(**options) as caller:
             await caller.transcribe(audio(3))
