@@ -308,6 +308,31 @@ async def test_workers_end_their_calls_and_exit_when_the_front_is_killed():
 
 
 @pytest.mark.long
+async def test_callers_sent_to_a_frozen_worker_are_moved_and_the_front_is_the_last_resort(
+    monkeypatch,
+):
+    monkeypatch.setattr(supervisor, "SILENCE_TIMEOUT_S", 600)
+
+    async def call():
+        async with server.connect(turn_detection=None) as caller:
+            assert await caller.transcribe(speech(words(2), 24_000)) == words(2)
+            return holder(caller)
+
+    async def both_are_late():
+        return not server.service._able_workers()
+
+    async with fronting() as (server, _), contextlib.AsyncExitStack() as frozen:
+        first, second = children(psutil.Process(), "antiphon_server.hosting.workers")
+        frozen.callback(first.resume)
+        first.suspend()
+        assert len(set(await asyncio.gather(*(call() for _ in range(6))))) == 1
+        frozen.callback(second.resume)
+        second.suspend()
+        await until(both_are_late, DEADLINE_S)
+        assert await call() == "w2"
+
+
+@pytest.mark.long
 async def test_a_frozen_worker_is_replaced(monkeypatch):
     monkeypatch.setattr(supervisor, "SILENCE_TIMEOUT_S", 4)
     async with fronting() as (server, _), pair(server) as callers:

@@ -31,27 +31,40 @@ async def _work(setup: WorkerSetup, to_front: ControlSocket) -> None:
     service = SharedLimitService(
         setup.config, setup.hosts, setup.replica, setup.index, loads, setup.keys
     )
+    callers = ControlSocket(socket.socket(fileno=setup.callers_fd))
     tasks: set[asyncio.Task[None]] = set()
-    async with hosted(service, None) as server:
-        running = asyncio.create_task(_start_and_beat(service, to_front))
-        while packet := await to_front.receive():
+
+    async def follow(source: ControlSocket) -> None:
+        while packet := await source.receive():
             task = asyncio.create_task(_obey(packet, service, server))
             tasks.add(task)
             task.add_done_callback(tasks.discard)
+
+    async def run() -> None:
+        if await _start(service, to_front):
+            await asyncio.gather(_beat(service, to_front), follow(callers))
+
+    async with hosted(service, None) as server:
+        running = asyncio.create_task(run())
+        await follow(to_front)
         running.cancel()
         await asyncio.wait([running])
     for task in tasks:
         task.cancel()
 
 
-async def _start_and_beat(service: SharedLimitService, to_front: ControlSocket) -> None:
+async def _start(service: SharedLimitService, to_front: ControlSocket) -> bool:
     try:
         await service.start()
     except Exception as error:
         cause = str(error) if isinstance(error, StartupError) else repr(error)
         to_front.send(PacketKind.FAULT, cause[:10_000].encode(errors="replace"))
-        return
+        return False
     freeze_loaded_objects()
+    return True
+
+
+async def _beat(service: SharedLimitService, to_front: ControlSocket) -> None:
     while True:
         service.post()
         to_front.send(PacketKind.HEARTBEAT)

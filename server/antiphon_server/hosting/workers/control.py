@@ -23,6 +23,7 @@ class WorkerSetup:
     replica: str | None
     index: int
     control_fd: int
+    callers_fd: int
     loads_fd: int
     hosts: ModelHosts
     keys: Keys
@@ -30,7 +31,7 @@ class WorkerSetup:
 
 class PacketKind(IntEnum):
     CALLER = 1
-    """To a worker: a caller's socket, and the handshake that has been read from it."""
+    """On a worker's queue of callers: a socket, and the handshake that has been read from it."""
     DRAIN = 2
     METRICS = 3
     ANSWER = 4
@@ -76,14 +77,18 @@ class ControlSocket:
         """None once the other end has closed."""
         while True:
             try:
-                data, fds, _, _ = socket.recv_fds(self._socket, 1 + _MAX_PAYLOAD_BYTES, 1)
+                return self._receive_now()
             except BlockingIOError:
                 await self._wait_readable()
             except ConnectionError:
                 return None
-            else:
-                attached = socket.socket(fileno=fds[0]) if fds else None
-                return Packet(PacketKind(data[0]), data[1:], attached) if data else None
+
+    def receive_waiting(self) -> list[Packet]:
+        """Where two processes read the same end, each packet goes to just one of them."""
+        packets: list[Packet] = []
+        with contextlib.suppress(OSError):
+            packets.extend(iter(self._receive_now, None))
+        return packets
 
     async def ask(self, kind: PacketKind) -> bytes | None:
         """The answer, or None if the other end has gone. The caller sets the deadline."""
@@ -104,6 +109,11 @@ class ControlSocket:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _receive_now(self) -> Packet | None:
+        data, fds, _, _ = socket.recv_fds(self._socket, 1 + _MAX_PAYLOAD_BYTES, 1)
+        attached = socket.socket(fileno=fds[0]) if fds else None
+        return Packet(PacketKind(data[0]), data[1:], attached) if data else None
 
     async def _wait_readable(self) -> None:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()

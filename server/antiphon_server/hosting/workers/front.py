@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.hosting.holders import worker_named_in
-from antiphon_server.hosting.workers.control import PacketKind
+from antiphon_server.hosting.workers.control import HEARTBEAT_S, PacketKind
 from antiphon_server.hosting.workers.load_table import LoadTable
 from antiphon_server.hosting.workers.metrics import FRONT, MergedMetrics
 from antiphon_server.hosting.workers.shared_limit import SharedLimitService
@@ -41,12 +41,13 @@ class FrontService(SharedLimitService):
             Supervisor(config, index, loads, hosts, replica, self.keys)
             for index in range(config.workers)
         ]
+        self._rescuing: asyncio.Task[None] | None = None
 
     def hand_over(self, fd: int, handshake: bytes) -> bool:
         """Give a caller's socket to a worker. False leaves it with the front."""
         named = worker_named_in(handshake)
         if named is None:
-            return self.started and any(w.take(fd, handshake) for w in self._least_loaded_first())
+            return self.started and any(w.take(fd, handshake) for w in self._able_workers())
         if named >= len(self._workers) or not self._workers[named].control:
             return False
         # If the worker is too busy the socket closes, since the front would call the session lost.
@@ -72,6 +73,8 @@ class FrontService(SharedLimitService):
     async def aclose(self) -> None:
         # While the workers can still pass on the last events of any session here.
         self._end_sessions()
+        if self._rescuing:
+            self._rescuing.cancel()
         try:
             await asyncio.gather(*(worker.aclose() for worker in self._workers))
         finally:
@@ -81,17 +84,30 @@ class FrontService(SharedLimitService):
         # One after the other, so that a first start downloads each model once.
         await super()._load()
         await asyncio.gather(*(worker.start() for worker in self._workers))
+        self._rescuing = asyncio.create_task(self._rescue_callers())
 
-    def _least_loaded_first(self) -> list[Supervisor]:
-        """By their number of sockets, with those that do not keep up last."""
+    async def _rescue_callers(self) -> None:
+        """Move those who wait for a frozen or dead worker. With no other, they go on waiting."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_S / 2)
+            able = self._able_workers()
+            for worker in self._workers:
+                for packet in worker.take_back() if able and worker not in able else ():
+                    if packet.attached:
+                        with packet.attached as caller:
+                            self.hand_over(caller.fileno(), packet.payload)
+
+    def _able_workers(self) -> list[Supervisor]:
+        """Those with a heartbeat, by their number of sockets, and last if they do not keep up."""
         self.post()
         loads = self._loads.read()
 
-        def rank(worker: Supervisor) -> tuple[bool, bool, int]:
+        def rank(worker: Supervisor) -> tuple[bool, int]:
             load = loads[worker.index]
-            return load.is_stale, load.short_of_cpu, worker.sockets_handed - load.sockets_closed
+            return load.short_of_cpu, worker.sockets_handed - load.sockets_closed
 
-        return sorted(self._workers, key=rank)
+        alive = (w for w in self._workers if w.control and not loads[w.index].is_stale)
+        return sorted(alive, key=rank)
 
 
 async def _scrape(worker: Supervisor) -> list[Metric]:

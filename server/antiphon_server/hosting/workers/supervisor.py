@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from antiphon_engine.contract.delays import hear_within
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.supervisor import ModelHosts
-from antiphon_server.hosting.workers.control import ControlSocket, PacketKind, WorkerSetup
+from antiphon_server.hosting.workers.control import ControlSocket, Packet, PacketKind, WorkerSetup
 from antiphon_server.hosting.workers.load_table import LoadTable
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.keys import Keys
@@ -45,6 +45,8 @@ class Supervisor:
         self._hosts = dataclasses.replace(hosts, in_worker=True)
         self._replica = replica
         self._keys = self._keys_sent = keys
+        # The front keeps the worker's end of this queue too, to take back what it leaves there.
+        self._callers, self._their_callers = ControlSocket.pair()
         self._draining = False
         self._task: asyncio.Task[None] | None = None
 
@@ -56,10 +58,15 @@ class Supervisor:
 
     def take(self, caller_fd: int, handshake: bytes) -> bool:
         """Send the worker a caller's socket. False if it cannot have one now."""
-        if self.control and self.control.send(PacketKind.CALLER, handshake, caller_fd):
-            self.sockets_handed += 1
-            return True
-        return False
+        taken = self._callers.send(PacketKind.CALLER, handshake, caller_fd)
+        self.sockets_handed += taken
+        return taken
+
+    def take_back(self) -> list[Packet]:
+        """The callers whom the worker has not begun to serve."""
+        packets = ControlSocket(self._their_callers).receive_waiting()
+        self.sockets_handed -= len(packets)
+        return packets
 
     def replace_keys(self, keys: Keys) -> None:
         self._keys = keys
@@ -75,6 +82,8 @@ class Supervisor:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
+        self._callers.close()
+        self._their_callers.close()
 
     def _send_keys(self) -> None:
         """What cannot go now goes at the worker's next heartbeat."""
@@ -125,7 +134,7 @@ class Supervisor:
             control, theirs = ControlSocket.pair()
             lifetime.callback(control.close)
             with theirs:
-                fds = theirs.fileno(), self._loads.fd
+                fds = theirs.fileno(), self._their_callers.fileno(), self._loads.fd
                 process = await asyncio.create_subprocess_exec(
                     *_COMMAND, stdin=asyncio.subprocess.PIPE, pass_fds=fds, start_new_session=True
                 )
