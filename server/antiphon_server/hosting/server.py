@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import ipaddress
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -11,6 +12,7 @@ from typing import cast
 import uvicorn
 
 from antiphon_engine.contract.errors import StartupError
+from antiphon_server.hosting.http_protocol import BoundedHttpProtocol
 from antiphon_server.hosting.socket_protocol import AudioSocketProtocol
 from antiphon_server.http.app import create_app
 from antiphon_server.runtime.service import Service
@@ -64,6 +66,7 @@ async def hosted(
     protocol: Callable[..., AudioSocketProtocol] = AudioSocketProtocol,
 ) -> AsyncIterator[uvicorn.Server]:
     """Answer requests, with 503 until the caller has started the service. Closes it on exit."""
+    http_protocol = functools.partial(BoundedHttpProtocol, service.config.timeouts.unread_s)
     server = _Server(
         uvicorn.Config(
             create_app(service),
@@ -72,6 +75,7 @@ async def hosted(
             access_log=False,
             backlog=_BACKLOG,
             timeout_graceful_shutdown=2,
+            http=cast(type[asyncio.Protocol], http_protocol),
             ws=cast(type[AudioSocketProtocol], protocol),
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_ping_interval=service.config.timeouts.ping_s,
