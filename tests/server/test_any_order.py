@@ -41,6 +41,7 @@ class LossyLink:
 
     def __init__(self):
         self.up, self.down = asyncio.Queue(), asyncio.Queue(8)
+        self.closed = asyncio.Future()
 
     @property
     def has_waiting(self):
@@ -58,6 +59,8 @@ class LossyLink:
         while not self.up.empty():
             self.up.get_nowait()
         self.up.put_nowait(None)
+        if not self.closed.done():
+            self.closed.set_result(False)
 
 
 class WildCaller:

@@ -77,6 +77,7 @@ class MemoryLink:
 
     def __init__(self, room=0):
         self.up, self.down = asyncio.Queue(), asyncio.Queue(room)
+        self.closed = asyncio.Future()
 
     @property
     def has_waiting(self):

@@ -204,6 +204,7 @@ def _take_socket(
     transport, was_full = protocol.transport, not protocol.writable.is_set()
     protocol.transport = _ClosedTransport()
     protocol.queue.put_nowait({"type": "websocket.disconnect", "code": CloseCode.NORMAL_CLOSURE})
+    protocol.conn.close_rcvd = Close(CloseCode.NORMAL_CLOSURE, "")
     protocol.connection_lost(None)
     reader = asyncio.StreamReader()
     streams = asyncio.StreamReaderProtocol(reader)

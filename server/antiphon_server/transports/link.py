@@ -13,6 +13,7 @@ CLOSE_SERVER_ERROR = 1011
 CLOSE_RESTARTING = 1012
 CLOSE_TRY_LATER = 1013
 CLOSE_REPLACED = 4000
+HANG_UP_CODES = (CLOSE_NORMAL, CLOSE_GOING_AWAY)
 _CLOSE_CODES = {
     "shutdown": CLOSE_RESTARTING,
     "failure": CLOSE_SERVER_ERROR,
@@ -21,6 +22,8 @@ _CLOSE_CODES = {
 
 MORE_WAITING = "antiphon.more_waiting"
 """The key in an ASGI message by which a host says that the next one has arrived too."""
+CLOSED = "antiphon.closed"
+"""The key in an ASGI scope's state under which a host gives `Link.closed`."""
 
 
 class LinkClosed(Exception):
@@ -37,6 +40,10 @@ class Link(Protocol):
     def has_waiting(self) -> bool:
         """The next `receive` will not have to wait."""
 
+    @property
+    def closed(self) -> asyncio.Future[bool]:
+        """Whether the client hung up on purpose. It is known ahead of any messages that wait."""
+
     async def receive(self) -> str | bytes: ...
     async def send(self, text: str) -> None: ...
 
@@ -51,15 +58,3 @@ class CloseFrame:
     @classmethod
     def after(cls, ending: SessionEnded) -> Self:
         return cls(_CLOSE_CODES.get(ending.cause, CLOSE_NORMAL), ending.reason)
-
-
-async def was_hung_up(link: Link) -> bool:
-    """For a link that has failed a send: skip its unread messages to learn how it closed."""
-    try:
-        async with asyncio.timeout(1):
-            while True:
-                await link.receive()
-    except LinkClosed as closed:
-        return closed.on_purpose
-    except TimeoutError:
-        return False

@@ -1,5 +1,6 @@
 """From what a caller sent to checked values, with errors that name the field."""
 
+import asyncio
 from typing import Any, TypeAlias, TypeVar
 
 import orjson
@@ -12,12 +13,15 @@ from antiphon_server.session.limits import MAX_EVENT_BYTES, MAX_JSON_DEPTH, MAX_
 Json: TypeAlias = dict[str, Any]
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
+_SLICE_CHARS = 1 << 18
+_FROM_URL_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
-def parse_object(message: str | bytes) -> Json:
+
+async def parse_object(message: str | bytes) -> Json:
     if len(message) > MAX_EVENT_BYTES:
         raise Refused("event_too_large", f"An event holds at most {MAX_EVENT_BYTES // MIB} MiB.")
-    if len(message) > MAX_JSON_VALUES and _count_values(message) > MAX_JSON_VALUES:
-        raise Refused("event_too_large", f"An event holds at most {MAX_JSON_VALUES} JSON values.")
+    if len(message) > MAX_JSON_VALUES:
+        await _check_values(message)
     try:
         event = orjson.loads(message)
     except orjson.JSONDecodeError as error:
@@ -25,14 +29,29 @@ def parse_object(message: str | bytes) -> Json:
         raise Refused("invalid_json", f"The event is not valid JSON: {error}.{hint}") from None
     if not isinstance(event, dict):
         raise Refused("invalid_event", "An event must be a JSON object.")
+    if len(message) > _SLICE_CHARS:
+        await asyncio.sleep(0)
     _check_depth(event)
     return event
 
 
-def _count_values(message: str | bytes) -> int:
-    """An upper bound that costs far less than parsing, which would hold up the event loop."""
+async def _check_values(message: str | bytes) -> None:
+    """Before parsing, which cannot be paused. Other sessions get a turn after each slice."""
     text = message.decode("latin-1") if isinstance(message, bytes) else message
-    return text.count(",") + text.count("[") + text.count("{")
+    values, start, in_string = 0, 0, False
+    while start < len(text):
+        piece = text[start : start + _SLICE_CHARS]
+        if "\\" in piece:
+            piece = piece.replace("\\\\", "").replace('\\"', "")
+        # A backslash at the end takes the next slice's first character with it.
+        start += _SLICE_CHARS + piece.endswith("\\")
+        parts = piece.split('"') if '"' in piece else [piece]
+        values += sum(map("".join(parts[in_string::2]).count, ",[{"))
+        in_string ^= len(parts) % 2 == 0
+        if values > MAX_JSON_VALUES:
+            message = f"An event holds at most {MAX_JSON_VALUES} JSON values."
+            raise Refused("event_too_large", message)
+        await asyncio.sleep(0)
 
 
 def _check_depth(event: Json) -> None:
@@ -59,9 +78,9 @@ def decode_base64(value: object, param: str) -> bytes:
     except ValueError:
         pass
     # Some encoders wrap lines, leave off the padding or use the URL alphabet.
-    bare = "".join(value.split()).rstrip("=").replace("-", "+").replace("_", "/")
     try:
-        return pybase64.b64decode(bare + "=" * (-len(bare) % 4), validate=True)
+        bare = value.encode("ascii").translate(_FROM_URL_ALPHABET, b" \t\n\r\f\v").rstrip(b"=")
+        return pybase64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
     except ValueError:
         raise Refused("invalid_value", f"Invalid '{param}': not valid base64.", param) from None
 

@@ -42,7 +42,7 @@ async def create_client_secret(
     request: Request, service: ServiceDep, access: AccessDep, key: KeyDep
 ) -> Json:
     body = await _read_body(request, service.config.timeouts.unread_s)
-    wanted = validate(_SecretRequest, parse_object(body.decode(errors="replace") or "{}"))
+    wanted = validate(_SecretRequest, await parse_object(body.decode(errors="replace") or "{}"))
     expires_at_s = int(time.time()) + (wanted.expires_after or _Expiry()).seconds
     grant = Grant(expires_at_s, wanted.session or {})
     settings = merge_settings(initial_settings(service), grant.session)

@@ -30,6 +30,7 @@ class SocketLink:
         self._socket = socket
         self.unread: str | bytes = ""
         self.has_waiting = False
+        self.closed: asyncio.Future[bool] = socket.scope["state"][codes.CLOSED]
 
     async def receive(self) -> str | bytes:
         if self.unread:
@@ -40,8 +41,7 @@ class SocketLink:
         except _GONE:
             raise LinkClosed(on_purpose=False) from None
         if message["type"] != "websocket.receive":
-            code = message.get("code")
-            raise LinkClosed(on_purpose=code in (codes.CLOSE_NORMAL, codes.CLOSE_GOING_AWAY))
+            raise LinkClosed(on_purpose=message.get("code") in codes.HANG_UP_CODES)
         self.has_waiting = message.get(codes.MORE_WAITING, False)
         return message.get("text") or message.get("bytes") or ""
 
@@ -87,7 +87,7 @@ async def peek(link: SocketLink) -> Json:
     except TimeoutError:
         message = f"The first event must come within {_FIRST_EVENT_DEADLINE_S} s."
         raise Refused("config_timeout", message) from None
-    return parse_object(link.unread)
+    return await parse_object(link.unread)
 
 
 async def _turn_away(link: SocketLink, refusal: Refused) -> CloseFrame:

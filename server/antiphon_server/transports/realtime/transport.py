@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from dataclasses import dataclass
 
 import orjson
@@ -15,7 +16,7 @@ from antiphon_server.session.events import ModelListened, SessionEnded, SessionE
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.keys import DEFAULT_KEY_NAME
 from antiphon_server.transports import link as codes
-from antiphon_server.transports.link import CloseFrame, Link, LinkClosed, was_hung_up
+from antiphon_server.transports.link import CloseFrame, Link, LinkClosed
 from antiphon_server.transports.outbox import (
     HIGH_WATER_BYTES,
     REPLY_HIGH_WATER_BYTES,
@@ -30,7 +31,9 @@ from antiphon_server.transports.realtime.resume_token import ResumeToken
 from antiphon_server.transports.realtime.session_object import render_session
 from antiphon_server.transports.realtime.to_commands import APPEND, audio_of, to_command
 
-_READER_SLICE_S = 0.005
+_READER_SLICE_S = 0.001
+# For what a client sent just before its connection dropped, which may be `session.close`.
+_LAST_EVENTS_S = 0.5
 
 Released = asyncio.Future[CloseFrame | SessionResume]
 """Says how to close a link, or that its client really wants another session back."""
@@ -43,8 +46,8 @@ class _Connection:
     released: Released
     reader: asyncio.Task[None] | None = None
     writer: asyncio.Task[None] | None = None
+    watcher: asyncio.Task[None] | None = None
     receiving: bool = True
-    broken: bool = False
 
 
 class RealtimeTransport:
@@ -143,6 +146,7 @@ class RealtimeTransport:
             if (connection := self._connection) and connection.reader is None:
                 connection.reader = tasks.create_task(self._read(connection))
                 connection.writer = tasks.create_task(self._write(connection))
+                connection.watcher = tasks.create_task(self._watch(connection))
                 self._readers.add(connection.reader)
                 connection.reader.add_done_callback(self._readers.discard)
             with contextlib.suppress(TimeoutError):
@@ -174,8 +178,8 @@ class RealtimeTransport:
             return
         self._disconnected_at_s = self._now_s()
         self._wake.set()
-        if connection.writer:
-            connection.writer.cancel()
+        for task in filter(None, (connection.writer, connection.watcher)):
+            task.cancel()
         # An event is taken whole or not at all, so a reader that is amid one finishes it.
         if connection.reader and connection.receiving:
             connection.reader.cancel()
@@ -189,13 +193,15 @@ class RealtimeTransport:
                 self._runner.end(SessionEnded("caller_left", close.reason))
 
     async def _write(self, connection: _Connection) -> None:
-        try:
+        with contextlib.suppress(LinkClosed):
             await self._outbox.write_to(connection.link, connection.greeting)
-        except LinkClosed:
-            # A reader that is waiting for a message finds the close itself.
-            if not connection.receiving:
-                connection.broken = True
-                self._lose(connection, CloseFrame(), await was_hung_up(connection.link))
+
+    async def _watch(self, connection: _Connection) -> None:
+        """The reader would find the close only behind all the audio that waits for the engine."""
+        on_purpose = await asyncio.shield(connection.link.closed)
+        if not on_purpose:
+            await asyncio.sleep(_LAST_EVENTS_S)
+        self._lose(connection, CloseFrame(), on_purpose)
 
     async def _read(self, connection: _Connection) -> None:
         async with self._one_reader:
@@ -215,27 +221,34 @@ class RealtimeTransport:
                 await asyncio.sleep(0)
             if self._outbox.unsent_bytes > HIGH_WATER_BYTES:
                 await self._outbox.wait_for_room(HIGH_WATER_BYTES)
-            if connection.broken or connection is not self._connection:
+            if connection is not self._connection:
                 return
             connection.receiving = True
+            parsed: Json | Refused
             try:
                 message = await connection.link.receive()
+                began_s = time.perf_counter()
+                # Parsing can wait, so it comes before the event counts as received.
+                parsed = await parse_object(message)
+            except Refused as refusal:
+                parsed = refusal
             except LinkClosed as closed:
                 connection.receiving = False
                 self._lose(connection, CloseFrame(), closed.on_purpose)
                 return
             connection.receiving = False
-            began_s = self._now_s()
-            await self._on_message(message, connection.link.has_waiting)
+            more_follows = connection.link.has_waiting
+            await self._on_message(parsed, more_follows)
             self._last_input_at_s = self._now_s()
-            busy_s += self._last_input_at_s - began_s
+            busy_s = busy_s + time.perf_counter() - began_s if more_follows else 0.0
 
-    async def _on_message(self, message: str | bytes, more_follows: bool) -> None:
+    async def _on_message(self, parsed: Json | Refused, more_follows: bool) -> None:
         self._resume_token.confirm()
         self._events_received += 1
-        event: Json = {}
+        event = {} if isinstance(parsed, Refused) else parsed
         try:
-            event = parse_object(message)
+            if isinstance(parsed, Refused):
+                raise parsed
             if event.get("type") != APPEND:
                 await self._runner.catch_up()
             for translated in self._dialect.inbound(event):
