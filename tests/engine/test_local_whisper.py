@@ -11,7 +11,8 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.parts import Progress, SegmentDraft
-from antiphon_engine.whisper.model import WhisperModel, without_repeated_tail
+from antiphon_engine.whisper.doubts import without_repeated_tail
+from antiphon_engine.whisper.model import WhisperModel
 from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from tests.support.paths import FIXTURES, shared
 

@@ -25,9 +25,11 @@ class Cutter:
     to belong to the next segment.
     """
 
-    def __init__(self, limit_samples: int) -> None:
+    def __init__(self, limit_samples: int, *, fill: bool = False) -> None:
+        """With `fill`, it passes over early pauses to make the segment nearly full."""
         self._limit = limit_samples
-        self._pause_from = max(limit_samples // 2, limit_samples - _PAUSE_REACH_SAMPLES)
+        pause_reach_samples = _SEARCH_REACH_SAMPLES if fill else _PAUSE_REACH_SAMPLES
+        self._pause_from = max(limit_samples // 2, limit_samples - pause_reach_samples)
         self._search_from = max(limit_samples // 2, limit_samples - _SEARCH_REACH_SAMPLES)
         self._scanned = self._search_from
         self._window: deque[float] = deque(maxlen=_WINDOW_BLOCKS)

@@ -140,6 +140,7 @@ class _CascadeSession:
         self._emit = emit
         self._note_tools = note_tools
         self._turn_slots = asyncio.Semaphore(_TURNS_AT_ONCE)
+        self._only_slot = asyncio.Semaphore(1)
         self._prepared: ReplyPipeline | None = None
         self._replies: dict[str, ReplyPipeline] = {}
         self._working: set[ReplyPipeline] = set()
@@ -153,11 +154,13 @@ class _CascadeSession:
     async def listen(self, turn: Turn, audio: TurnAudio) -> None:
         listening = TurnListening(self._listener, turn, audio, self._emit)
         self._listener.turns.add(listening)
-        outcome: Transcript | Failed = Transcript(turn.turn_id, "", final=True)
+        in_order = turn.from_file and self._listener.recogniser.reads_context
+        outcome: Transcript | Failed
         try:
             if await listening.wait_for_audio():
-                async with self._turn_slots:
+                async with self._only_slot if in_order else self._turn_slots:
                     await listening.transcribe()
+            outcome = listening.final()
         except Exception as error:
             outcome = failure(error, turn_id=turn.turn_id)
         finally:

@@ -12,6 +12,7 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade.blanks import SLICE_SAMPLES, BlankWatch, KeptInput
 from antiphon_engine.cascade.cutting import Cutter, quietest_place
+from antiphon_engine.cascade.details import DetailsRecord
 from antiphon_engine.cascade.faults import Deadlines, deadline, sole_error, stall_deadline
 from antiphon_engine.cascade.stitching import Stitcher
 from antiphon_engine.contract.engine import Draft, Emit, EngineEvent, Transcript, Turn
@@ -87,6 +88,9 @@ class TurnListening:
         self._audio = audio
         self._emit = emit
         self._text = Stitcher()
+        self._details = DetailsRecord()
+        self._words_end_s: float | None = None
+        """The recogniser's latest mark, which in a replay may be of text that is held back."""
         # Input to take before `audio`: what a cut left over, or what is being replayed.
         self._pending: deque[TurnInput] = deque()
         self._kept = KeptInput()
@@ -122,6 +126,10 @@ class TurnListening:
                 return
             self._roll_over()
 
+    def final(self) -> Transcript:
+        details = self._details.of(self._text.so_far)
+        return Transcript(self._turn.turn_id, "", final=True, details=details)
+
     def close(self) -> None:
         """Free the audio now, although the traceback of a cancelled turn may keep this object."""
         self._audio.discard()
@@ -129,7 +137,7 @@ class TurnListening:
         self._kept.items.clear()
 
     def _new_attempt(self) -> _Attempt:
-        cutter = Cutter(self._listener.recogniser.max_segment_samples)
+        cutter = Cutter(self._listener.recogniser.max_segment_samples, fill=self._turn.from_file)
         return _Attempt(cutter, self._kept.end_samples)
 
     def _roll_over(self) -> None:
@@ -177,6 +185,7 @@ class TurnListening:
 
     async def _end_segment(self) -> None:
         if rest := self._text.end_segment():
+            self._time_words(rest)
             await self._emit(Transcript(self._turn.turn_id, rest))
 
     async def _transcribe_segment(self) -> None:
@@ -237,7 +246,12 @@ class TurnListening:
             elif isinstance(item, Pause):
                 feed(cutter.pause())
                 self._kept.add(item)
-                segment.pause()
+                if self._turn.from_file:
+                    # No reply waits on it, so the text so far will do, and the model is spared.
+                    said = self._text.so_far
+                    await self._emit(Draft(self._turn.turn_id, said, self._kept.end_samples))
+                else:
+                    segment.pause()
             elif item is None:
                 feed(cutter.release())
                 break
@@ -252,16 +266,20 @@ class TurnListening:
                 await self._send(attempt, Draft(turn_id, self._text.draft(output.text), at_samples))
                 continue
             text, decoded_samples = output.text, output.decoded_samples
-            # A back end that idles on after the end without finishing has stalled too.
-            if text or not attempt.is_ended or decoded_samples > attempt.decoded_samples:
+            # A back end that idles on after the end without finishing has stalled too, unless
+            # it keeps a file waiting for live callers.
+            may_idle = not attempt.is_ended or self._turn.from_file
+            if text or may_idle or decoded_samples > attempt.decoded_samples:
                 attempt.has_moved = True
             attempt.decoded_samples = decoded_samples
+            self._note_details(attempt, output)
             if output.words_end_samples is not None or not text.strip():
                 # Text that follows a long blank must not hide it.
                 await self._check_blanks(attempt.start_samples + decoded_samples)
             if text and (news := self._text.add(text, decoded_samples)):
                 if not news.isspace():
                     self._note_text(attempt, output)
+                    self._time_words(news)
                 await self._send(attempt, Transcript(turn_id, news))
         if not attempt.is_ended:
             raise BackendError("transcription_cut_short", "The recogniser stopped in mid-turn.")
@@ -270,6 +288,21 @@ class TurnListening:
         attempt.is_reading = False
         await self._emit(event)
         attempt.is_reading = True
+
+    def _note_details(self, attempt: _Attempt, output: Progress) -> None:
+        start_s = attempt.start_samples / LISTEN_RATE_HZ
+        if output.words_end_samples is not None:
+            self._words_end_s = start_s + output.words_end_samples / LISTEN_RATE_HZ
+        if output.details:
+            until_s = start_s + output.decoded_samples / LISTEN_RATE_HZ
+            self._details.add_phrase(output.details.later_by(start_s), until_s)
+            if not output.text.strip():
+                # The model has answered, if only to say that the sound was not speech.
+                self._note_text(attempt, output)
+
+    def _time_words(self, news: str) -> None:
+        if self._turn.wants_words and self._words_end_s is not None:
+            self._details.add_marked(news, self._words_end_s)
 
     def _note_text(self, attempt: _Attempt, output: Progress) -> None:
         self._restarted_for_blanks = False

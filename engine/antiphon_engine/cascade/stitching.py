@@ -13,6 +13,10 @@ class Stitcher:
         """What a replay has said, until it has caught up with `_segment`."""
         self._said_at_samples = 0
 
+    @property
+    def so_far(self) -> str:
+        return self.draft(self._segment)
+
     def add(self, text: str, decoded_samples: int) -> str:
         """Take the recogniser's next piece, and give what is new to the caller."""
         if self._replayed is not None:

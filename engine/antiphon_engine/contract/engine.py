@@ -71,6 +71,14 @@ class SessionSetup:
     """The conversation's latest image, as bare base64."""
 
 
+@dataclass(slots=True)
+class Memory:
+    """What a recogniser carries from each of a session's turns to the next."""
+
+    language: str | None = None
+    recent_text: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class Turn:
     turn_id: str
@@ -79,6 +87,7 @@ class Turn:
     from_file: bool = False
     """No one is waiting to be answered, so accuracy comes before speed, and live turns first."""
     wants_words: bool = False
+    memory: Memory = field(default_factory=Memory, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from antiphon_engine.audio.pcm import Pcm
+from antiphon_engine.contract.details import Details
 from antiphon_engine.contract.engine import ModelInfo, ReplyRequest, Turn, Usage
 
 
@@ -32,6 +33,11 @@ class Progress:
     """How much of the segment's audio the model has been through."""
     words_end_samples: int | None = None
     """Where in that audio the words of `text` ended, if the model says."""
+    details: Details | None = None
+    """Of the audio since the last details, for which there will be no more text.
+
+    Its `words` may be parts of words, and their times count from the start of the segment.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +88,10 @@ class Recogniser(CascadePart, Protocol):
     @property
     def gives_drafts(self) -> bool:
         """Its segments answer `pause`."""
+
+    @property
+    def reads_context(self) -> bool:
+        """It reads a file's turn in the light of the one before, which must have finished."""
 
     @property
     def healthy(self) -> bool: ...

@@ -117,6 +117,10 @@ def convert_whisper(source: Source, folder: Path) -> None:
     spec.config.suppress_ids = generation.get("suppress_tokens") or []
     spec.config.suppress_ids_begin = generation.get("begin_suppress_tokens") or []
     spec.config.lang_ids = sorted(generation.get("lang_to_id", {}).values())
+    # Where the publisher names no heads that follow the audio, Whisper's own code uses these.
+    layers, heads = config["decoder_layers"], config["decoder_attention_heads"]
+    upper_half = [(layer, head) for layer in range(layers // 2, layers) for head in range(heads)]
+    spec.config.alignment_heads = generation.get("alignment_heads") or upper_half
     _save(spec, _vocabulary(source, config["vocab_size"]), source, folder)
 
 

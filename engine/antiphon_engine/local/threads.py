@@ -12,8 +12,6 @@ from antiphon_engine.contract.errors import BackendError, StartupError
 
 T = TypeVar("T")
 
-_BACKGROUND_NICENESS = 5
-
 
 def usable_cores() -> int:
     if sys.platform == "linux":
@@ -80,7 +78,7 @@ async def detached(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(_on_new_thread(work))
 
 
-def in_background_priority(build: Callable[[], T]) -> T:
+def in_background_priority(build: Callable[[], T], niceness: int = 5) -> T:
     """Build a model whose native threads give way to other work.
 
     On Linux a thread inherits the priority of the thread that starts it. Python's own threads
@@ -89,7 +87,7 @@ def in_background_priority(build: Callable[[], T]) -> T:
 
     def lowered() -> T:
         if sys.platform == "linux":
-            os.nice(_BACKGROUND_NICENESS)
+            os.nice(niceness)
         return build()
 
     return _on_new_thread(lowered).result()

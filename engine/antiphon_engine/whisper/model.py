@@ -1,19 +1,22 @@
 """One pass of Whisper over a clip. Everything here blocks."""
 
+import math
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import ctranslate2
 import numpy as np
-from numpy.typing import NDArray
 
-from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, to_float
-from antiphon_engine.local.threads import Abandoned, threads_per_call
-from antiphon_engine.local.tokenizer import Tokenizer
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
+from antiphon_engine.contract.details import Word
+from antiphon_engine.local.threads import Abandoned
+from antiphon_engine.local.tokenizer import UNFINISHED_CHARACTER, Tokenizer
+from antiphon_engine.whisper.doubts import has_number_or_repeat, without_repeated_tail
+from antiphon_engine.whisper.features import HOP_SAMPLES, log_mel
 
 FULL_WINDOW_SAMPLES = 30 * LISTEN_RATE_HZ
 # Whisper was trained on 30 s windows. A shorter one costs far less, but below 10 s, or with
@@ -21,8 +24,6 @@ FULL_WINDOW_SAMPLES = 30 * LISTEN_RATE_HZ
 PADDING_SAMPLES = 2 * LISTEN_RATE_HZ
 _MIN_WINDOW_SAMPLES = 10 * LISTEN_RATE_HZ
 
-_FFT_SAMPLES = 400
-_HOP_SAMPLES = 160
 _MAX_POSITIONS = 448
 # Three beams cost a tenth more than one for a whole pass, and make fewer errors.
 _BEAMS = 3
@@ -31,48 +32,73 @@ _MAX_PROMPT_TOKENS = 160
 _SURE_OF_LIKELY_LANGUAGE = (0.6, 3)
 _SURE_OF_OTHER_LANGUAGE = (0.98, 6)
 _LIKELY_LANGUAGE_WEIGHT = 30
-_MIN_REPEATED_TOKENS = 4
+_LEAST_TO_CHANGE_LANGUAGE_S = 1.5
+# Whisper's own rule for noise, which a shortened window makes a little less sure of.
+_NO_SPEECH_PROBABILITY = 0.5
+_LOW_LOGPROB = -1.0
+_ALIGNMENT_STEP_S = 2 * HOP_SAMPLES / LISTEN_RATE_HZ
 
 
 @dataclass(frozen=True, slots=True)
 class Clip:
     samples: Pcm
     language: str | None = None
-    likely_language: str = "en"
+    remembered_language: str | None = None
     prompt: str | None = None
     prefix: tuple[int, ...] = ()
     """Tokens that the caller has been shown, so the result must begin with them."""
+    full_window: bool = False
+    aligned: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Hypothesis:
     tokens: tuple[int, ...]
+    """Empty if the clip is noise."""
     language: str
-    doubtful: bool = False
-    """It repeats itself, or its language is a guess."""
+    is_language_sure: bool
+    avg_logprob: float
+    no_speech_prob: float
+    ran_on: bool
+    """Past what anyone could say in the time."""
+    pieces: tuple[Word, ...] = ()
+    """Of an aligned clip: each token, or the few that make a character, and its time there."""
+
+    @property
+    def loops(self) -> bool:
+        return self.ran_on or len(without_repeated_tail(self.tokens)) < len(self.tokens)
 
 
 class WhisperModel:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, parallel_passes: int) -> None:
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, parallel_passes: int, threads_per_pass: int
+    ) -> None:
         self._tokenizer = tokenizer
         self._model = ctranslate2.models.Whisper(
-            str(folder), inter_threads=parallel_passes, intra_threads=threads_per_call()
+            str(folder), inter_threads=parallel_passes, intra_threads=threads_per_pass
         )
         self._end_id = tokenizer.control_ids["<|endoftext|>"]
 
     def transcribe(self, clip: Clip, unwanted: threading.Event, *, final: bool) -> Hypothesis:
         window = max(_MIN_WINDOW_SAMPLES, len(clip.samples) + PADDING_SAMPLES)
-        encoded = self._encode(clip.samples, min(window, FULL_WINDOW_SAMPLES), unwanted)
+        window = FULL_WINDOW_SAMPLES if clip.full_window else min(window, FULL_WINDOW_SAMPLES)
+        encoded = self._encode(clip.samples, window, unwanted)
         language, sure = self._language(clip, encoded)
-        tokens, ran_on = self._decode(encoded, clip, language)
-        suspect = ran_on or len(without_repeated_tail(tokens)) < len(tokens)
-        if suspect and final and window < FULL_WINDOW_SAMPLES:
-            # People do repeat themselves. The window that Whisper was trained on decides.
+        heard = self._decode(encoded, clip, language, sure)
+        if final and window < FULL_WINDOW_SAMPLES and self._is_unsafe(heard):
+            # The window that Whisper was trained on decides.
             encoded = self._encode(clip.samples, FULL_WINDOW_SAMPLES, unwanted)
-            tokens, ran_on = self._decode(encoded, clip, language)
-        if ran_on:
-            tokens = tokens[: max(len(clip.prefix), len(without_repeated_tail(tokens)))]
-        return Hypothesis(tokens, language, doubtful=suspect or not sure)
+            heard = self._decode(encoded, clip, language, sure)
+        if heard.ran_on:
+            kept = max(len(clip.prefix), len(without_repeated_tail(heard.tokens)))
+            heard = replace(heard, tokens=heard.tokens[:kept])
+        return self._align(encoded, clip, heard) if clip.aligned and heard.tokens else heard
+
+    def _is_unsafe(self, heard: Hypothesis) -> bool:
+        """A number may also have been misheard as something else, with little confidence."""
+        text = self._tokenizer.decode(heard.tokens)
+        is_unsure = bool(text) and heard.avg_logprob < _LOW_LOGPROB
+        return heard.loops or is_unsure or has_number_or_repeat(text)
 
     def _encode(self, samples: Pcm, window_samples: int, unwanted: threading.Event) -> Any:
         features = log_mel(samples, window_samples, self._model.n_mels)[np.newaxis]
@@ -90,17 +116,19 @@ class WhisperModel:
         if 2 <= len(code) <= 3 and f"<|{code}|>" in self._tokenizer.control_ids:
             return code, True
         odds = {token.strip("<|>"): p for token, p in self._model.detect_language(encoded)[0]}
-        language = max(odds, key=odds.__getitem__)
+        best, likely = max(odds, key=odds.__getitem__), clip.remembered_language or "en"
         # A short clip with an accent is often taken for the speaker's first language.
-        likely = odds.get(clip.likely_language, 0)
-        is_likely = likely * _LIKELY_LANGUAGE_WEIGHT >= odds[language]
-        if is_likely:
-            language = clip.likely_language
+        is_likely = odds.get(likely, 0) * _LIKELY_LANGUAGE_WEIGHT >= odds[best]
+        language = likely if is_likely else best
         sure_odds, sure_s = _SURE_OF_LIKELY_LANGUAGE if is_likely else _SURE_OF_OTHER_LANGUAGE
-        return language, odds[language] >= sure_odds or len(clip.samples) >= sure_s * LISTEN_RATE_HZ
+        sure = odds[language] >= sure_odds or len(clip.samples) >= sure_s * LISTEN_RATE_HZ
+        # It takes more than a guess, or a word or two, to leave the session's language.
+        if clip.remembered_language and not is_likely:
+            sure = sure and len(clip.samples) >= _LEAST_TO_CHANGE_LANGUAGE_S * LISTEN_RATE_HZ
+            return (best, True) if sure else (likely, False)
+        return language, sure
 
-    def _decode(self, encoded: Any, clip: Clip, language: str) -> tuple[tuple[int, ...], bool]:
-        """The tokens, and whether they ran on past what anyone could say in the time."""
+    def _decode(self, encoded: Any, clip: Clip, language: str, sure: bool) -> Hypothesis:
         start = self._start_tokens(clip.prompt, language)
         tokens_per_s = 8 if language == "en" else 24
         sayable = 16 + tokens_per_s * len(clip.samples) // LISTEN_RATE_HZ
@@ -112,10 +140,42 @@ class WhisperModel:
             beam_size=_BEAMS,
             max_length=cap + max(cap, len(start) - 1),
             suppress_blank=not clip.prefix,
+            return_scores=True,
+            return_no_speech_prob=True,
         )
         generated = result.sequences_ids[0]
         words = tuple(token for token in generated[len(clip.prefix) :] if token < self._end_id)
-        return clip.prefix + words, len(generated) >= cap
+        avg_logprob, no_speech_prob = result.scores[0], result.no_speech_prob
+        is_noise = no_speech_prob >= _NO_SPEECH_PROBABILITY and avg_logprob < _LOW_LOGPROB
+        tokens = () if is_noise and not clip.prefix else clip.prefix + words
+        ran_on = bool(tokens) and len(generated) >= cap
+        return Hypothesis(tokens, language, sure, avg_logprob, no_speech_prob, ran_on)
+
+    def _align(self, encoded: Any, clip: Clip, heard: Hypothesis) -> Hypothesis:
+        # CTranslate2 adds the last start token itself.
+        start = self._start_tokens(None, heard.language)[:-1]
+        frames = len(clip.samples) // HOP_SAMPLES
+        [result] = self._model.align(encoded, start, [list(heard.tokens)], frames)
+        # The path gives each token its first step, and then the same for the end of the text.
+        indices, steps = np.array(result.alignments).T
+        edges_s = steps[np.diff(indices, prepend=-1) > 0] * _ALIGNMENT_STEP_S
+        odds = result.text_token_probs
+        pieces = tuple(
+            Word(text, float(edges_s[first]), float(edges_s[end]), fmean(odds[first:end]))
+            for text, first, end in self._characters(heard.tokens)
+        )
+        # Unlike the search's score, this covers the prefix too.
+        avg_logprob = fmean(math.log(max(p, 1e-10)) for p in odds)
+        return replace(heard, pieces=pieces, avg_logprob=avg_logprob)
+
+    def _characters(self, tokens: tuple[int, ...]) -> Iterator[tuple[str, int, int]]:
+        """The shortest runs of tokens that are whole characters: their text, start and end."""
+        first = 0
+        for end in range(1, len(tokens) + 1):
+            text = self._tokenizer.decode(tokens[first:end])
+            if not text.endswith(UNFINISHED_CHARACTER) or end == len(tokens):
+                yield text, first, end
+                first = end
 
     def _start_tokens(self, prompt: str | None, language: str) -> list[int]:
         ids = self._tokenizer.control_ids
@@ -128,46 +188,3 @@ class WhisperModel:
         if self._model.is_multilingual:
             start += [ids[f"<|{language}|>"], ids["<|transcribe|>"]]
         return [*start, ids["<|notimestamps|>"]]
-
-
-def without_repeated_tail(tokens: Sequence[int]) -> Sequence[int]:
-    """Cut a loop at the end back to its first round. The last round may be unfinished."""
-    kept = len(tokens)
-    for period in range(1, len(tokens) // 2 + 1):
-        start = len(tokens)
-        while start > period and tokens[start - 1] == tokens[start - 1 - period]:
-            start -= 1
-        if len(tokens) - start >= max(period, _MIN_REPEATED_TOKENS):
-            kept = min(kept, start)
-    return tokens[:kept]
-
-
-def log_mel(samples: Pcm, window_samples: int, bands: int) -> NDArray[np.float32]:
-    """Whisper's features, shaped (bands, frames), of the clip padded with silence."""
-    frames = window_samples // (2 * _HOP_SAMPLES) * 2
-    sounding = min(frames, (len(samples) + _FFT_SAMPLES) // _HOP_SAMPLES)
-    wave = np.pad(np.pad(to_float(samples), (0, 2 * _FFT_SAMPLES)), _FFT_SAMPLES // 2, "reflect")
-    slices = np.lib.stride_tricks.sliding_window_view(wave, _FFT_SAMPLES)[::_HOP_SAMPLES]
-    taper = np.hanning(_FFT_SAMPLES + 1)[:-1].astype(np.float32)
-    power = np.abs(np.fft.rfft(slices[:sounding] * taper)) ** 2
-    energy = np.zeros((bands, frames), np.float32)
-    # Not a matrix product: BLAS would start threads that spin against the models'.
-    energy[:, :sounding] = np.einsum("bf,tf->bt", _mel_filters(bands), power)
-    level = np.log10(np.maximum(energy, 1e-10))
-    features: NDArray[np.float32] = (np.maximum(level, level.max() - 8) + 4) / 4
-    return features
-
-
-@cache
-def _mel_filters(bands: int) -> NDArray[np.float32]:
-    """Triangles of equal area on Slaney's scale: linear to 1 kHz (15 mel), then logarithmic."""
-    log_step = np.log(6.4) / 27
-    nyquist_hz = LISTEN_RATE_HZ / 2
-    mels = np.linspace(0, 15 + np.log(nyquist_hz / 1000) / log_step, bands + 2)
-    edges_hz = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp((mels - 15) * log_step))
-    bins_hz = np.linspace(0, nyquist_hz, _FFT_SAMPLES // 2 + 1)
-    triangles = [
-        np.interp(bins_hz, (low, centre, high), (0, 2 / (high - low), 0))
-        for low, centre, high in zip(edges_hz, edges_hz[1:], edges_hz[2:], strict=False)
-    ]
-    return np.array(triangles, np.float32)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from antiphon_engine.local.threads import (
     ModelThreads,
     detached,
     in_background_priority,
+    threads_per_call,
     usable_cores,
 )
 from antiphon_engine.local.tokenizer import Tokenizer
@@ -29,6 +31,7 @@ from antiphon_engine.whisper.model import (
     WhisperModel,
 )
 from antiphon_engine.whisper.segment import WhisperSegment
+from antiphon_engine.whisper.writing import converters
 
 DEFAULT_MODEL = "openai/whisper-base"
 _LONGEST_MODEL_LEN = (
@@ -36,16 +39,19 @@ _LONGEST_MODEL_LEN = (
     + (FULL_WINDOW_SAMPLES - PADDING_SAMPLES) // framing.TOKEN_SAMPLES
 )
 _STREAMS_PER_CORE = 4
+_CORES_PER_FILE_PASS = 4
+_FILE_NICENESS = 10
 
 
 class WhisperRecogniser:
-    """A pass cannot be interrupted, so partials have a model and a thread of their own.
+    """A pass cannot be interrupted, so partials and files have models and threads of their own.
 
-    A final therefore never queues behind a partial, and takes the CPU from one that is running.
+    A live final therefore never queues behind either, and takes the CPU from one that is running.
+    A file asks for one pass at a time, so in their queue files take turns.
     """
 
     kv_capacity_tokens = None
-    gives_drafts = True
+    gives_drafts = reads_context = True
     restarts = end_tokens = 0
     # Its words wait until two passes agree on them.
     text_lag_samples = 7 * LISTEN_RATE_HZ
@@ -65,22 +71,33 @@ class WhisperRecogniser:
         self._final_count = max(2, usable_cores() // 4)
         self._final_threads = ModelThreads("recogniser", self._final_count)
         self._partial_threads = ModelThreads("recogniser", 1)
+        self._file_count = max(1, usable_cores() // _CORES_PER_FILE_PASS)
+        self._file_threads = ModelThreads("recogniser", self._file_count)
 
     async def start(self) -> None:
-        folder = await detached(lambda: store.converted(self._name, "whisper", convert_whisper))
+        folder = await detached(
+            lambda: store.converted(self._name, "whisper-aligned", convert_whisper)
+        )
         await self._final_threads.run(lambda unwanted: self._load(folder, unwanted))
         self.healthy = True
 
     def _load(self, folder: Path, unwanted: threading.Event) -> None:
         with store.loading(folder):
             self._tokenizer = tokenizer = Tokenizer(folder)
-            self._finals = WhisperModel(folder, tokenizer, self._final_count)
-            self._partials = in_background_priority(lambda: WhisperModel(folder, tokenizer, 1))
+            build = partial(WhisperModel, folder, tokenizer)
+            self._finals = build(self._final_count, threads_per_call())
+            self._partials = in_background_priority(lambda: build(1, threads_per_call()))
+            file_cores = min(_CORES_PER_FILE_PASS, usable_cores())
+            self._files = in_background_priority(
+                lambda: build(self._file_count, file_cores), _FILE_NICENESS
+            )
+            converters()
             silence = Clip(np.zeros(LISTEN_RATE_HZ, np.int16))
             self._finals.transcribe(silence, unwanted, final=False)
 
     async def aclose(self) -> None:
         self.healthy = False
+        await self._file_threads.aclose()
         await self._partial_threads.aclose()
         await self._final_threads.aclose()
 
@@ -89,11 +106,15 @@ class WhisperRecogniser:
 
     @asynccontextmanager
     async def open_segment(self, turn: Turn) -> AsyncIterator[Segment]:
-        segment = WhisperSegment(turn, self._transcribe, self._tokenizer, self._detector)
+        passes = self._transcribe_file if turn.from_file else self._transcribe
+        segment = WhisperSegment(turn, passes, self._tokenizer, self._detector)
         try:
             yield segment
         finally:
             await segment.aclose()
+
+    async def _transcribe_file(self, clip: Clip, *, final: bool) -> Hypothesis:
+        return await self._file_threads.run(partial(self._files.transcribe, clip, final=final))
 
     async def _transcribe(self, clip: Clip, *, final: bool) -> Hypothesis:
         threads = self._final_threads if final else self._partial_threads

@@ -3,6 +3,8 @@
 A segment is read phrase by phrase. While a phrase is being spoken, partial passes read it so far,
 and the words on which two in a row agree are released. Every later pass over the phrase must begin
 with those words, so none is ever revised.
+
+A file's segment is read in one pass at its end, and phrase by phrase only if that goes wrong.
 """
 
 import asyncio
@@ -13,17 +15,24 @@ from typing import Protocol
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.audio.vad import VoiceDetector
+from antiphon_engine.contract.details import Details
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.parts import Progress, SegmentDraft, SegmentOutput
 from antiphon_engine.local.tokenizer import UNFINISHED_CHARACTER, Tokenizer
+from antiphon_engine.whisper.doubts import has_number_or_repeat
 from antiphon_engine.whisper.model import Clip, Hypothesis
 from antiphon_engine.whisper.speech_map import FRAMES_PER_S, SpeechMap
+from antiphon_engine.whisper.writing import tidy
 
 _MIN_SPEECH_FRAMES = 2
 _PARTIAL_STEP_SAMPLES = LISTEN_RATE_HZ * 2 // 5
 _MAX_UNANSWERED_FRAMES = 5 * FRAMES_PER_S
 _HEARTBEAT_S = 1.0
 _FIRST_UNSPACED_SCRIPT = "\u0e00"
+# More would cost time, and lead Whisper to skip words.
+_CONTEXT_CHARS = 80
+# No token takes this long to say, so one that is aligned with as much stands for skipped words.
+_SKIPPED_SPEECH_FRAMES = 3 * FRAMES_PER_S // 2
 
 
 class Passes(Protocol):
@@ -60,7 +69,7 @@ class WhisperSegment:
         self._pass: _Pass | None = None
         self._tasks: set[asyncio.Task[Hypothesis | None]] = set()
         self._phrase = _Phrase(0, turn.language)
-        self._likely_language = "en"
+        self._is_read_whole = turn.from_file
         self._text = ""
         self._answered_samples = 0
         self._reported_samples = 0
@@ -93,12 +102,15 @@ class WhisperSegment:
                 if not self._ended and self._is_caught_up():
                     self._reported_samples = self._speech.samples
                     yield Progress("", self._reported_samples)
-            elif not current.final or self._speech.phrase_ends:
+            elif self._is_read_whole and self._speech.phrase_ends and self._went_wrong(current):
+                self._is_read_whole, self._pass = False, None
+                continue
+            elif not self._is_read_whole and (not current.final or self._speech.phrase_ends):
                 self._pass = None
                 yield self._close_phrase(current) if current.final else self._take_partial(current)
                 continue
             elif self._ended:
-                yield self._release(self._unreleased_text(current), current.at_samples)
+                yield self._settle(current)
                 return
             elif not current.drafted:
                 current.drafted = True
@@ -106,19 +118,24 @@ class WhisperSegment:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEARTBEAT_S):
                     await self._changed.wait()
-            # Partials give way to all other work, so waiting for one is not a stall.
-            if not self._changed.is_set() and not self._ended:
+            # Partials and files give way to other work, so waiting for them is not a stall.
+            if not self._changed.is_set() and (not self._ended or self._turn.from_file):
                 yield Progress("", self._reported_samples)
 
     def _is_caught_up(self) -> bool:
         """Words that await agreement must not count as speech for which Whisper had no text."""
         speech = self._speech
         unanswered = speech.voiced_frames(self._answered_samples, speech.samples)
-        return unanswered < _MAX_UNANSWERED_FRAMES and self._reported_samples < speech.samples
+        is_waiting = self._turn.from_file or unanswered >= _MAX_UNANSWERED_FRAMES
+        return not is_waiting and self._reported_samples < speech.samples
 
     def _wanted_pass(self) -> _Pass | None:
         """Drop a pass that is of no more use, and start the one that is due."""
         speech, phrase, current = self._speech, self._phrase, self._pass
+        if self._is_read_whole:
+            if self._ended and not current:
+                self._start_pass(speech.samples, final=True)
+            return self._pass
         final = self._ended or self._paused or bool(speech.phrase_ends)
         end_samples = speech.phrase_ends[0] if speech.phrase_ends else speech.samples
         if current and current.final == final and (not final or current.at_samples == end_samples):
@@ -151,52 +168,95 @@ class WhisperSegment:
     async def _run_pass(self, phrase: _Phrase, at_samples: int, final: bool) -> Hypothesis | None:
         if self._speech.voiced_frames(phrase.start_samples, at_samples) < _MIN_SPEECH_FRAMES:
             return None
+        turn, is_whole = self._turn, self._is_read_whole
+        context = turn.memory.recent_text if is_whole else ""
         clip = Clip(
             self._speech.clip(phrase.start_samples, at_samples),
             language=phrase.language,
-            likely_language=self._likely_language,
-            prompt=self._turn.prompt,
+            remembered_language=turn.memory.language,
+            prompt=(turn.prompt or "") + context,
             prefix=phrase.released,
+            full_window=is_whole,
+            aligned=final and (turn.wants_words or is_whole),
         )
         return await self._passes(clip, final=final)
 
     def _unreleased_text(self, done: _Pass) -> str:
         hypothesis = done.task.result()
-        tokens = hypothesis.tokens[len(self._phrase.released) :] if hypothesis else ()
-        return self._tokenizer.decode(tokens).replace(UNFINISHED_CHARACTER, "")
+        return self._new_text(hypothesis.tokens, hypothesis.language) if hypothesis else ""
 
-    def _release(self, text: str, at_samples: int) -> Progress:
+    def _new_text(self, tokens: tuple[int, ...], language: str) -> str:
+        text = self._tokenizer.decode(tokens[len(self._phrase.released) :])
+        return tidy(text.replace(UNFINISHED_CHARACTER, ""), self._text, language, self._turn)
+
+    def _went_wrong(self, done: _Pass) -> bool:
+        """Whether a pass over the whole segment looped, or left out some of its speech."""
+        hypothesis = done.task.result()
+        if not hypothesis:
+            return False
+        if hypothesis.ran_on or not hypothesis.tokens:
+            return True
+        edges_s = [piece.end_s for piece in hypothesis.pieces]
+        return self._speech.most_speech_between(edges_s) >= _SKIPPED_SPEECH_FRAMES
+
+    def _settle(self, done: _Pass) -> Progress:
+        """Release the rest of the phrase, with its details."""
+        turn, text, heard = self._turn, self._unreleased_text(done), done.task.result()
+        if not heard:
+            return self._release(text, done.at_samples)
+        if not heard.tokens:
+            return self._release(text, done.at_samples, Details())
+        if heard.is_language_sure:
+            turn.memory.language = heard.language
+        if turn.from_file:
+            turn.memory.recent_text = "" if heard.loops else _tail(turn.memory.recent_text + text)
+        if not turn.from_file and not turn.wants_words:
+            return self._release(text, done.at_samples, Details(language=heard.language))
+        pieces = heard.pieces if turn.wants_words else ()
+        words = tuple(self._speech.place(pieces, self._phrase.start_samples, done.at_samples))
+        details = Details(words, heard.language, heard.avg_logprob, heard.no_speech_prob)
+        return self._release(text, done.at_samples, details)
+
+    def _release(self, text: str, at_samples: int, details: Details | None = None) -> Progress:
         self._text += text
         self._answered_samples = at_samples
         self._reported_samples = max(self._reported_samples, at_samples)
-        return Progress(text, self._reported_samples)
+        return Progress(text, self._reported_samples, details=details)
 
     def _close_phrase(self, done: _Pass) -> Progress:
-        text = self._unreleased_text(done)
-        if hypothesis := done.task.result():
-            self._likely_language = hypothesis.language
+        progress = self._settle(done)
         self._phrase = _Phrase(self._speech.phrase_ends.popleft(), self._turn.language)
-        return self._release(text, done.at_samples)
+        return progress
 
     def _take_partial(self, done: _Pass) -> Progress:
         phrase, hypothesis = self._phrase, done.task.result()
-        tokens = hypothesis.tokens if hypothesis and not hypothesis.doubtful else ()
+        is_usable = hypothesis and hypothesis.is_language_sure and not hypothesis.loops
+        tokens = hypothesis.tokens if hypothesis and is_usable else ()
         settled = self._settled(phrase.last_partial, tokens)
         phrase.last_partial, phrase.last_partial_samples = tokens, done.at_samples
         if not hypothesis or not settled:
             return Progress("", self._reported_samples)
-        text = self._tokenizer.decode(settled[len(phrase.released) :])
+        text = self._new_text(settled, hypothesis.language)
         phrase.released, phrase.language = settled, hypothesis.language
         return self._release(text, done.at_samples)
 
     def _settled(self, earlier: tuple[int, ...], later: tuple[int, ...]) -> tuple[int, ...]:
-        """The whole words with which both passes begin, if any of them are new."""
+        """The whole words with which both passes begin, if any of them are new.
+
+        A number or a repeat, and what follows it, waits for the final pass and its full window.
+        """
         # The last token of a partial is a guess at a word that was cut off.
         limit = min(len(earlier), len(later)) - 1
         agreed = next((n for n in range(limit) if earlier[n] != later[n]), limit)
         for count in range(agreed, len(self._phrase.released), -1):
             head, rest = map(self._tokenizer.decode, (later[:count], later[count:]))
             is_boundary = rest.startswith(" ") or rest >= _FIRST_UNSPACED_SCRIPT
-            if is_boundary and UNFINISHED_CHARACTER not in head:
+            if is_boundary and UNFINISHED_CHARACTER not in head and not has_number_or_repeat(head):
                 return later[:count]
         return ()
+
+
+def _tail(text: str) -> str:
+    """The last whole words that fit in the context."""
+    tail = text[-_CONTEXT_CHARS:]
+    return tail[max(0, tail.find(" ")) :]

@@ -1,13 +1,19 @@
 """Where a segment's speech is. Whisper invents words for silence, and skips some after a pause."""
 
 from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
+from numpy.typing import NDArray
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, join
 from antiphon_engine.audio.vad import FRAME_SAMPLES, VadStream, VoiceDetector
+from antiphon_engine.contract.details import Word
 
 FRAMES_PER_S = LISTEN_RATE_HZ // FRAME_SAMPLES
+_FRAME_S = FRAME_SAMPLES / LISTEN_RATE_HZ
 # Below the usual 0.5, because a word that is skipped here is lost.
 _SPEECH_PROBABILITY = 0.35
 _MARGIN_FRAMES = FRAMES_PER_S
@@ -58,9 +64,43 @@ class SpeechMap:
 
     def clip(self, start_samples: int, end_samples: int) -> Pcm:
         """A stretch of the audio, without whatever is more than a margin away from its speech."""
+        first = start_samples // FRAME_SAMPLES
+        audio = join(self._scored + self._unscored)[first * FRAME_SAMPLES : end_samples]
+        return audio[self._kept(start_samples, end_samples).repeat(FRAME_SAMPLES)[: len(audio)]]
+
+    def place(self, pieces: Iterable[Word], start_samples: int, end_samples: int) -> list[Word]:
+        """Move pieces from the clock of that stretch's `clip` to the segment's.
+
+        Whisper's alignment leaves no gaps, so a piece is cut down to its longest run of speech.
+        """
+        kept = self._kept(start_samples, end_samples)
+        frames = np.flatnonzero(kept) + start_samples // FRAME_SAMPLES
+        voiced = [*self._voiced, False]
+        placed = []
+        for piece in pieces:
+            start_s, end_s = (_unclipped_s(frames, s) for s in (piece.start_s, piece.end_s))
+            span = range(int(start_s / _FRAME_S), min(int(end_s / _FRAME_S) + 1, len(voiced)))
+            runs = [list(run) for is_voiced, run in groupby(span, voiced.__getitem__) if is_voiced]
+            if run := max(runs, key=len, default=None):
+                start_s = max(start_s, run[0] * _FRAME_S)
+                end_s = max(start_s, min(end_s, (run[-1] + 1) * _FRAME_S))
+            placed.append(replace(piece, start_s=start_s, end_s=end_s))
+        return placed
+
+    def most_speech_between(self, edges_s: Sequence[float]) -> int:
+        """The most voiced frames from one time to the next, or to the end, in the whole `clip`."""
+        voiced = np.array([*self._voiced, False])[self._kept(0, self.samples)]
+        parts = np.split(voiced, [int(edge_s / _FRAME_S) for edge_s in edges_s])
+        return max(int(part.sum()) for part in parts)
+
+    def _kept(self, start_samples: int, end_samples: int) -> NDArray[np.bool_]:
         first, last = start_samples // FRAME_SAMPLES, end_samples // FRAME_SAMPLES
         keep = np.zeros(last - first + 1, bool)
         for frame in np.flatnonzero(self._voiced[first : last + 1]).tolist():
             keep[max(0, frame - _MARGIN_FRAMES) : frame + _MARGIN_FRAMES + 1] = True
-        audio = join(self._scored + self._unscored)[first * FRAME_SAMPLES : end_samples]
-        return audio[keep.repeat(FRAME_SAMPLES)[: len(audio)]]
+        return keep
+
+
+def _unclipped_s(kept_frames: NDArray[np.intp], clip_s: float) -> float:
+    index = min(int(clip_s / _FRAME_S), len(kept_frames) - 1)
+    return clip_s + int(kept_frames[index] - index) * _FRAME_S

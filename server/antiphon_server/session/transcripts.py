@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.contract.details import NO_DETAILS, Details
-from antiphon_engine.contract.engine import Failed, Transcript, Turn
+from antiphon_engine.contract.engine import Failed, Memory, Transcript, Turn
 from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.context import Context
 from antiphon_server.session.events import TranscriptCompleted, TranscriptDelta, TranscriptFailed
@@ -37,6 +37,7 @@ class Transcripts:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._turns: list[TurnRecord] = []
+        self._memory = Memory()
 
     @property
     def awaited(self) -> int:
@@ -55,7 +56,8 @@ class Transcripts:
         turn = TurnRecord(turn_id, content_index, start_samples)
         self._turns.append(turn)
         from_file, wants_words = bool(hints.from_file), bool(hints.word_times)
-        self._context.engine.open_turn(Turn(turn_id, language, prompt, from_file, wants_words))
+        request = Turn(turn_id, language, prompt, from_file, wants_words, self._memory)
+        self._context.engine.open_turn(request)
         return turn
 
     def feed(self, turn: TurnRecord, item: TurnInput, samples: int = 0) -> None:
