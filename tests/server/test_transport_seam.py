@@ -64,7 +64,7 @@ async def test_it_paces_a_reply_and_is_told_to_stop_playing_after_the_response_i
         response = (await speaker.until(events.ResponseDone)).response
         assert now_s() == pytest.approx(30 * 0.2 - 1, abs=0.1)
 
-        await runner.submit(commands.AppendAudio(speech(words(1), 24_000).tobytes()))
+        await runner.submit(commands.AppendAudio(speech(words(3), 24_000).tobytes()))
         await speaker.until(events.PlaybackStopped)
         await runner.submit(commands.AcknowledgePlayback(response.id, 4000, 4000))
         assert len(response.output[0].heard_text.split()) == pytest.approx(20, abs=1)

@@ -4,7 +4,7 @@ import pytest
 
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.playback import Playback
-from tests.support.bare_session import BareSession
+from tests.support.bare_session import INSISTENT, BareSession
 
 CLAUSES = (("One two,", 1000), (" six ten.", 1000), (" End.", 650))
 
@@ -119,8 +119,8 @@ def said(bare):
 
 
 INTERRUPTIONS = {
-    "speech": (True, lambda bare, _: bare.sound(4)),
-    "speech in mid-reply": (False, lambda bare, _: bare.sound(4)),
+    "speech": (True, lambda bare, _: bare.sound(INSISTENT)),
+    "speech in mid-reply": (False, lambda bare, _: bare.sound(INSISTENT)),
     "clear": (True, lambda bare, _: bare.send("output_audio_buffer.clear")),
     "cancel": (False, lambda bare, _: bare.send("response.cancel")),
     "cancel by id": (False, lambda bare, id: bare.send("response.cancel", response_id=id)),
@@ -151,7 +151,7 @@ def test_truncating_a_reply_drops_the_one_queued_behind_it():
 def test_a_report_on_a_later_reply_shows_that_the_earlier_one_was_played():
     bare, _, follow_up = preamble_and_follow_up()
     ack(bare, follow_up, 1000)
-    bare.sound(4)
+    bare.sound(INSISTENT)
     assert said(bare) == ["Well, let me look that up.", "It is"]
 
 
@@ -162,7 +162,7 @@ def test_a_stall_in_a_reply_is_not_counted_as_playing():
     bare.context.now_s = 1 + 3.5
     bare.speak(*CLAUSES[1:])
     bare.context.now_s = 5
-    bare.sound(4)
+    bare.sound(INSISTENT)
     assert said(bare) == ["One two, six"]
 
 

@@ -15,13 +15,13 @@ from antiphon_engine.contract.engine import (
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MAX_HISTORY_ITEMS
 from antiphon_server.session.turn_detector import SEMANTIC_WAITS_MS
-from tests.support.bare_session import BareSession
+from tests.support.bare_session import INSISTENT, BareSession
 
 VAD = {"type": "server_vad"}
 
 
 def detected_turn(bare, text=None):
-    bare.sound(10)
+    bare.sound(INSISTENT)
     bare.quiet(20)
     if text is not None:
         bare.engine(Transcript(bare.port.committed[-1], text, final=True))
@@ -125,7 +125,7 @@ def test_barge_in_cancels_the_reply_and_nothing_of_it_follows():
     bare = BareSession(VAD)
     detected_turn(bare, "Talk.")
     reply_id = bare.speak(("Well then.", 1000), end=False)
-    bare.sound(5)
+    bare.sound(INSISTENT)
     bare.engine(ReplyAudio(reply_id, np.ones(2400, np.int16)), ReplyEnded(reply_id))
     done = bare.events[-1]["response"]
     assert done["status_details"] == {"type": "cancelled", "reason": "turn_detected"}

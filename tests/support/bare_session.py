@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.audio.pcm import join
 from antiphon_engine.audio.vad import FRAME_SAMPLES
 from antiphon_engine.contract.engine import (
@@ -27,6 +28,8 @@ from tests.support.openai_types import check_server_event
 
 RATE_HZ = 16_000
 LOUD = 1000
+# Frames of speech that interrupt a reply by their length alone.
+INSISTENT = 20
 INFO = EngineInfo("test", (ModelInfo("ear", "listening"),), output_rate_hz=24_000, max_sessions=4)
 
 
@@ -72,13 +75,14 @@ class RecordingPort:
 class BareSession:
     """A frame counts as speech when its first sample is at least `LOUD`."""
 
-    def __init__(self, turn_detection=None, rate_hz=RATE_HZ, extensions=False):
+    def __init__(self, turn_detection=None, rate_hz=RATE_HZ, extensions=False, info=INFO):
         audio_format = {"type": "audio/pcm", "rate": rate_hz}
         update = {"audio": {"input": {"format": audio_format, "turn_detection": turn_detection}}}
         self.events = []
         self.port = RecordingPort()
         settings = merge_settings(SessionSettings(), update)
-        self.context = Context("sess_1", settings, INFO, self.port, self._record)
+        self.context = Context("sess_1", settings, info, self.port, self._record)
+        self.context.echo = EchoDetector(info.output_rate_hz)
         self._extensions = extensions
         self.session = Session(self.context)
 

@@ -6,6 +6,8 @@ from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 
 EXTENSIONS = {
+    "input_audio_buffer.overlap_dismissed",
+    "input_audio_buffer.overlap_started",
     "playback.acknowledged",
     "response.listen",
     "session.closed",

@@ -146,6 +146,8 @@ class ReplyRequest:
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = None
     out_of_band: bool = False
+    recite: str = ""
+    """Text to say as it stands, with no language model. A duplex model is never given any."""
     reasoning_effort: str | None = None
 
 

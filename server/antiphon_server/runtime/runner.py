@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 
+from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import (
     Engine,
@@ -45,6 +46,7 @@ class Runner:
         engine: Engine,
         detector: VoiceDetector,
         timeouts: Timeouts,
+        any_speech_interrupts: bool,
         observers: Sequence[Callable[[SessionEvent], None]],
         meter: UsageMeter,
         on_ending: Callable[[], None],
@@ -56,6 +58,7 @@ class Runner:
         self._engine = engine
         self._detector = detector
         self._timeouts = timeouts
+        self._any_speech_interrupts = any_speech_interrupts
         self._observers = observers
         self._meter = meter
         self._on_ending = on_ending
@@ -129,6 +132,8 @@ class Runner:
 
     def _build(self, calls: EngineCalls) -> None:
         context = Context(self.id, self._initial_settings, self._engine.info, calls, self._publish)
+        if not self._any_speech_interrupts:
+            context.echo = EchoDetector(self._engine.info.output_rate_hz)
         self._calls = calls
         self._session = Session(context)
         self._intake = Intake(

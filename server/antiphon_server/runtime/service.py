@@ -164,6 +164,7 @@ class Service:
             detector=self._detector,
             timeouts=self.config.timeouts,
             observers=observers,
+            any_speech_interrupts=self.config.interrupt_on == "speech",
             meter=meter,
             on_ending=lambda: self._add_sessions(key, -1, upload),
         )

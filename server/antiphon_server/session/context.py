@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.contract.engine import EngineInfo, ReplyRequest, SessionSetup, Turn, Usage
 from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.conversation import Conversation
@@ -38,6 +39,20 @@ class Context:
     """When the input in hand arrived. Only estimates of playback depend on it."""
     conversation: Conversation = field(default_factory=Conversation)
     playout: PlayoutClock = field(default_factory=PlayoutClock)
+    echo: EchoDetector | None = None
+    """None where any speech interrupts a reply."""
+
+    @property
+    def screens_speech(self) -> bool:
+        """Speech over a reply must prove to be meant. A duplex model cannot unhear a turn."""
+        return self.echo is not None and self.engine_info.models[0].role != "duplex"
+
+    @property
+    def unplayed_ms(self) -> int:
+        """What is left of the replies, once time or the caller's audio has passed over them."""
+        if self.echo is None or not self.echo.unplayed_ms:
+            return 0
+        return min(self.echo.unplayed_ms, self.playout.unplayed_ms(self.now_s).total())
 
     def announce(self, item: Item) -> None:
         """Tell the client of a finished item that has joined the conversation."""

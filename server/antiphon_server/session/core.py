@@ -114,6 +114,7 @@ class Session:
         match event:
             case Transcript():
                 self._transcripts.on_transcript(event)
+                self.input.on_transcript()
             case ReplyAudio() | ReplyText() | ToolCall() | ReplyEnded():
                 self.replies.on_output(event)
             case Draft():

@@ -24,6 +24,18 @@ class SpeechStarted:
 
 
 @dataclass(frozen=True, slots=True)
+class OverlapStarted:
+    """A sound over a reply. `SpeechStarted`, `OverlapDismissed` or `Cleared` will follow."""
+
+    audio_start_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class OverlapDismissed:
+    """The sound was not meant to interrupt, and joins no turn."""
+
+
+@dataclass(frozen=True, slots=True)
 class SpeechStopped:
     item_id: str
     audio_end_ms: int
@@ -183,6 +195,8 @@ SessionEvent: TypeAlias = (
     SessionUpdated
     | SessionEnded
     | SpeechStarted
+    | OverlapStarted
+    | OverlapDismissed
     | SpeechStopped
     | IdleTimeout
     | Committed

@@ -12,21 +12,33 @@ from antiphon_server.session.events import (
     Cleared,
     Committed,
     IdleTimeout,
+    OverlapDismissed,
+    OverlapStarted,
     SpeechStarted,
     SpeechStopped,
     TranscriptCompleted,
 )
 from antiphon_server.session.input_decoder import InputDecoder
+from antiphon_server.session.interruption import is_meant
 from antiphon_server.session.items import ContentPart, MessageItem
 from antiphon_server.session.replies import Replies
 from antiphon_server.session.sentence import sounds_finished
 from antiphon_server.session.settings import AudioInput, ServerVad
 from antiphon_server.session.transcripts import Transcripts, TurnRecord
-from antiphon_server.session.turn_detector import Began, Ended, Resumed, TurnDetector
+from antiphon_server.session.turn_detector import (
+    Began,
+    Ended,
+    EndedInDoubt,
+    Insisted,
+    Resumed,
+    TurnDetector,
+)
 
 _SAMPLES_PER_MS = LISTEN_RATE_HZ // 1000
 # A commit this soon after a detected turn is meant for that turn, and not for the silence since.
 _CROSSING_SAMPLES = 2 * LISTEN_RATE_HZ
+# A caller who has sent no audio during a reply cannot send its echo this long after it.
+_STALE_REPLY_MS = 2000
 
 
 class InputBuffer:
@@ -65,6 +77,9 @@ class InputBuffer:
         return self._route(self._decoder.push(data))
 
     def add_scores(self, probabilities: list[float]) -> None:
+        context, echo = self._context, self._context.echo
+        if echo and echo.unplayed_ms and context.playout.silent_ms(context.now_s) > _STALE_REPLY_MS:
+            echo.forget_reply()
         if self._detector:
             self._detector.add_scores(probabilities)
             self._follow_detector(self._detector)
@@ -79,6 +94,7 @@ class InputBuffer:
         if self._detector and settings.turn_detection:
             self._detector.configure(settings.turn_detection)
         elif self._detector:
+            self._end_doubt()
             self._give_to_turn(self._release_detector())
             self._replies.withdraw_guess()
         else:
@@ -89,6 +105,7 @@ class InputBuffer:
         return self._route(tail)
 
     def commit(self) -> None:
+        self._end_doubt()
         # The client's commit may cross ours on the wire, and an error would end some clients.
         raced, self._server_committed_last = self._server_committed_last, False
         just_ended = raced and self._position - self._last_turn_end < _CROSSING_SAMPLES
@@ -121,8 +138,24 @@ class InputBuffer:
     def on_draft(self, draft: Draft) -> None:
         turn, detector = self._turn, self._detector
         if detector and turn and (turn.id, turn.samples) == (draft.turn_id, draft.at_samples):
-            self._replies.guess(draft.text)
-            self.judge(finished=sounds_finished(draft.text))
+            if turn.withheld and self._is_meant(draft.text):
+                self._announce(turn)
+            if not turn.withheld:
+                self._replies.guess(draft.text)
+            detector.judge(finished=turn.withheld or sounds_finished(draft.text))
+            self._follow_detector(detector)
+
+    def on_transcript(self) -> None:
+        turn, detector = self._turn, self._detector
+        if not (detector and turn and turn.withheld and turn.final):
+            return
+        if self._is_meant(turn.unsent):
+            self._announce(turn)
+        else:
+            self._transcripts.drop(turn)
+            self._turn, detector.in_doubt = None, False
+            self._context.emit(OverlapDismissed())
+        self._follow_detector(detector)
 
     def on_failure(self, failure: Failed) -> None:
         if self._turn is None or self._turn.id != failure.turn_id:
@@ -134,6 +167,9 @@ class InputBuffer:
             self._server_committed_last = self._close_turn(self._position)
 
     def judge(self, *, finished: bool) -> None:
+        """For when the recogniser gives no words. Speech in doubt then counts as meant."""
+        if self._turn and self._turn.withheld:
+            self._announce(self._turn)
         if self._detector:
             self._detector.judge(finished=finished)
             self._follow_detector(self._detector)
@@ -142,8 +178,13 @@ class InputBuffer:
         mode = self._settings.turn_detection
         if mode is None:
             return None
-        gets_verdicts = self._context.engine_info.gives_drafts
-        return TurnDetector(mode, self._position, in_turn=self.in_turn, gets_verdicts=gets_verdicts)
+        return TurnDetector(
+            mode,
+            self._position,
+            in_turn=self.in_turn,
+            gets_verdicts=self._context.engine_info.gives_drafts,
+            echo=self._context.echo,
+        )
 
     def _route(self, samples: Pcm) -> Pcm:
         self._position += len(samples)
@@ -180,7 +221,11 @@ class InputBuffer:
                 case np.ndarray():
                     self._give_to_turn(cut)
                 case Began():
-                    self._begin_speech(cut.at_samples)
+                    self._begin_speech(detector, cut.at_samples)
+                case Insisted() if self._turn:
+                    self._announce(self._turn)
+                case EndedInDoubt() if self._turn:
+                    self._transcripts.end_audio(self._turn)
                 case Pause() if self._turn:
                     self._transcripts.feed(self._turn, cut)
                     if self._turn.failure:
@@ -194,12 +239,38 @@ class InputBuffer:
                     self._replies.answer_turn()
         self._watch_for_idleness(detector.position)
 
-    def _begin_speech(self, at_samples: int) -> None:
-        if turn := self._open_turn(at_samples):
-            start_ms = max(at_samples, self._last_turn_end) // _SAMPLES_PER_MS
-            self._speech_announced = True
-            self._context.emit(SpeechStarted(turn.id, start_ms))
-            self._replies.barge_in()
+    def _begin_speech(self, detector: TurnDetector, at_samples: int) -> None:
+        context, turn = self._context, self._open_turn(at_samples)
+        if turn is None:
+            return
+        expects_echo = context.echo is not None and context.echo.expects_echo
+        if context.screens_speech and (self._replies.speaking or expects_echo):
+            turn.withheld = detector.in_doubt = True
+            context.emit(OverlapStarted(self._start_ms(turn)))
+        else:
+            self._announce(turn)
+
+    def _start_ms(self, turn: TurnRecord) -> int:
+        return max(turn.start_samples, self._last_turn_end) // _SAMPLES_PER_MS
+
+    def _is_meant(self, transcript: str) -> bool:
+        was_echo = self._detector is not None and self._detector.was_echo
+        goes_on = self._replies.speaking
+        return is_meant(transcript, self._context, was_echo=was_echo, reply_goes_on=goes_on)
+
+    def _announce(self, turn: TurnRecord) -> None:
+        if self._detector:
+            self._detector.in_doubt = False
+        self._speech_announced = True
+        self._context.emit(SpeechStarted(turn.id, self._start_ms(turn)))
+        self._replies.barge_in()
+        self._transcripts.reveal(turn)
+
+    def _end_doubt(self) -> None:
+        """The turn is about to leave the detector's hands, so no verdict will come."""
+        while self._detector and self._turn and self._turn.withheld:
+            self._announce(self._turn)
+            self._follow_detector(self._detector)
 
     def _close_turn(self, at_samples: int) -> bool:
         turn, self._turn = self._turn, None

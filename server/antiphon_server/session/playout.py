@@ -16,9 +16,11 @@ class PlayoutClock:
     def __init__(self) -> None:
         self._queue: deque[_Stretch] = deque()
         self._played_until_s = 0.0
+        self._silent_ms = 0.0
 
     def add(self, reply_id: str, duration_ms: int, now_s: float) -> None:
         self._play_until(now_s)
+        self._silent_ms = 0
         if self._queue and self._queue[-1].reply_id == reply_id:
             self._queue[-1].unplayed_ms += duration_ms
         else:
@@ -31,6 +33,11 @@ class PlayoutClock:
         for stretch in self._queue:
             unplayed[stretch.reply_id] += round(stretch.unplayed_ms)
         return unplayed
+
+    def silent_ms(self, now_s: float) -> float:
+        """How long ago the last audio ran out."""
+        self._play_until(now_s)
+        return self._silent_ms
 
     def skip_to(self, reply_id: str, now_s: float) -> None:
         """The caller has played some of this reply, and so all that came before it."""
@@ -50,3 +57,5 @@ class PlayoutClock:
             elapsed_ms -= self._queue.popleft().unplayed_ms
         if self._queue:
             self._queue[0].unplayed_ms -= elapsed_ms
+        else:
+            self._silent_ms += elapsed_ms

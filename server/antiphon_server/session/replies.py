@@ -18,6 +18,7 @@ from antiphon_server.session import events
 from antiphon_server.session.context import Context
 from antiphon_server.session.conversation import history_of
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.interruption import Interruption
 from antiphon_server.session.items import Item, MessageItem
 from antiphon_server.session.limits import MAX_ACKNOWLEDGEABLE_REPLIES, MAX_OUT_OF_BAND_REPLIES
 from antiphon_server.session.playback import Playback
@@ -35,7 +36,8 @@ class Replies:
         self._transcripts = transcripts
         self._live: dict[str, Reply] = {}
         self._playbacks: dict[str, Playback] = {}
-        self._last_opened_id = ""
+        self._last_opened: Reply | None = None
+        self._interruption: Interruption | None = None
         self._turn_unanswered = False
         self._guessing = False
 
@@ -47,6 +49,12 @@ class Replies:
     def audible(self) -> bool:
         """A reply is on its way, or the caller is probably still playing one."""
         return self.busy or bool(self._context.playout.unplayed_ms(self._context.now_s))
+
+    @property
+    def speaking(self) -> bool:
+        """A reply has begun to sound, and has more to come."""
+        main = self._main()
+        return bool((main and main.playback.sent_ms) or self._context.unplayed_ms)
 
     def create(self, options: ResponseOptions, items: tuple[Item, ...] | None) -> None:
         main = self._main()
@@ -80,16 +88,16 @@ class Replies:
         main = self._main()
         if self._turn_unanswered and not (main and main.stage is not Stage.WAITING):
             self._turn_unanswered = False
-            if main is None and _invites_answer(self._history()):
-                self._add(new_id("resp"), self._default_options(), Origin.TURN_DETECTION)
-            elif main is None:
-                self.withdraw_guess()
-                self._context.emit(events.ModelListened())
+            if main is None:
+                self._add_answer()
         for reply in self._live.values():
             if reply.stage is Stage.WAITING:
                 reply.ask()
                 history = self._history() if reply.input is None else history_of(reply.input)
-                self._context.engine.respond(reply.id, reply_request(reply.options, history))
+                request = reply_request(reply.options, history)
+                if reply.resumes:
+                    request = reply.resumes.carry_on(request)
+                self._context.engine.respond(reply.id, request)
 
     def guess(self, transcript: str) -> None:
         """The open turn may be over, so let the engine start on its answer unseen."""
@@ -106,6 +114,7 @@ class Replies:
     def barge_in(self) -> None:
         mode = self._context.settings.audio.input.turn_detection
         if mode and mode.interrupt_response:
+            self._note_interruption()
             self._interrupt("turn_detected")
 
     def cancel(self, response_id: str | None) -> None:
@@ -124,7 +133,7 @@ class Replies:
 
     def clear_output(self) -> None:
         self._interrupt("client_cancelled")
-        self._context.emit(events.OutputCleared(self._last_opened_id))
+        self._context.emit(events.OutputCleared(self._last_opened.id if self._last_opened else ""))
 
     def fail_all(self, failure: Failed) -> None:
         self._turn_unanswered = False
@@ -215,6 +224,32 @@ class Replies:
         reply = self._live[reply_id] = Reply(self._context, reply_id, options, origin)
         return reply
 
+    def _add_answer(self) -> None:
+        cut = self._interruption
+        if cut and cut.was_false(self._context.conversation.items):
+            self._add(new_id("resp"), cut.options, Origin.TURN_DETECTION).resumes = cut
+        elif _invites_answer(self._history()):
+            self._add(new_id("resp"), self._default_options(), Origin.TURN_DETECTION)
+        else:
+            self.withdraw_guess()
+            self._context.emit(events.ModelListened())
+
+    def _note_interruption(self) -> None:
+        context, last = self._context, self._last_opened
+        if not (last and context.screens_speech and self.speaking):
+            return
+        reply_ids = {*context.playout.unplayed_ms(context.now_s), *self._live}
+        items = context.conversation.items
+        messages = [
+            item
+            for item in items
+            if isinstance(item, MessageItem) and item.playback
+            if item.playback.reply_id in reply_ids
+        ]
+        if messages:
+            options = ResponseOptions(last.options.settings)
+            self._interruption = Interruption(messages, options, last.playback.complete, items[-1])
+
     def _adopt(self, reply_id: str) -> Reply | None:
         """The model has chosen to speak, which answers any request that is not yet open."""
         main = self._main()
@@ -233,11 +268,14 @@ class Replies:
         self._playbacks[reply.id] = reply.playback
         if len(self._playbacks) > MAX_ACKNOWLEDGEABLE_REPLIES:
             del self._playbacks[next(iter(self._playbacks))]
-        if not reply.options.out_of_band:
-            self._last_opened_id = reply.id
+        if not reply.options.out_of_band and reply.stage is not Stage.OPEN:
+            self._last_opened, self._interruption = reply, None
         reply.open()
 
     def _interrupt(self, reason: CancelReason) -> None:
+        # Clients also cancel on `speech_started`, when there is nothing left to cancel.
+        if reason == "client_cancelled" and self.busy:
+            self._interruption = None
         self._turn_unanswered = False
         if main := self._main():
             self._cancel(main, reason)
@@ -248,6 +286,8 @@ class Replies:
         for reply_id in self._context.playout.unplayed_ms(self._context.now_s):
             if reply_id not in self._live:
                 self._cut_short(reply_id)
+        if self._context.echo:
+            self._context.echo.stop()
         self._context.emit(events.PlaybackStopped())
 
     def _cut_short(self, reply_id: str) -> None:

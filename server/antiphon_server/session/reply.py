@@ -9,6 +9,7 @@ from antiphon_engine.contract.ids import new_id
 from antiphon_server.session import events
 from antiphon_server.session.context import Context
 from antiphon_server.session.conversation import ROOT
+from antiphon_server.session.interruption import Interruption
 from antiphon_server.session.items import CallItem, ContentPart, Item, MessageItem
 from antiphon_server.session.playback import Playback
 from antiphon_server.session.response import Response, ResponseOptions, ResponseStatus
@@ -42,6 +43,7 @@ class Reply:
         self.origin = origin
         self.input: tuple[Item, ...] | None = None
         """The items to answer, in place of the conversation."""
+        self.resumes: Interruption | None = None
         self.stage = Stage.WAITING
         self.response = Response(reply_id, options, conversation_id)
         self.playback = Playback(reply_id)
@@ -78,6 +80,8 @@ class Reply:
         self._resampler = self._resampler or Resampler(engine_rate_hz, self._format.rate_hz)
         self._samples_generated += len(samples)
         self.playback.generated_ms = self._samples_generated * 1000 / engine_rate_hz
+        if self._context.echo and self._context.settings.audio.input.turn_detection:
+            self._context.echo.play(samples)
         self._send_audio(self._resampler.push(samples))
 
     def add_call(self, call: ToolCall) -> None:

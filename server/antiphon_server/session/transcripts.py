@@ -26,6 +26,9 @@ class TurnRecord:
     committed_at_s: float = 0.0
     sent: list[str] = field(default_factory=list)
     unsent: str = ""
+    withheld: bool = False
+    """The client has not been told of the turn, so its text gathers in `unsent`."""
+    audio_ended: bool = False
     final: bool = False
     details: Details = NO_DETAILS
     failure: Failed | None = None
@@ -68,7 +71,16 @@ class Transcripts:
         turn.part, turn.committed_at_s = part, self._context.now_s
         # An audio item that arrives whole overtakes the turn still being spoken.
         self._turns.sort(key=lambda other: other.part is None)
-        self._context.engine.commit_turn(turn.id)
+        self.end_audio(turn)
+        self._deliver()
+
+    def end_audio(self, turn: TurnRecord) -> None:
+        if not turn.audio_ended:
+            turn.audio_ended = True
+            self._context.engine.commit_turn(turn.id)
+
+    def reveal(self, turn: TurnRecord) -> None:
+        turn.withheld = False
         self._deliver()
 
     def drop(self, turn: TurnRecord) -> None:
@@ -99,7 +111,7 @@ class Transcripts:
 
     def _deliver(self) -> None:
         emit, wanted = self._context.emit, self._context.settings.wants_transcripts
-        while self._turns:
+        while self._turns and not self._turns[0].withheld:
             turn = self._turns[0]
             if turn.unsent:
                 if wanted:

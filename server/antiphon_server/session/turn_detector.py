@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
 from antiphon_engine.audio.vad import FRAME_MS, FRAME_SAMPLES
 from antiphon_engine.contract.turn_audio import Pause
@@ -20,6 +21,10 @@ _HYSTERESIS = 0.15
 # This much silence stays with the words before it. Later silence is held back from the engine.
 _PAUSE_MS = 192
 _IDLE_FRAMES = MAX_IDLE_AUDIO_S * LISTEN_RATE_HZ // FRAME_SAMPLES
+# Speech over a reply that lasts this long is no backchannel, whatever its words.
+_INSISTENT_MS = 640
+# Shorter speech is judged by its words after this much silence, at the latest.
+_OVERLAP_WAIT_MS = 500
 
 # Silence that ends a turn, in ms: after a finished sentence, and after an unfinished one.
 SEMANTIC_WAITS_MS: dict[Eagerness, tuple[int, int]] = {
@@ -43,22 +48,44 @@ class Resumed:
 
 
 @dataclass(frozen=True, slots=True)
+class Insisted:
+    """Speech in doubt has gone on for too long to be a backchannel."""
+
+
+@dataclass(frozen=True, slots=True)
+class EndedInDoubt:
+    """The turn has all its audio. `Ended` follows once `in_doubt` has been cleared."""
+
+
+@dataclass(frozen=True, slots=True)
 class Ended:
     at_samples: int
 
 
-Cut: TypeAlias = Began | Pcm | Pause | Resumed | Ended
+Cut: TypeAlias = Began | Pcm | Pause | Resumed | Insisted | EndedInDoubt | Ended
 
 
 class TurnDetector:
     """Each sample that goes in comes out once, from `cuts` or `release`, or is idle and dropped."""
 
     def __init__(
-        self, mode: ServerVad | SemanticVad, position: int, *, in_turn: bool, gets_verdicts: bool
+        self,
+        mode: ServerVad | SemanticVad,
+        position: int,
+        *,
+        in_turn: bool,
+        gets_verdicts: bool,
+        echo: EchoDetector | None,
     ) -> None:
         self.position = position
         """Samples of the session's audio that have been examined."""
         self.in_turn = in_turn
+        self.in_doubt = False
+        """Set on `Began` for speech over a reply, until it is known whether it was meant."""
+        self._doubted_ms = 0
+        self._callers_frames = 0
+        self._has_ended = False
+        self._echo = echo
         self._gets_verdicts = gets_verdicts
         self._partial_frame = NO_SAMPLES
         self._frames: deque[Pcm] = deque()
@@ -73,6 +100,7 @@ class TurnDetector:
     def configure(self, mode: ServerVad | SemanticVad) -> None:
         vad = mode if isinstance(mode, ServerVad) else ServerVad()
         self._threshold = vad.threshold
+        self._silence_threshold = max(vad.threshold - _HYSTERESIS, vad.threshold / 2)
         self._pre_roll_frames = -(-vad.prefix_padding_ms // FRAME_MS) + _ONSET_FRAMES
         if isinstance(mode, ServerVad):
             waits_ms = (mode.silence_duration_ms,) * 2
@@ -87,16 +115,20 @@ class TurnDetector:
         return (len(self._held) + len(self._frames)) * FRAME_SAMPLES + len(self._partial_frame)
 
     @property
+    def was_echo(self) -> bool:
+        """An echo has been found since the turn began, and hardly any speech after that."""
+        return self._callers_frames < _ONSET_FRAMES
+
+    @property
     def awaits_verdict(self) -> bool:
         """The next frame may not be examined until `judge` says whether the sentence ended.
 
         Waiting here makes the turns independent of how fast the recogniser runs.
         """
-        return (
-            self._paused
-            and self._finished is None
-            and self._finished_wait_ms <= self._silent_ms < self._unfinished_wait_ms
-        )
+        unjudged = self._paused and self._finished is None
+        if self.in_doubt:
+            return self._has_ended or (unjudged and self._gets_verdicts)
+        return unjudged and self._finished_wait_ms <= self._silent_ms < self._unfinished_wait_ms
 
     def push(self, samples: Pcm) -> Pcm:
         """Take audio, and return the whole frames that now need `add_scores`."""
@@ -114,6 +146,7 @@ class TurnDetector:
     def judge(self, *, finished: bool) -> None:
         if self._paused and self._finished is None:
             self._finished = finished
+            self._doubted_ms = 0  # One backchannel does not count towards the next.
 
     def release(self) -> Pcm:
         """All the audio still held. The detector is then spent."""
@@ -122,21 +155,25 @@ class TurnDetector:
     def cuts(self) -> Iterator[Cut]:
         speech: list[Pcm] = []
         while True:
-            if self._turn_is_over():
-                self.in_turn = self._paused = False
+            if not self._has_ended and self._turn_is_over():
+                self._has_ended = True
+                if self.in_doubt:
+                    yield EndedInDoubt()
+            if self._has_ended and not self.in_doubt:
+                self.in_turn = self._paused = self._has_ended = False
                 self._silent_ms = 0
                 yield Ended(self.position)
             if not self._probabilities or self.awaits_verdict:
                 break
-            self._held.append(self._frames.popleft())
-            self.position += FRAME_SAMPLES
-            probability = self._probabilities.popleft()
+            probability = self._take_frame()
             if not self.in_turn and (began := self._examine_idle(probability)):
                 yield began
             if not self.in_turn:
                 continue
             if resumed := self._examine_turn(probability):
                 yield resumed
+            if self.in_doubt and self._insists():
+                yield Insisted()
             if not self._paused:
                 speech += self._held
                 self._held.clear()
@@ -148,8 +185,28 @@ class TurnDetector:
         if speech:
             yield join(speech)
 
+    def _take_frame(self) -> float:
+        """Holds the next frame, and gives the probability that it is the caller's speech."""
+        frame, probability = self._frames.popleft(), self._probabilities.popleft()
+        self._held.append(frame)
+        self.position += FRAME_SAMPLES
+        if self._echo:
+            discoveries, is_speech = self._echo.discoveries, probability >= self._silence_threshold
+            if self._echo.hears_echo(frame, is_speech=is_speech):
+                probability = 0
+            if self._echo.discoveries > discoveries:
+                self._doubted_ms = self._callers_frames = 0
+        self._callers_frames += probability >= self._threshold
+        return probability
+
+    def _insists(self) -> bool:
+        self._doubted_ms += 0 if self._paused else FRAME_MS
+        return self._doubted_ms >= _INSISTENT_MS and not self._silent_ms
+
     def _turn_is_over(self) -> bool:
         wait_ms = self._finished_wait_ms if self._finished else self._unfinished_wait_ms
+        if self.in_doubt:
+            wait_ms = min(wait_ms, _OVERLAP_WAIT_MS)
         return self._paused and self._silent_ms >= wait_ms
 
     def _examine_idle(self, probability: float) -> Began | None:
@@ -159,13 +216,14 @@ class TurnDetector:
             self._held.popleft()
         if not self.in_turn:
             return None
-        self._voiced_frames = 0
+        self._voiced_frames, self._callers_frames = 0, _ONSET_FRAMES
+        self._doubted_ms = (_ONSET_FRAMES - 1) * FRAME_MS
         return Began(self.position - len(self._held) * FRAME_SAMPLES)
 
     def _examine_turn(self, probability: float) -> Resumed | None:
         if probability >= self._threshold:
             was_paused, self._paused, self._silent_ms = self._paused, False, 0
             return Resumed() if was_paused else None
-        if self._silent_ms or probability < max(self._threshold - _HYSTERESIS, self._threshold / 2):
+        if self._silent_ms or probability < self._silence_threshold:
             self._silent_ms += FRAME_MS
         return None

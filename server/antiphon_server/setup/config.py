@@ -187,6 +187,10 @@ class Config:
         _replying("spoken|written", "written: the voice reads numbers and marks itself", str.lower),
     ] = "spoken"
     tts_api_key: Annotated[str | None, _replying("KEY", "that API's key", _key)] = _SECRET()
+    interrupt_on: Annotated[
+        Literal["intent", "speech"],
+        _replying("intent|speech", "speech: echo and backchannels stop a reply too", str.lower),
+    ] = "intent"
 
     host: Annotated[str, _access("ADDRESS", "where to listen")] = "127.0.0.1"
     port: Annotated[int, _access("N", "0 picks a free port", minimum=0, maximum=65535)] = 8000

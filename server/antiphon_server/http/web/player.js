@@ -12,6 +12,9 @@ const LEAD_SAMPLES = 0.05 * RATE_HZ;
 const TOO_LATE_SAMPLES = 0.01 * RATE_HZ;
 // Audio further ahead stays in a list, since every scheduled node costs the audio thread time.
 const HORIZON_SAMPLES = 10 * RATE_HZ;
+// The volume while the server decides whether a sound is an interruption, and the fade to it.
+const DUCKED_GAIN = 0.3;
+const FADE_S = 0.03;
 
 /** One reply's audio. */
 class Track {
@@ -27,6 +30,7 @@ class Track {
 
 export class Player {
   #context = new AudioContext({ sampleRate: RATE_HZ });
+  #volume = new GainNode(this.#context);
   #tracks = [];
   #cushionMs = MIN_CUSHION_MS;
   // The frame of the audio clock at which all that is scheduled has been played.
@@ -34,6 +38,11 @@ export class Player {
 
   constructor(onBlockedChange) {
     this.#context.onstatechange = onBlockedChange;
+    this.#volume.connect(this.#context.destination);
+  }
+
+  duck(ducked) {
+    this.#volume.gain.setTargetAtTime(ducked ? DUCKED_GAIN : 1, this.#context.currentTime, FADE_S);
   }
 
   /** A browser may hold sound back until the user clicks or types. */
@@ -110,7 +119,7 @@ export class Player {
       const source = new AudioBufferSourceNode(this.#context, { buffer });
       const start = this.#endFrame;
       this.#endFrame += samples.length;
-      source.connect(this.#context.destination);
+      source.connect(this.#volume);
       source.start(start / RATE_HZ);
       track.scheduled.push({ source, start, end: this.#endFrame });
     }

@@ -43,6 +43,14 @@ export class Replies {
   onEvent(event) {
     const reply = this.#replies.get(event.response_id ?? event.response?.id);
     switch (event.type) {
+      case "input_audio_buffer.overlap_started":
+        this.#player.duck(true);
+        break;
+      case "input_audio_buffer.overlap_dismissed":
+      case "input_audio_buffer.speech_started":
+      case "input_audio_buffer.cleared":
+        this.#player.duck(false);
+        break;
       case "response.content_part.added":
         reply.itemId = event.item_id;
         break;

@@ -16,6 +16,12 @@ export class Turns {
 
   onEvent(event) {
     switch (event.type) {
+      case "input_audio_buffer.overlap_started":
+        this.speaking = true;
+        break;
+      case "input_audio_buffer.overlap_dismissed":
+        this.speaking = false;
+        break;
       case "input_audio_buffer.speech_started":
         this.speaking = true;
         this.#unansweredAtMs = null;

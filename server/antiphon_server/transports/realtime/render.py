@@ -18,6 +18,8 @@ from antiphon_server.transports.parsing import Json
 from antiphon_server.transports.realtime.session_object import render_format, render_session
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
+# Stock clients break on events that they do not know.
+EXTENSION_EVENTS = (events.ModelListened, events.OverlapStarted, events.OverlapDismissed)
 _CALLERS_FAULTS = ("context_length_exceeded", "session_expired", "unsupported", "invalid")
 
 
@@ -64,6 +66,10 @@ def _describe(event: events.SessionEvent) -> tuple[str, Json] | None:
             return "session.updated", {"session": render_session(session_id, settings)}
         case events.SpeechStarted():
             return "input_audio_buffer.speech_started", _fields(event)
+        case events.OverlapStarted():
+            return "input_audio_buffer.overlap_started", _fields(event)
+        case events.OverlapDismissed():
+            return "input_audio_buffer.overlap_dismissed", {}
         case events.SpeechStopped():
             return "input_audio_buffer.speech_stopped", _fields(event)
         case events.IdleTimeout():

@@ -12,7 +12,7 @@ from antiphon_engine.contract.ids import new_id
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.commands import Abandon, AppendAudio
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.events import ModelListened, SessionEnded, SessionEvent
+from antiphon_server.session.events import SessionEnded, SessionEvent
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.keys import DEFAULT_KEY_NAME
 from antiphon_server.transports import link as codes
@@ -26,7 +26,7 @@ from antiphon_server.transports.parsing import Json, parse_object, validate
 from antiphon_server.transports.realtime.client_events import EventAck, SessionResume
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.item_input import to_video_frames
-from antiphon_server.transports.realtime.render import render, render_refusal
+from antiphon_server.transports.realtime.render import EXTENSION_EVENTS, render, render_refusal
 from antiphon_server.transports.realtime.resume_token import ResumeToken
 from antiphon_server.transports.realtime.session_object import render_session
 from antiphon_server.transports.realtime.to_commands import APPEND, audio_of, to_command
@@ -131,7 +131,7 @@ class RealtimeTransport:
             self._wake.set()
             if not self._running:
                 self._release(self._last_close)
-        elif self._dialect.extensions or not isinstance(event, ModelListened):
+        elif self._dialect.extensions or not isinstance(event, EXTENSION_EVENTS):
             for rendered in render(event):
                 self._send(rendered)
 

@@ -1,0 +1,212 @@
+"""Speech over a reply: what interrupts it, what does not, and how it goes on."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from antiphon_engine.audio.vad import FRAME_SAMPLES
+from antiphon_engine.contract.engine import Draft, Failed, ModelInfo, Transcript
+from antiphon_server.session.backchannel import takes_the_turn
+from tests.support.bare_session import INFO, INSISTENT, LOUD, BareSession
+
+VAD = {"type": "server_vad"}
+STATEMENT = (("Let me see.", 1000), (" It leaves at noon, from the second platform.", 5000))
+ENGINES = {"drafts": INFO, "no drafts": replace(INFO, gives_drafts=False)}
+on_every_cascade = pytest.mark.parametrize("info", ENGINES.values(), ids=ENGINES)
+
+
+def replying(clauses=STATEMENT, detection=VAD, info=INFO, end=False):
+    bare = BareSession(detection, info=info)
+    bare.send("response.create")
+    bare.speak(*clauses, end=end)
+    bare.events.clear()
+    return bare
+
+
+def pause(bare, text):
+    bare.quiet(6)
+    if bare.context.engine_info.gives_drafts:
+        turn_id = bare.port.opened[-1]
+        bare.engine(Draft(turn_id, text, len(bare.port.audio_of(turn_id))))
+
+
+def say(bare, text, frames=10):
+    bare.sound(frames)
+    pause(bare, text)
+    bare.quiet(20)
+    bare.engine(Transcript(bare.port.committed[-1], text, final=True))
+
+
+def kinds(bare):
+    return [event["type"].rpartition(".")[2] for event in bare.events]
+
+
+@pytest.mark.parametrize(
+    "text", ["Mm-hm.", "Mhmm", "Uh-huh.", "Oh, okay.", "I see.", "Hmm...", "[coughs]", "", "Ja."]
+)
+def test_words_that_leave_the_turn(text):
+    assert not takes_the_turn(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["No.", "Stop!", "Wait", "Uh-uh.", "Yeah, but", "What?", "Tuesday.", "7", "Nein."]
+)
+def test_words_that_take_the_turn(text):
+    assert takes_the_turn(text)
+
+
+def test_the_replys_own_words_are_not_the_callers_unless_they_object():
+    assert not takes_the_turn("leaves at, okay", echoed="It leaves at noon.")
+    assert takes_the_turn("leaves at, Tuesday", echoed="It leaves at noon.")
+    assert takes_the_turn("Wait.", echoed="Please wait here.")
+
+
+@on_every_cascade
+@pytest.mark.parametrize("text", ["Mm-hm.", "Yeah.", "Okay.", ""])
+@pytest.mark.parametrize(
+    "detection", [VAD, VAD | {"interrupt_response": False}, {"type": "semantic_vad"}]
+)
+def test_a_backchannel_or_a_cough_leaves_no_trace(info, text, detection):
+    bare = replying(detection=detection, info=info, end=True)
+    say(bare, text)
+    assert kinds(bare) == ["overlap_started", "overlap_dismissed"]
+    assert len(bare.port.requests) == 1 and bare.session.at_rest and bare.session.takes_input
+    assert bare.next_history() == [("assistant", "".join(text for text, _ in STATEMENT))]
+
+
+@on_every_cascade
+@pytest.mark.parametrize("text", ["No.", "Stop.", "Wait."])
+def test_a_command_stops_the_reply_and_is_answered(info, text):
+    bare = replying(info=info)
+    say(bare, text)
+    assert bare.all("response.done")[0]["response"]["status"] == "cancelled"
+    told = [kind for kind in kinds(bare) if kind not in ("added", "done")]
+    assert told[:2] == ["overlap_started", "speech_started"]
+    assert sorted(told[2:]) == ["committed", "completed", "delta", "speech_stopped"]
+    assert bare.port.requests[bare.last_reply_id].history[-1].text == text
+
+
+def test_the_wait_loses_no_sample_and_no_word():
+    bare = replying()
+    said = np.arange(LOUD, LOUD + INSISTENT * FRAME_SAMPLES, dtype=np.int16)
+    bare.append(said[:-1])
+    bare.engine(Transcript(bare.port.opened[0], "I would"))
+    assert kinds(bare) == ["overlap_started"]
+    bare.append(said[-1:])
+    assert bare.all("speech_started")[0]["audio_start_ms"] == 0
+    assert bare.all("transcription.delta")[0]["delta"] == "I would"
+    np.testing.assert_array_equal(bare.port.audio_of(bare.port.opened[0]), said)
+
+
+def test_a_backchannel_joins_the_sentence_that_follows_it_but_not_another_backchannel():
+    bare = replying()
+    for text in ("Yeah,", "Yeah, okay,"):
+        bare.sound(12)
+        pause(bare, text)
+    assert not bare.all("speech_started")
+    bare.sound(INSISTENT)
+    assert bare.all("speech_started")[0]["audio_start_ms"] == 0 and len(bare.port.opened) == 1
+
+
+@on_every_cascade
+def test_the_verdict_does_not_depend_on_how_fast_audio_comes(info):
+    bare = replying(info=info)
+    bare.append(np.repeat(np.array([LOUD, 0, LOUD], np.int16), np.array([10, 30, 25]) * 512))
+    (first,) = bare.port.opened
+    assert not bare.session.takes_input
+    bare.engine(Draft(first, "Yeah.", len(bare.port.audio_of(first))))
+    bare.engine(Transcript(first, "Yeah.", final=True))
+    assert kinds(bare)[:4] == [
+        "overlap_started",
+        "overlap_dismissed",
+        "overlap_started",
+        "speech_started",
+    ]
+
+
+@on_every_cascade
+@pytest.mark.parametrize(
+    ("ending", "at_frame", "is_answer"),
+    [("?", 140, True), ("?", 30, False), (".", 140, False), (".", 180, True)],
+)
+def test_a_yes_is_an_answer_over_a_questions_end_or_the_last_word(
+    info, ending, at_frame, is_answer
+):
+    text = f"There is a table for two by the window at eight, so shall I go and book it{ending}"
+    bare = replying([(text, 6000)], info=info, end=True)
+    bare.quiet(at_frame)
+    say(bare, "Yes.")
+    assert len(bare.port.requests) == 1 + is_answer
+
+
+@pytest.mark.parametrize("now_s", [6, 60])
+def test_with_no_reply_playing_speech_is_announced_at_once(now_s):
+    bare = replying(end=True)
+    bare.context.now_s = now_s
+    bare.sound(3)
+    assert kinds(bare) == ["speech_started"]
+
+
+def test_a_murmur_while_the_model_thinks_lets_the_reply_go_on():
+    bare = replying(STATEMENT[:1])
+    bare.context.now_s = 5
+    say(bare, "")
+    assert kinds(bare) == ["overlap_started", "overlap_dismissed"]
+
+
+@pytest.mark.parametrize("text", ["", "Hmm."])
+def test_after_a_long_murmur_the_rest_is_said_from_where_the_client_stopped(text):
+    bare = replying(end=True)
+    item_id = f"item_{bare.last_reply_id}"
+    bare.sound(INSISTENT)
+    bare.send("response.cancel")
+    bare.send("conversation.item.truncate", item_id=item_id, audio_end_ms=1000)
+    say(bare, text)
+    assert bare.port.requests[bare.last_reply_id].recite == STATEMENT[1][0].strip()
+    bare.speak(STATEMENT[1])
+    bare.context.now_s = 60
+    say(bare, "")
+    assert len(bare.port.requests) == 2
+
+
+def test_after_a_long_murmur_a_model_that_had_not_finished_is_asked_to_go_on():
+    bare = replying(STATEMENT[:1])
+    bare.context.now_s = 5
+    say(bare, "", INSISTENT)
+    assert bare.all("speech_started")
+    heard, note = bare.port.requests[bare.last_reply_id].history
+    assert (heard.text, note.role) == ("Let me see.", "user") and "Go on" in note.text
+
+
+def test_a_murmur_after_a_real_interruption_does_not_bring_the_reply_back():
+    bare = replying(end=True)
+    say(bare, "Stop.")
+    say(bare, "")
+    request = bare.port.requests[bare.last_reply_id]
+    assert (request.recite, request.history[-1].text) == ("", "Stop.")
+
+
+ENDS_OF_DOUBT = {
+    "commit": lambda bare: bare.send("input_audio_buffer.commit"),
+    "detection off": lambda bare: bare.update(turn_detection=None),
+    "failure": lambda bare: bare.engine(Failed("boom", "Boom.", turn_id=bare.port.opened[0])),
+    "deadline": lambda bare: bare.session.input.judge(finished=False),
+}
+
+
+@on_every_cascade
+@pytest.mark.parametrize("quiet_frames", [0, 20])
+@pytest.mark.parametrize("how", ENDS_OF_DOUBT)
+def test_speech_that_can_get_no_verdict_counts_as_meant(info, how, quiet_frames):
+    bare = replying(info=info)
+    bare.sound(10)
+    bare.quiet(quiet_frames)
+    ENDS_OF_DOUBT[how](bare)
+    assert len(bare.all("speech_started")) == 1 and bare.session.takes_input
+
+
+def test_a_duplex_model_is_interrupted_by_the_first_sound():
+    bare = replying(info=replace(INFO, models=(ModelInfo("both", "duplex"),)))
+    bare.sound(3)
+    assert kinds(bare)[0] == "speech_started"
