@@ -1,4 +1,5 @@
 import asyncio
+import fcntl
 import json
 import os
 import pty
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import termios
+import threading
 import tomllib
 
 import numpy as np
@@ -16,10 +18,11 @@ import soundfile
 
 from antiphon_engine.audio.pcm import join
 from antiphon_server.tools.cli import transcription
-from antiphon_server.tools.cli.target import Target
+from antiphon_server.tools.cli.remote_runner import RemoteRunner
 from tests.support.audio_forms import FORMS
 from tests.support.command import ANTIPHON, FAST_SIM, child
 from tests.support.paths import FIXTURES, ROOT
+from tests.support.polling import until
 from tests.support.server import serving
 from tests.support.sim_speech import silence, speech, words
 
@@ -33,6 +36,11 @@ def recording(tmp_path):
     path = tmp_path / "two sentences.wav"
     soundfile.write(path, TWO_SENTENCES, 16000)
     return path
+
+
+def allow_ctrl_c():
+    """A shell's background jobs inherit a SIGINT that is ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def test_help_imports_only_the_standard_library():
@@ -71,6 +79,8 @@ def test_formats(antiphon, sim_url, recording, tmp_path):
     assert (first["text"], second["text"]) == (words(5), words(4, 5))
     times = [first["start"], first["end"], second["start"], second["end"]]
     assert times == pytest.approx([1, 3, 5, 6.6], abs=0.4)
+    assert [word["word"] for word in whole["words"]] == words(9).split()
+    assert whole["words"][5]["end"] == pytest.approx(5.4, abs=0.15)
 
     assert antiphon("transcribe", recording, "--url", sim_url, "-o", tmp_path / "a.SRT").out == ""
     cue = r"\d\n00:00:0\d,\d{3} --> 00:00:0\d,\d{3}\n(.*)\n\n"
@@ -105,21 +115,70 @@ def test_a_failed_turn_keeps_the_text_before_it(antiphon, recording):
     assert re.search(r"incomplete\. The speech at \d\.\d s was not transcribed", ran.err)
 
 
-async def test_a_server_that_is_shutting_down_does_not_pass_for_a_whole_transcript(monkeypatch):
+async def test_a_server_that_is_shutting_down_does_not_pass_for_a_whole_transcript(
+    antiphon, recording, monkeypatch
+):
     async with serving(*FAST_SIM) as server:
-        play = transcription._play
 
-        async def play_to_a_server_that_starts_no_turns(runner, samples):
+        def runner_of_a_server_that_starts_no_turns(session):
             [held] = server.service._sessions.values()
             held._session.input.accepts_new_turns = False
-            return await play(runner, samples)
+            return RemoteRunner(session)
 
-        monkeypatch.setattr(transcription, "_play", play_to_a_server_that_starts_no_turns)
-        async with asyncio.timeout(90):
-            _, failure = await transcription.transcribe(
-                Target(server.url, None), speech("amber"), {}
-            )
-    assert failure == "The server is shutting down."
+        monkeypatch.setattr(transcription, "RemoteRunner", runner_of_a_server_that_starts_no_turns)
+        ran = await asyncio.to_thread(antiphon, "transcribe", recording, "--url", server.url)
+    assert ran.code == 1 and "incomplete. The server is shutting down." in ran.err
+
+
+def test_a_file_that_ends_soon_after_its_last_turn_is_whole(antiphon, sim_url, recording):
+    soundfile.write(recording, join([speech(words(3)), silence(1.5)]), 16000)
+    assert antiphon("transcribe", recording, "--url", sim_url) == (0, f"{words(3)}\n", "")
+
+
+def test_several_files_and_a_bad_one_among_them(antiphon, sim_url, recording, tmp_path):
+    other, folder = tmp_path / "other.flac", tmp_path / "out"
+    soundfile.write(other, speech(words(2)), 16000)
+    ran = antiphon("transcribe", recording, "absent.wav", other, "--url", sim_url)
+    assert (ran.code, ran.out) == (1, f"{recording}: {words(9)}\n{other}: {words(2)}\n")
+    assert ran.err.startswith("antiphon: absent.wav: ")
+
+    argv = ("transcribe", recording, other, "--url", sim_url)
+    results = [json.loads(line) for line in antiphon(*argv, "-f", "json").out.splitlines()]
+    assert [(r["file"], r["text"]) for r in results] == [
+        (str(recording), words(9)),
+        (str(other), words(2)),
+    ]
+    assert antiphon(*argv, "-f", "srt", "--output-dir", folder) == (0, "", "")
+    assert words(5) in (folder / "two sentences.srt").read_text()
+    assert words(2) in (folder / "other.srt").read_text()
+
+
+def test_raw_samples_from_a_named_pipe(antiphon, sim_url, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    data = speech(words(4), 44_100).tobytes()
+    threading.Thread(target=pipe.write_bytes, args=[data], daemon=True).start()
+    ran = antiphon("transcribe", pipe, "--raw-rate", 44_100, "--url", sim_url)
+    assert ran == (0, f"{words(4)}\n", "")
+
+
+def test_a_pipe_is_transcribed_live_and_ctrl_c_keeps_all_that_was_heard(sim_url):
+    data = FORMS["wav_streamed_length_max"](
+        join([speech(words(3)), silence(2), speech(words(2, 3))])
+    )
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [*ANTIPHON, "transcribe", "-", "--url", sim_url]
+    with subprocess.Popen(command, **pipes, preexec_fn=allow_ctrl_c) as process:
+        process.stdin.write(data)
+        process.stdin.flush()
+        assert process.stdout.read(len(words(3))).decode() == words(3)
+
+        async def all_read():
+            return not any(fcntl.ioctl(process.stdin, termios.FIONREAD, bytes(4)))
+
+        asyncio.run(until(all_read, 90))
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.read().decode() == f" {words(2, 3)}\n"
+        assert (process.wait(), process.stderr.read()) == (130, b"antiphon: interrupted\n")
 
 
 def test_talk(antiphon, sim_url, recording, tmp_path):
@@ -149,6 +208,9 @@ def test_talk(antiphon, sim_url, recording, tmp_path):
         ("transcribe good.wav -o .", "it is a folder"),
         ("transcribe good.wav -o absent/a.txt", "there is no folder absent"),
         ("transcribe good.wav -o ./good.wav", "it is also the input"),
+        ("transcribe good.wav cut.wav -o a.txt", "Give --output-dir"),
+        ("transcribe good.wav good.mp3 --output-dir .", "would both be written to good.txt"),
+        ("transcribe good.wav --raw-rate 16", "sample rate of 16 Hz"),
         ("transcribe good.wav -o /dev/full --url URL", "No space left"),
         ("transcribe good.wav --url CLOSED", "connection refused"),
         ("transcribe good.wav --url ftp://127.0.0.1", "is not a URL"),
@@ -203,24 +265,21 @@ def test_a_closed_pipe_ends_quietly(sim_url):
 
 
 @pytest.mark.long
-def test_a_long_file_shows_progress_and_stops_at_ctrl_c(recording):
+def test_a_long_file_shows_progress_and_ctrl_c_keeps_the_text_so_far(recording):
     soundfile.write(recording, join([speech(words(3)), silence(1)] * 300), 16000)
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
-    command = [*ANTIPHON, "transcribe", recording, "--engine", "sim"]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=theirs,
-        # A shell's background jobs inherit a SIGINT that is ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    command = [*ANTIPHON, "transcribe", recording, "--engine", "sim", "-f", "json"]
+    options = {"stdout": subprocess.PIPE, "stderr": theirs, "preexec_fn": allow_ctrl_c}
+    with subprocess.Popen(command, **options) as process:
         os.close(theirs)
         shown = b""
-        while b"/660 s of audio" not in shown:
+        while not re.search(rb"[1-9]\d*/660 s of audio", shown):
             shown += os.read(ours, 4096)
         process.send_signal(signal.SIGINT)
-        assert (process.stdout.read(), process.wait()) == (b"", 130)
+        so_far = json.load(process.stdout)
+        assert so_far["text"].startswith(words(3)) and process.wait() == 130
+        assert " ".join(segment["text"] for segment in so_far["segments"]) == so_far["text"]
     while not shown.endswith(b"antiphon: interrupted\r\n"):
         shown += os.read(ours, 4096)
     os.close(ours)

@@ -1,81 +1,37 @@
 """`POST /v1/audio/transcriptions`."""
 
 import asyncio
-import contextlib
-import io
-import json
 
-import httpx
 import numpy as np
 import openai
 import pytest
 import pytest_asyncio
-import soundfile
 from openai.types.audio import Transcription, TranscriptionVerbose
 
 from antiphon_engine.audio.pcm import join
 from antiphon_server.session import limits
-from antiphon_server.transports.uploads import allowance
 from antiphon_server.transports.uploads.decoding import raise_quiet_passages
-from antiphon_server.transports.uploads.subtitles import TimedText, to_srt, to_vtt
+from tests.support.audio_forms import video
 from tests.support.server import serving
-from tests.support.sim_speech import silence, speech, words
-from tests.support.spies import before_listening, record_turns
+from tests.support.sim_speech import silence, speech
+from tests.support.spies import record_turns
+from tests.support.uploads import (
+    BOTH,
+    FIRST,
+    PATH,
+    SECOND,
+    TWO_TURNS,
+    file_of,
+    first_turn,
+    form_of,
+    raw_request,
+    refusal,
+    sdk,
+    sim,
+    upload,
+)
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-
-PATH = "/v1/audio/transcriptions"
-FIRST, SECOND = words(4), words(5, start=20)
-BOTH = f"{FIRST} {SECOND}"
-# Speech from 1.0 to 2.6 s, and from 4.6 to 6.6 s.
-TWO_TURNS = join([silence(1), speech(FIRST), silence(2), speech(SECOND), silence(1)])
-
-
-def sim(**options):
-    return "--sim-options", json.dumps({"step_ms": 0, **options})
-
-
-def file_of(samples, kind="WAV"):
-    file = io.BytesIO()
-    soundfile.write(file, samples, 16_000, format=kind)
-    return file.getvalue()
-
-
-async def upload(server, samples=TWO_TURNS, *, data=None, headers=None, **fields):
-    files = {"file": ("speech.wav", file_of(samples) if data is None else data)}
-    return await server.request("POST", PATH, files=files, data=fields, headers=headers)
-
-
-def refusal(response):
-    return response.status_code, response.json()["error"]["code"]
-
-
-def sdk(server):
-    return openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
-
-
-def form_of(samples, **fields):
-    files = {"file": ("speech.wav", file_of(samples))}
-    request = httpx.Request("POST", "http://127.0.0.1", files=files, data=fields)
-    return {"Content-Type": request.headers["Content-Type"]}, request.read()
-
-
-@contextlib.asynccontextmanager
-async def raw_request(server, headers, body=b""):
-    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
-    head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    writer.write(f"POST {PATH} HTTP/1.1\r\nHost: localhost\r\n{head}\r\n".encode() + body)
-    try:
-        yield reader
-    finally:
-        writer.close()
-
-
-def first_turn(server):
-    """An event that is set when the engine is given a turn."""
-    began = asyncio.Event()
-    before_listening(server.service.engine, lambda *_: began.set())
-    return began
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -101,8 +57,7 @@ async def test_every_format_through_the_sdk(server):
     assert [segment.text for segment in timed.segments] == [FIRST, SECOND]
     times = [time for segment in timed.segments for time in (segment.start, segment.end)]
     assert times == pytest.approx([1.0, 2.6, 4.6, 6.6], abs=0.35)
-    segments = [TimedText(segment.start, segment.end, segment.text) for segment in timed.segments]
-    assert (srt, vtt) == (to_srt(segments), to_vtt(segments))
+    assert srt.split("\n")[2::4] == vtt.split("\n")[3::3] == [FIRST, SECOND]
     assert await server.metric("antiphon_sessions_opened_total") == sessions + 5
 
 
@@ -126,6 +81,34 @@ async def test_language_and_prompt_reach_the_recogniser(server):
     assert {(turn.language, turn.prompt) for turn in turns} == {("fr", "Zoë Ada Bo")}
 
 
+async def test_word_times_through_the_sdk(server):
+    async with sdk(server) as client:
+        timed = await client.audio.transcriptions.create(
+            model="whisper-1",
+            file=file_of(TWO_TURNS),
+            response_format="verbose_json",
+            timestamp_granularities=["word"],
+        )
+    assert [word.word for word in timed.words] == BOTH.split()
+    ends_s = [1.4, 1.8, 2.2, 2.6, 5.0, 5.4, 5.8, 6.2, 6.6]
+    assert [word.end for word in timed.words] == pytest.approx(ends_s, abs=0.15)
+
+
+@pytest.mark.parametrize("container", ["matroska", "mpegts"])
+async def test_segments_keep_the_clock_of_a_video(server, container):
+    data = video(container, {5: speech(FIRST), 11.6: speech(SECOND)})
+    body = (await upload(server, data=data, response_format="verbose_json")).json()
+    assert body["text"] == BOTH
+    assert [s["start"] for s in body["segments"]] == pytest.approx([5, 11.6], abs=0.35)
+
+
+async def test_damage_late_in_a_file_is_refused_before_any_of_it_is_transcribed(server):
+    sessions = await server.metric("antiphon_sessions_opened_total")
+    data = file_of(np.tile(TWO_TURNS, 10), "FLAC")[:-20_000]
+    assert refusal(await upload(server, data=data, stream="true")) == (400, "invalid_audio")
+    assert await server.metric("antiphon_sessions_opened_total") == sessions
+
+
 async def test_speech_at_both_edges_is_kept(server):
     body = (await upload(server, speech(FIRST), response_format="verbose_json")).json()
     assert [(s["start"], s["end"], s["text"]) for s in body["segments"]] == [(0, 1.6, FIRST)]
@@ -145,8 +128,9 @@ async def test_quiet_speech_beside_loud_speech_is_kept(server):
 async def test_raising_quiet_passages_leaves_loud_ones_alone():
     loud = np.tile(np.array([-32768, 32767], np.int16), 8000)
     quiet = np.tile(np.array([-50, 50], np.int16), 24_000)
-    samples = join([quiet, loud, quiet[:-7]])
-    raise_quiet_passages(samples)
+    original = join([quiet, loud, quiet[:-7]])
+    samples = join(list(raise_quiet_passages([original])))
+    assert np.array_equal(join(list(raise_quiet_passages(np.array_split(original, 97)))), samples)
     assert np.array_equal(samples[48_000:64_000], loud)
     assert samples[:16_000].max() > 3000 < samples[-16_000:].max()
 
@@ -213,14 +197,6 @@ async def test_audio_past_the_longest_duration_is_refused(server, monkeypatch):
     assert "5 s" in response.text
 
 
-async def test_uploads_share_an_allowance_and_give_it_back(server, monkeypatch):
-    monkeypatch.setattr(allowance, "MAX_HELD_BYTES", limits.MIB)
-    small_but_long = file_of(silence(40), "FLAC")
-    assert refusal(await upload(server, data=small_but_long)) == (503, "too_many_uploads")
-    for _ in range(3):
-        assert (await upload(server)).json()["text"] == BOTH
-
-
 async def test_a_body_that_stalls_is_given_up():
     headers, body = form_of(TWO_TURNS)
     async with (
@@ -228,12 +204,6 @@ async def test_a_body_that_stalls_is_given_up():
         raw_request(server, headers | {"Content-Length": len(body)}, body[:1000]) as reader,
     ):
         assert b"upload_stalled" in await reader.readuntil(b"}}")
-
-
-async def test_a_full_server_refuses_an_upload():
-    async with serving(*sim(), "--max-sessions", "1") as server, server.connect():
-        response = await upload(server)
-    assert refusal(response) == (503, "server_full")
 
 
 @pytest.mark.parametrize("stream", ["false", "true"])

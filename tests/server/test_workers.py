@@ -113,10 +113,12 @@ async def test_the_limit_is_the_whole_servers_in_a_burst_and_for_uploads(server)
         while outcomes.count(None) < 3:
             outcomes.append(await call())
         assert (outcomes.count(None), set(outcomes)) == (3, {None, "server_full"})
-        refused = await server.request("POST", "/v1/audio/transcriptions", files=upload)
-        assert refused.json()["error"]["code"] == "server_full"
+        uploading = asyncio.create_task(
+            server.request("POST", "/v1/audio/transcriptions", files=upload)
+        )
+        assert await call() == "server_full" and not uploading.done()
+    assert (await uploading).is_success
     await gauge_reaches(server, "antiphon_sessions", 0)
-    assert (await server.request("POST", "/v1/audio/transcriptions", files=upload)).is_success
 
 
 @pytest.mark.long

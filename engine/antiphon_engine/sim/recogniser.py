@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 
 from antiphon_engine.audio import framing
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, join
+from antiphon_engine.contract.details import Details
 from antiphon_engine.contract.engine import ModelInfo, Turn
 from antiphon_engine.contract.errors import BackendError, RecogniserRestarting, StartupError
 from antiphon_engine.contract.parts import Progress, Segment, SegmentDraft, SegmentOutput
@@ -14,6 +15,8 @@ from antiphon_engine.sim.options import SimOptions
 from antiphon_engine.sim.words import Word, WordFinder
 
 DEFAULT_MODEL_LEN = 2048
+# As made up as the words, so that a client which reads these figures can be tested.
+_CONFIDENCE = Details(avg_logprob=-0.25, no_speech_prob=0.01)
 _MAX_STREAMS = 512
 # When steps take no time, this many are run between two turns of the event loop.
 _INSTANT_STEPS = 128
@@ -106,9 +109,8 @@ class _SimSegment:
             if self.fault != "blanks":
                 self._text += f" {word.text}"
                 step = -(-word.end_samples // framing.TOKEN_SAMPLES)
-                outputs.append(
-                    Progress(f" {word.text}", self._decoded_samples(step), word.end_samples)
-                )
+                samples = self._decoded_samples(step)
+                outputs.append(Progress(f" {word.text}", samples, word.end_samples, _CONFIDENCE))
         decoded_samples = self._decoded_samples(steps)
         if not outputs or outputs[-1].decoded_samples < decoded_samples:
             outputs.append(Progress("", decoded_samples))

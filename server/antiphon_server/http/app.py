@@ -10,11 +10,13 @@ from antiphon_server.http.routes import page, realtime, secrets, status, transcr
 from antiphon_server.http.routes.common import error_response
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
+from antiphon_server.transports.uploads.queue import UploadQueue
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Antiphon", openapi_url=None)
     app.state.service = service
+    app.state.uploads = UploadQueue(service)
     app.state.access = Access(service)
     for routes in (page, realtime, secrets, status, transcriptions):
         app.include_router(routes.router)

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine
-from typing import Any, BinaryIO
+import functools
+from collections.abc import AsyncIterator
+from typing import BinaryIO
 
 import orjson
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -15,24 +16,21 @@ from antiphon_server.http.routes.common import KeyDep, ServiceDep, error_respons
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.parsing import Json
-from antiphon_server.transports.uploads.allowance import Allowance, Charge
-from antiphon_server.transports.uploads.decoding import decode
 from antiphon_server.transports.uploads.form import Options, read_form
-from antiphon_server.transports.uploads.recording import Recording
-from antiphon_server.transports.uploads.subtitles import TimedText, to_srt, to_vtt
-from antiphon_server.transports.uploads.timeline import Timeline, session_settings
+from antiphon_server.transports.uploads.formats import segment_json, words_json
+from antiphon_server.transports.uploads.queue import UploadQueue
+from antiphon_server.transports.uploads.racing import race
+from antiphon_server.transports.uploads.subtitles import to_srt, to_vtt
+from antiphon_server.transports.uploads.timeline import Timeline
+from antiphon_server.transports.uploads.upload import Upload
 
 router = APIRouter()
-
-_allowance = Allowance()
 
 
 @router.post("/v1/audio/transcriptions")
 async def create_transcription(service: ServiceDep, key: KeyDep) -> Response:
-    if fault := service.unhealthy():
-        service.metrics.refusals.labels(fault.code).inc()
-        raise fault
-    return _Upload(service, key.name)
+    service.admit(key.name, upload=True)
+    return _Answer(service, key.name)
 
 
 @router.post("/v1/audio/translations")
@@ -41,64 +39,69 @@ async def refuse_translation() -> None:
     raise Refused("unsupported_endpoint", message)
 
 
-class _Upload(Response):
+class _Answer(Response):
     """Does the work as it answers, so that one scope owns the session even while it streams."""
 
     def __init__(self, service: Service, key_name: str) -> None:
         super().__init__()
-        self._key_name = key_name
         self._service = service
+        self._key_name = key_name
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, stall_s = Request(scope, receive), self._service.config.timeouts.unread_s
-        with contextlib.suppress(ClientDisconnect), _allowance.share() as charge:
+        request = Request(scope, receive)
+        queue: UploadQueue = request.app.state.uploads
+        stall_s = self._service.config.timeouts.unread_s
+
+        async def read_and_answer() -> None:
+            charge = functools.partial(queue.charge, ticket)
             async with read_form(request, charge, stall_s) as (file, options):
-                await _while_connected(receive, self._answer(request, file, options, charge, send))
+                await race(_answer(upload, file, options, request, send), _disconnection(receive))
 
-    async def _answer(
-        self, request: Request, file: BinaryIO, options: Options, charge: Charge, send: Send
-    ) -> None:
-        runner = self._service.open_session(session_settings(options), self._key_name)
-        with contextlib.closing(Recording(runner)) as recording:
-            samples = await decode(file)
-            charge(samples.nbytes)
-            deltas = recording.transcribe(samples)
-            if options.stream:
-                headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-                stream = StreamingResponse(_events(deltas), 200, headers, "text/event-stream")
-                await stream.stream_response(send)
-                return
-            async for _ in deltas:
-                pass
-        await _whole(recording.timeline, options)(request.scope, request.receive, send)
+        with contextlib.suppress(ClientDisconnect), queue.ticket(self._key_name) as ticket:
+            upload = Upload(self._service, queue, ticket)
+            await race(read_and_answer(), upload.fail_at_shutdown())
 
 
-async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    working, watching = tasks = asyncio.create_task(work), asyncio.create_task(watch())
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        working.cancel()
-        watching.cancel()
-        await asyncio.wait(tasks)
-    if not working.cancelled():
-        working.result()
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
-async def _events(deltas: AsyncIterator[str]) -> AsyncIterator[bytes]:
+async def _answer(
+    upload: Upload, file: BinaryIO, options: Options, request: Request, send: Send
+) -> None:
+    await upload.admit(file)
+    # Bounded by the transcript. None ends it.
+    news: asyncio.Queue[str | Refused | None] = asyncio.Queue()
+
+    async def transcribe_into_news() -> None:
+        try:
+            await upload.transcribe(recording, file, news.put_nowait)
+            news.put_nowait(None)
+        except Refused as refusal:
+            news.put_nowait(refusal)
+        await asyncio.Future()  # The stream ends the race, once it has told all.
+
+    with contextlib.closing(upload.open_recording(options)) as recording:
+        if options.stream:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            stream = StreamingResponse(_events(news), 200, headers, "text/event-stream")
+            await race(transcribe_into_news(), stream.stream_response(send))
+            return
+        await upload.transcribe(recording, file, lambda _: None)
+    whole = await asyncio.to_thread(_whole, upload.timeline, options)
+    await whole(request.scope, request.receive, send)
+
+
+async def _events(news: asyncio.Queue[str | Refused | None]) -> AsyncIterator[bytes]:
     text = ""
-    try:
-        async for delta in deltas:
-            text += delta
-            yield _data(orjson.dumps({"type": "transcript.text.delta", "delta": delta}))
-    except Refused as refusal:
-        error = orjson.loads(error_response(refusal).body)
-        yield _data(orjson.dumps({"type": "error", **error}))
-        return
+    while (delta := await news.get()) is not None:
+        if isinstance(delta, Refused):
+            error = orjson.loads(error_response(delta).body)
+            yield _data(orjson.dumps({"type": "error", **error}))
+            return
+        text += delta
+        yield _data(orjson.dumps({"type": "transcript.text.delta", "delta": delta}))
     yield _data(orjson.dumps({"type": "transcript.text.done", "text": text}))
     yield _data(b"[DONE]")
 
@@ -118,18 +121,17 @@ def _whole(timeline: Timeline, options: Options) -> Response:
         case "vtt":
             return PlainTextResponse(to_vtt(timeline.segments), media_type="text/vtt")
         case "verbose_json":
+            # OpenAI's types require these three, which describe Whisper's own decoding loop.
+            decoding = {"seek": 0, "tokens": [], "temperature": 0.0}
             body |= {
                 "task": "transcribe",
-                "language": options.language or "unknown",
+                "language": options.language or timeline.language or "unknown",
                 "duration": timeline.duration_s,
-                "segments": [_segment(*pair) for pair in enumerate(timeline.segments)],
+                "segments": [
+                    {"id": index, **segment_json(segment), **decoding}
+                    for index, segment in enumerate(timeline.segments)
+                ],
             }
-    return JSONResponse(body)
-
-
-def _segment(index: int, segment: TimedText) -> Json:
-    """OpenAI's types require Whisper's statistics, which engines do not report. They are 0."""
-    times = {"start": round(segment.start_s, 3), "end": round(segment.end_s, 3)}
-    unknown = ("temperature", "avg_logprob", "compression_ratio", "no_speech_prob")
-    placeholders = {"seek": 0, "tokens": [], **dict.fromkeys(unknown, 0.0)}
-    return {"id": index, **times, "text": segment.text, **placeholders}
+            if "word" in options.timestamp_granularities:
+                body["words"] = words_json(timeline.segments)
+    return Response(orjson.dumps(body), media_type="application/json")

@@ -1,150 +1,203 @@
-"""The work of `antiphon transcribe`: plays a `Recording` to a server, and writes out the result."""
+"""The work of `antiphon transcribe`: plays each input to a server, and writes out the result."""
 
 import asyncio
 import contextlib
+import io
 import json
-from collections.abc import Callable, Mapping
+import os
+import select
+import sys
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, cast
 
 from tqdm import tqdm
 
-from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
-from antiphon_engine.contract.engine import Failed
-from antiphon_server.client import ClientError, Event, Session, connect
-from antiphon_server.runtime.transport import Transport
-from antiphon_server.session import events
-from antiphon_server.session.commands import AppendAudio, CommitAudio
+from antiphon_server.client import connect
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import Transcription
 from antiphon_server.setup.config import Config
-from antiphon_server.tools.cli.common import CommandError
+from antiphon_server.tools.cli.common import CommandError, printable, tell
+from antiphon_server.tools.cli.remote_runner import RemoteRunner
 from antiphon_server.tools.cli.target import Target, reach
 from antiphon_server.transports.parsing import validate
-from antiphon_server.transports.uploads.decoding import raise_quiet_passages
+from antiphon_server.transports.uploads import decoding
+from antiphon_server.transports.uploads.formats import segment_json, words_json
+from antiphon_server.transports.uploads.racing import race
 from antiphon_server.transports.uploads.recording import Recording
 from antiphon_server.transports.uploads.subtitles import to_srt, to_vtt
 from antiphon_server.transports.uploads.timeline import Timeline, session_settings
 
 _BAR = "{percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s of audio [{elapsed}<{remaining}]"
 _BAR_DELAY_S = 2
+_LAST_WORDS_S = 10
+_STOP_CHECK_S = 0.1
 
 
-class _RemoteRunner:
-    """Reaches a session through a socket, which has no limit on length and survives a drop."""
+@dataclass(frozen=True, slots=True)
+class Job:
+    source: Path
+    output: Path | None
+    text_format: str
+    raw_rate_hz: int | None = None
+    is_one_of_several: bool = False
 
-    def __init__(self, session: Session) -> None:
-        self.shutting_down = False
-        self._session = session
-        self._caught_up = asyncio.Event()
-        self._commits = 0
 
-    def attach(self, transport: Transport) -> None:
-        self._transport = transport
+class _Pipe(io.RawIOBase):
+    """Gives what has arrived, and can be made to end while a thread waits on it."""
 
-    def end(self, ending: events.SessionEnded) -> None:
-        """Closing the socket does that."""
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.stopped = False
 
-    async def submit(self, command: AppendAudio | CommitAudio) -> None:
-        # `read` meets the same error, after the events that came before it.
-        with contextlib.suppress(ClientError):
-            if isinstance(command, AppendAudio):
-                return await self._session.stream(command.data)
-            await self._catch_up()
-            commits = self._commits
-            # With something to commit, the only server that starts no turn is one shutting down.
-            await self._session.stream(bytes(2))
-            await self._session.commit()
-            await self._catch_up()
-            self.shutting_down = self._commits == commits
-            return None
-        return await asyncio.Future()
+    def stop(self) -> None:
+        self.stopped = True
 
-    async def read(self, on_progress: Callable[[], object]) -> None:
+    def read(self, size: int = -1) -> bytes:
+        while not self.stopped:
+            if not size or select.select([self._descriptor], [], [], _STOP_CHECK_S)[0]:
+                return os.read(self._descriptor, size)
+        return b""
+
+
+class _Writer:
+    """Writes plain text as it comes, and the other formats at the end."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._begun = False
+        self._is_terminal = job.output is None and sys.stdout.isatty()
+        self.shows_progress = self._is_terminal and job.text_format == "text"
+
+    def add_text(self, text: str) -> None:
+        job = self._job
+        if job.text_format == "text":
+            named = job.is_one_of_several and job.output is None and not self._begun
+            self._write(f"{job.source}: {text}" if named else text)
+
+    def finish(self, timeline: Timeline) -> None:
+        match self._job.text_format:
+            case "srt":
+                self._write(to_srt(timeline.segments))
+            case "vtt":
+                self._write(to_vtt(timeline.segments))
+            case "json":
+                whole = {
+                    "file": str(self._job.source),
+                    "text": timeline.text,
+                    "language": timeline.language,
+                    "duration": round(timeline.duration_s, 3),
+                    "segments": [segment_json(segment) for segment in timeline.segments],
+                    "words": words_json(timeline.segments),
+                }
+                shared = self._job.is_one_of_several and self._job.output is None
+                self._write(
+                    json.dumps(whole, ensure_ascii=False, indent=None if shared else 2) + "\n"
+                )
+            case _:
+                self.add_text("\n")
+
+    def _write(self, text: str) -> None:
+        data = (printable(text) if self._is_terminal else text).encode(errors="backslashreplace")
+        path, mode, self._begun = self._job.output, "ab" if self._begun else "wb", True
+        if path is None:
+            sys.stdout.buffer.write(data)
+            sys.stdout.flush()
+            return
         try:
-            async for event in self._session:
-                if event["type"] == "session.heartbeat_ack":
-                    self._caught_up.set()
-                elif typed := _typed(event):
-                    self._commits += isinstance(typed, events.Committed)
-                    self._transport.on_event(typed)
-                    on_progress()
-        except ClientError as error:
-            self._transport.on_event(Failed(error.code, error.message))
-
-    async def _catch_up(self) -> None:
-        self._caught_up.clear()
-        await self._session.send({"type": "session.heartbeat"})
-        await self._caught_up.wait()
+            with path.open(mode) as file:
+                file.write(data)
+        except OSError as error:
+            raise CommandError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _typed(event: Event) -> events.SessionEvent | None:
-    item_id, error = event.get("item_id", ""), event.get("error", {})
-    match event["type"].rpartition(".")[2]:
-        case "speech_started":
-            return events.SpeechStarted(item_id, event["audio_start_ms"])
-        case "speech_stopped":
-            return events.SpeechStopped(item_id, event["audio_end_ms"])
-        case "committed":
-            return events.Committed(item_id, None)
-        case "delta":
-            return events.TranscriptDelta(item_id, event["delta"])
-        case "completed":
-            return events.TranscriptCompleted(item_id, event["transcript"], 0)
-        case "failed":
-            return events.TranscriptFailed(item_id, Failed(error["code"], error["message"]))
-        case "error" if error["code"] != "input_audio_buffer_commit_empty":
-            return Failed(error["code"], error["message"])
-    return None
-
-
-async def transcribe(
-    choice: Target | Config, samples: Pcm, hints: Mapping[str, object]
-) -> tuple[Timeline, str | None]:
-    """The transcript, and why it stops early if it does."""
+async def transcribe_all(
+    choice: Target | Config, jobs: Sequence[Job], hints: Mapping[str, object]
+) -> bool:
+    """Whether every transcript is whole. One that is not is named, and the rest go on."""
     try:
-        settings = session_settings(validate(Transcription, hints))
+        checked_hints = validate(Transcription, hints)
     except Refused as refusal:
         raise CommandError(refusal.message) from None
-    raise_quiet_passages(samples)
-    update = settings.model_dump(include={"type": True, "audio": {"input"}})
-    async with (
-        reach(choice) as target,
-        connect(target.url, api_key=target.api_key, settings=update) as session,
-    ):
-        return await _play(_RemoteRunner(session), samples)
-
-
-async def _play(runner: _RemoteRunner, samples: Pcm) -> tuple[Timeline, str | None]:
-    recording, total_s, failure = Recording(runner), len(samples) / LISTEN_RATE_HZ, None
-    with tqdm(total=total_s, bar_format=_BAR, delay=_BAR_DELAY_S, disable=None, leave=False) as bar:
-        async with asyncio.TaskGroup() as tasks:
-            playing = tasks.create_task(recording.run())
-            reading = tasks.create_task(
-                runner.read(lambda: bar.update(recording.timeline.transcribed_s - bar.n))
-            )
+    target: Target | None = None
+    all_whole = True
+    async with contextlib.AsyncExitStack() as server:
+        for job in jobs:
             try:
-                async for _ in recording.transcribe(samples):
-                    pass
+                with _opened(job.source) as file:
+                    total_s = None
+                    if file.seekable():
+                        total_s = await decoding.check(file, raw_rate_hz=job.raw_rate_hz)
+                    # Only now, so that a bad file does not wait for a model to load.
+                    target = target or await server.enter_async_context(reach(choice))
+                    await _transcribe(target, job, file, total_s, checked_hints)
             except Refused as refusal:
-                failure = refusal.message
-            playing.cancel()
-            reading.cancel()
-    return recording.timeline, failure
+                all_whole = False
+                tell(f"antiphon: {job.source}: {refusal.message}")
+    return all_whole
 
 
-def render(timeline: Timeline, text_format: str) -> str:
-    if text_format == "srt":
-        return to_srt(timeline.segments)
-    if text_format == "vtt":
-        return to_vtt(timeline.segments)
-    if text_format == "json":
-        segments = [
-            {
-                "start": round(segment.start_s, 3),
-                "end": round(segment.end_s, 3),
-                "text": segment.text,
-            }
-            for segment in timeline.segments
-        ]
-        whole = {"text": timeline.text, "duration": round(timeline.duration_s, 3)}
-        return json.dumps(whole | {"segments": segments}, ensure_ascii=False, indent=2) + "\n"
-    return f"{timeline.text}\n"
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    with contextlib.ExitStack() as opened:
+        try:
+            file = sys.stdin.buffer if str(path) == "-" else opened.enter_context(_open(path))
+        except OSError as error:
+            raise Refused("invalid_audio", f"The file cannot be read: {error.strerror}.") from None
+        yield file if file.seekable() else cast(BinaryIO, _Pipe(file.fileno()))
+
+
+def _open(path: Path) -> BinaryIO:
+    """Without waiting for a named pipe's writer."""
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+
+
+async def _transcribe(
+    target: Target, job: Job, file: BinaryIO, total_s: float | None, hints: Transcription
+) -> None:
+    """Writes the text so far however it ends. Raises `Refused` if that is not all of it."""
+    settings = session_settings(hints, timed=job.text_format != "text")
+    update = settings.model_dump(include={"type": True, "audio": {"input"}})
+    timeline, writer = Timeline(), _Writer(job)
+    stop = file.stop if isinstance(file, _Pipe) else None
+    no_bar = True if total_s is None or writer.shows_progress else None
+    async with connect(target.url, api_key=target.api_key, settings=update) as session:
+        runner = RemoteRunner(session)
+        recording = Recording(runner, timeline)
+        audio = decoding.decode(file, raw_rate_hz=job.raw_rate_hz, unblock=stop)
+
+        async def play() -> None:
+            with tqdm(
+                total=total_s, bar_format=_BAR, delay=_BAR_DELAY_S, disable=no_bar, leave=False
+            ) as bar:
+                following = runner.run(lambda: bar.update(timeline.transcribed_s - bar.n))
+                await race(recording.play(audio, writer.add_text), following)
+
+        try:
+            await (_until_interrupted(play(), stop) if stop else play())
+        except (Refused, asyncio.CancelledError) as error:
+            if timeline.text:
+                timeline.cut_short()
+                writer.finish(timeline)
+            if isinstance(error, Refused) and timeline.duration_s:
+                raise Refused(
+                    error.code, f"the transcript is incomplete. {error.message}"
+                ) from None
+            raise
+        writer.finish(timeline)
+    if not timeline.text:
+        where = f" in {job.source}" if job.is_one_of_several else ""
+        tell(f"antiphon: no speech was found{where}.")
+
+
+async def _until_interrupted(playing: Coroutine[Any, Any, None], stop: Callable[[], None]) -> None:
+    """Ctrl-C is how a live pipe usually ends, so what has been heard gets time to become text."""
+    task = asyncio.create_task(playing)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        stop()
+        with contextlib.suppress(TimeoutError, Refused):
+            await asyncio.wait_for(task, _LAST_WORDS_S)
+        raise

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import BinaryIO, Literal
 
 from starlette.datastructures import FormData, UploadFile
@@ -14,7 +14,6 @@ from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import Transcription
 from antiphon_server.transports.errors import HttpRefused
 from antiphon_server.transports.parsing import Json, missing, validate
-from antiphon_server.transports.uploads.allowance import Charge
 
 _MAX_FIELDS = 256
 _FIELDS_BYTES = 2 * limits.MIB
@@ -29,11 +28,16 @@ _UNSUPPORTED = {
 class Options(Transcription):
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     stream: bool = False
+    timestamp_granularities: tuple[str, ...] = ()
+
+    @property
+    def is_timed(self) -> bool:
+        return self.response_format not in ("json", "text")
 
 
 @contextlib.asynccontextmanager
 async def read_form(
-    request: Request, charge: Charge, stall_s: float
+    request: Request, charge: Callable[[int], None], stall_s: float
 ) -> AsyncIterator[tuple[BinaryIO, Options]]:
     """The uploaded file, which lasts as long as the context, and what is wanted of it."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
@@ -60,7 +64,9 @@ async def read_form(
         await form.close()
 
 
-async def _body(request: Request, charge: Charge, stall_s: float) -> AsyncGenerator[bytes]:
+async def _body(
+    request: Request, charge: Callable[[int], None], stall_s: float
+) -> AsyncGenerator[bytes]:
     """A chunked body does not say how long it is, so it is counted as it comes."""
     chunks, size_bytes = request.stream(), 0
     while True:
@@ -91,11 +97,14 @@ def _options(form: FormData) -> Options:
             raise Refused("unsupported_parameter", _UNSUPPORTED[name], name)
         if value and isinstance(value, str):
             fields[name] = [*fields.get(name, ()), value] if name in _LISTS else value
-    if set(fields.get("timestamp_granularities", ())) - {"segment"}:
-        message = "Only 'segment' timestamps are supported."
+    if set(fields.get("timestamp_granularities", ())) - {"segment", "word"}:
+        message = "Only 'segment' and 'word' timestamps are supported."
         raise Refused("unsupported_parameter", message, "timestamp_granularities")
     options = validate(Options, fields)
-    if options.stream and options.response_format not in ("json", "text"):
+    if options.stream and options.is_timed:
         message = "With 'stream', the 'response_format' must be 'json' or 'text'."
         raise Refused("unsupported_parameter", message, "stream")
+    if "word" in options.timestamp_granularities and not options.is_timed:
+        message = "For 'word' timestamps, set 'response_format' to 'verbose_json'."
+        raise Refused("unsupported_parameter", message, "timestamp_granularities")
     return options

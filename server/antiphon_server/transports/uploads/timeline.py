@@ -1,8 +1,14 @@
 """Builds a recording's timed transcript from the events of the session that it is played into."""
 
-from dataclasses import dataclass
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
+from antiphon_engine.contract.details import NO_DETAILS, Details
 from antiphon_engine.contract.engine import Failed
+from antiphon_engine.contract.spacing import separator
 from antiphon_server.session import events
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MAX_IDLE_AUDIO_S
@@ -14,15 +20,17 @@ from antiphon_server.session.settings import (
     SessionSettings,
     Transcription,
 )
-from antiphon_server.transports.uploads.subtitles import TimedText
+from antiphon_server.transports.uploads.cues import TimedText
 
 _SILENCE_MS = 500
 _KEPT_SILENCE_MS = 100
+_SEGMENT_PAUSE_S = 0.5
 # More sensitive than a call's, because here a false alarm interrupts nobody.
 _THRESHOLD = 0.3
 
 
-def session_settings(hints: Transcription) -> SessionSettings:
+def session_settings(hints: Transcription, *, timed: bool) -> SessionSettings:
+    hints = hints.model_copy(update={"from_file": True, "word_times": timed})
     detection = ServerVad(threshold=_THRESHOLD, silence_duration_ms=_SILENCE_MS)
     heard = AudioInput(
         format=AudioFormat(rate=16000), transcription=hints, turn_detection=detection
@@ -31,43 +39,71 @@ def session_settings(hints: Transcription) -> SessionSettings:
 
 
 @dataclass(slots=True)
-class _Turn:
+class _OpenTurn:
     start_s: float
-    end_s: float
-    has_text: bool = False
+    end_s: float | None = None
+    committed: bool = False
+    text: str = ""
 
 
 class Timeline:
     """For a caller that appends the whole recording, and then commits once."""
 
-    def __init__(self, duration_s: float) -> None:
-        self.duration_s = duration_s
+    def __init__(self) -> None:
         self.segments: list[TimedText] = []
         self.text = ""
         self.transcribed_s = 0.0
-        self._turns: dict[str, _Turn] = {}
+        self._samples = 0
+        self._audio_ended = False
+        self._turns: dict[str, _OpenTurn] = {}
         self._last_end_s = 0.0
 
     @property
-    def open_turns(self) -> int:
-        return len(self._turns)
+    def duration_s(self) -> float:
+        """Of the audio so far."""
+        return self._samples / LISTEN_RATE_HZ
+
+    @property
+    def is_mid_speech(self) -> bool:
+        return any(not turn.committed for turn in self._turns.values())
+
+    @property
+    def awaits_text(self) -> bool:
+        return any(turn.committed for turn in self._turns.values())
+
+    @property
+    def language(self) -> str | None:
+        """The one that is spoken for longest."""
+        spoken_ms: Counter[str] = Counter()
+        for segment in self.segments:
+            if language := segment.details.language:
+                spoken_ms[language] += round(1000 * (segment.end_s - segment.start_s))
+        return max(spoken_ms, key=spoken_ms.__getitem__, default=None)
+
+    def add_audio(self, samples: int) -> None:
+        self._samples += samples
+
+    def end_audio(self) -> None:
+        self._audio_ended = True
+
+    def cut_short(self) -> None:
+        """Make segments of the turns whose text was still coming."""
+        for item_id, turn in list(self._turns.items()):
+            self._complete(item_id, turn.text, NO_DETAILS)
 
     def follow(self, event: events.SessionEvent) -> str:
         """What an event adds to `text`. Raises `Refused` rather than leave a gap."""
         match event:
             case events.SpeechStarted(item_id, start_ms):
-                self._turns[item_id] = _Turn(start_ms / 1000, self.duration_s)
+                self._turns[item_id] = _OpenTurn(start_ms / 1000)
             case events.SpeechStopped(item_id, end_ms):
                 self._stop(self._turn(item_id), end_ms)
             case events.Committed(item_id):
-                self._turn(item_id)
+                self._turn(item_id).committed = True
             case events.TranscriptDelta(item_id, text):
                 return self._add_text(self._turn(item_id), text)
             case events.TranscriptCompleted(item_id, text):
-                turn = self._turns.pop(item_id)
-                self.transcribed_s = turn.end_s
-                if turn.has_text:
-                    self.segments.append(TimedText(turn.start_s, turn.end_s, text.strip()))
+                self.transcribed_s = self._complete(item_id, text, event.details)
             case events.TranscriptFailed(item_id, failure):
                 where = f"The speech at {self._turn(item_id).start_s:.1f} s"
                 raise Refused(failure.code, f"{where} was not transcribed. {failure.message}")
@@ -77,21 +113,46 @@ class Timeline:
                 raise Refused(event.code, event.message)
         return ""
 
-    def _turn(self, item_id: str) -> _Turn:
+    def _turn(self, item_id: str) -> _OpenTurn:
         """A turn that had no `SpeechStarted` is the idle audio that the commit took."""
         start_s = max(self._last_end_s, self.duration_s - MAX_IDLE_AUDIO_S)
-        return self._turns.setdefault(item_id, _Turn(start_s, self.duration_s))
+        return self._turns.setdefault(item_id, _OpenTurn(start_s))
 
-    def _stop(self, turn: _Turn, end_ms: int) -> None:
+    def _stop(self, turn: _OpenTurn, end_ms: int) -> None:
         self._last_end_s = end_ms / 1000
         # A turn that the commit ended has no closing silence to take off.
-        if end_ms + 1 < self.duration_s * 1000:
+        if not self._audio_ended or end_ms + 1 < self.duration_s * 1000:
             turn.end_s = (end_ms - _SILENCE_MS + _KEPT_SILENCE_MS) / 1000
 
-    def _add_text(self, turn: _Turn, delta: str) -> str:
-        if not turn.has_text and (delta := delta.lstrip()):
-            turn.has_text = True
-            if self.text and not self.text[-1].isspace():
-                delta = f" {delta}"
+    def _add_text(self, turn: _OpenTurn, delta: str) -> str:
+        begins = not turn.text
+        turn.text += delta.lstrip() if begins else delta
+        if begins:
+            delta = separator(self.text, turn.text) + turn.text
         self.text += delta
         return delta
+
+    def _complete(self, item_id: str, text: str, details: Details) -> float:
+        """Returns the turn's end."""
+        turn = self._turns.pop(item_id)
+        end_s = self.duration_s if turn.end_s is None else turn.end_s
+        if turn.text:
+            self.segments += _split_at_pauses(TimedText(turn.start_s, end_s, text.strip(), details))
+        return end_s
+
+
+def _split_at_pauses(turn: TimedText) -> Iterator[TimedText]:
+    """Word times show the pauses that noise or music hid from turn detection."""
+    words = turn.details.words
+    if not words:
+        yield turn
+        return
+    cuts = [
+        i for i in range(1, len(words)) if words[i].start_s - words[i - 1].end_s > _SEGMENT_PAUSE_S
+    ]
+    for first, after in itertools.pairwise([0, *cuts, len(words)]):
+        part = words[first:after]
+        start_s = part[0].start_s if first else min(turn.start_s, part[0].start_s)
+        end_s = part[-1].end_s if after < len(words) else max(turn.end_s, part[-1].end_s)
+        text = "".join(word.text for word in part).strip()
+        yield TimedText(start_s, end_s, text, replace(turn.details, words=part))

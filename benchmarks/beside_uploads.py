@@ -1,0 +1,99 @@
+"""A live caller's wait for a transcript, alone and beside three uploads, on the local engine.
+
+    python -m benchmarks.beside_uploads [--rounds 3] [flags of antiphon serve]
+
+The caller speaks in real time to server_vad. Each round says the same questions alone, and then
+while three long files are being transcribed. It fails if the median wait from the end of speech
+grows by more than half. Use a quiet machine.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from statistics import median
+
+import httpx
+import numpy as np
+
+from antiphon_engine.audio.pcm import to_wav
+from benchmarks.accuracy import RATE_HZ, TRANSCRIBER, say_live
+from benchmarks.voice_to_voice import QUESTIONS, SILENCE, speech
+from tests.support.server import COMPLETED, Server, fixture, server_process
+
+UPLOADS = 3
+ALLOWED_RATIO = 1.5
+
+
+async def waits_s(server: Server) -> list[tuple[float, float]]:
+    """For each question, the wait from the end of speech, and from the end of the turn."""
+    waits = []
+    detection = {"type": "server_vad"}
+    async with server.connect(intent="transcription", turn_detection=detection) as caller:
+        for name in QUESTIONS:
+            await say_live(caller, speech(name))
+            spoken_at = time.perf_counter()
+            microphone = asyncio.create_task(say_live(caller, SILENCE))
+            await caller.until("input_audio_buffer.speech_stopped")
+            stopped_at = time.perf_counter()
+            await caller.until(COMPLETED)
+            waits.append((time.perf_counter() - spoken_at, time.perf_counter() - stopped_at))
+            microphone.cancel()
+    return waits
+
+
+@contextlib.asynccontextmanager
+async def uploading(server: Server, data: bytes) -> AsyncIterator[list[int]]:
+    """Keeps the uploads going, from the first text on. Counts the pieces of text of each."""
+    pieces, began = [0] * UPLOADS, asyncio.Event()
+
+    async def upload(index: int) -> None:
+        url, form = f"{server.url}/v1/audio/transcriptions", {"stream": "true"}
+        while True:
+            async with http.stream("POST", url, files={"file": data}, data=form) as answer:
+                async for line in answer.raise_for_status().aiter_lines():
+                    if '"type":"error"' in line:
+                        raise RuntimeError(line)
+                    pieces[index] += "transcript.text.delta" in line
+                    began.set()
+
+    async with (
+        httpx.AsyncClient(timeout=600, trust_env=False) as http,
+        asyncio.TaskGroup() as tasks,
+    ):
+        running = [tasks.create_task(upload(index)) for index in range(UPLOADS)]
+        await began.wait()
+        yield pieces
+        for task in running:
+            task.cancel()
+
+
+async def main(server: Server, rounds: int) -> None:
+    data = to_wav(np.tile(fixture("long.wav"), 12), RATE_HZ)
+    alone, beside = [], []
+    for _ in range(rounds):
+        alone += await waits_s(server)
+        async with uploading(server, data) as pieces:
+            beside += await waits_s(server)
+        print(f"Pieces of text that the uploads got meanwhile: {pieces}")
+        # A pass that has begun runs to its end, and must not slow the next round's baseline.
+        await asyncio.sleep(3)
+    print(f"{'':<36}{'median':>9}{'worst':>9}")
+    for column, since in enumerate(("speech", "the turn")):
+        for name, waits in {"alone": alone, "beside": beside}.items():
+            values = [wait[column] for wait in waits]
+            label = f"{name}, from the end of {since}"
+            print(f"{label:<36}{median(values):>7.3f} s{max(values):>7.3f} s")
+    ratio = median(wait[0] for wait in beside) / median(wait[0] for wait in alone)
+    print(f"beside / alone, from the end of speech: {ratio:.2f}")
+    if ratio > ALLOWED_RATIO:
+        raise SystemExit(f"That is over {ALLOWED_RATIO}.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--rounds", type=int, default=3)
+    args, flags = parser.parse_known_args()
+    with server_process(*TRANSCRIBER, *flags) as running_server:
+        asyncio.run(main(running_server, args.rounds))
