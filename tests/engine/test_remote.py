@@ -140,11 +140,12 @@ async def test_reasoning_is_not_spoken_and_the_log_has_the_remedy_once(backend, 
     assert caplog.text.count("--llm-extra-body") == 1
 
 
-async def test_a_model_that_only_thinks_fails_with_that_cause(backend):
-    thought = delta(reasoning="Hmm")
-    backend.replies += [Reply(events=[thought, "[DONE]"]), Reply(events=itertools.repeat(thought))]
-    async with chat_at(backend, timeouts=HttpTimeouts(thinking_s=0.05)) as chat:
-        for cause in ("reasoning and no answer", "think for 0.05 s"):
+@pytest.mark.parametrize("thought", [delta(reasoning="Hmm"), delta(content="<think>Hmm")])
+async def test_a_model_that_only_thinks_fails_with_that_cause(backend, thought):
+    backend.replies.append(Reply(events=[thought, thought, "[DONE]"]))
+    backend.replies.append(Reply(events=itertools.repeat(thought)))
+    for thinking_s, cause in ((55, "reasoning and no answer"), (0, "think for 0 s")):
+        async with chat_at(backend, timeouts=HttpTimeouts(thinking_s=thinking_s)) as chat:
             with pytest.raises(BackendError, match=cause):
                 await collect(chat.generate(question("Hi")))
 

@@ -22,6 +22,10 @@ class ReasoningFilter:
         self._last_shown = ""
         self._follows_tag = False
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._closer is not None
+
     def push(self, text: str) -> str:
         shown, text = "", self._held + text
         while tag := _TAG.search(text):

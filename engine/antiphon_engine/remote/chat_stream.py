@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 
 from antiphon_engine.cascade.messages import is_json_object
+from antiphon_engine.cascade.reasoning import ReasoningFilter
 from antiphon_engine.contract.engine import Usage
 from antiphon_engine.contract.errors import BackendError
 from antiphon_engine.contract.ids import new_id
@@ -45,6 +46,7 @@ class ChatStream:
         self.has_thought = False
         self.has_answered = False
         self._api = api
+        self._inline = ReasoningFilter()
         self._calls: list[_PartialCall] = []
 
     def take(self, chunk: Any) -> Iterator[ModelOutput]:
@@ -54,7 +56,8 @@ class ChatStream:
         self._count(chunk.get("usage") or {}, any(v for k, v in delta.items() if k != "role"))
         text = _text(delta.get("content")) or _text(delta.get("refusal"))
         self.has_thought |= bool(delta.get("reasoning_content") or delta.get("reasoning"))
-        self.has_thought |= not self.has_answered and text.lstrip().startswith("<think")
+        if not self.has_answered:
+            self._look_for_answer(text)
         if text:
             yield Generated(text, self.usage)
         for piece in delta.get("tool_calls") or ():
@@ -62,7 +65,7 @@ class ChatStream:
         first = self._calls[0] if self._calls else None
         if first and first.name and len(first.arguments) > first.given_chars:
             yield first.take_news()
-        self.has_answered |= bool(text.strip() or first)
+        self.has_answered |= bool(first)
         self.finish_reason = _text(choice.get("finish_reason")).lower() or self.finish_reason
 
     def finish(self) -> Iterator[ModelOutput]:
@@ -86,6 +89,12 @@ class ChatStream:
             if not is_whole:
                 break  # At a limit, the session holds back the last call alone.
         yield Finished(self.usage, hit_limit)
+
+    def _look_for_answer(self, text: str) -> None:
+        """A server with no parser for reasoning sends it as text, which the cascade hides."""
+        was_reasoning = self._inline.is_reasoning
+        self.has_answered = bool(self._inline.push(text).strip())
+        self.has_thought |= was_reasoning and self._inline.is_reasoning and bool(text.strip())
 
     def _count(self, counts: Any, has_content: bool) -> None:
         """Until the server counts, a chunk is taken for a token. Reasoning counts, unspoken."""

@@ -386,6 +386,16 @@ async def test_scaling_follows_open_sessions_and_scale_down_drains(cluster, call
     assert replica_of(await calls.open()) in now.keys() - replicas.keys()
 
 
+def test_the_cluster_stays_on_loopback(cluster, replicas):
+    addresses = set()
+    for process in cluster.processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for connection in process.net_connections():
+                addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+    assert addresses
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
+
+
 async def test_a_replica_continues_the_callers_trace(cluster, replicas):
     with Collector() as collector:
         setup = SETUP | {"env": SETUP["env"] | collector.env}
@@ -398,13 +408,3 @@ async def test_a_replica_continues_the_callers_trace(cluster, replicas):
         [turn] = await asyncio.to_thread(collector.wait_for_turns, 1)
     assert turn.parent_id == CALLER_SPAN_ID
     assert set(collector.steps_of(turn)) == {"listening", "language model", "voice", "response"}
-
-
-def test_the_cluster_stays_on_loopback(cluster, replicas):
-    addresses = set()
-    for process in cluster.processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for connection in process.net_connections():
-                addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
-    assert addresses
-    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
