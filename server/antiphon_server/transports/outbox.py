@@ -83,6 +83,10 @@ class Outbox:
         self.sending_since_s = None
         self._shrank.set()
 
+    def discard(self) -> None:
+        """Nobody will read what is unsent, so nobody need wait for it."""
+        self.rewind(self._last_seq)
+
     def _mark_sent(self, entry: _Entry) -> None:
         self.unsent_bytes -= len(entry.text)
         self._shrank.set()

@@ -9,6 +9,7 @@ import orjson
 
 from antiphon_engine.contract.engine import Failed
 from antiphon_engine.contract.ids import new_id
+from antiphon_server.runtime.runner import Runner
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.commands import Abandon, AppendAudio
 from antiphon_server.session.errors import Refused
@@ -57,9 +58,15 @@ class RealtimeTransport:
         settings: SessionSettings,
         dialect: Dialect,
         key_name: str = DEFAULT_KEY_NAME,
+        *,
+        joining: Runner | None = None,
     ) -> None:
-        """Opens a session, which needs `connect` before the next wait. Raises `Refused`."""
-        self._runner = service.open_session(settings, key_name)
+        """Opens a session, which needs `connect` before the next wait. Raises `Refused`.
+
+        With `joining`, the client is a guest in that session, which goes on when it leaves.
+        """
+        self._is_guest = joining is not None
+        self._runner = joining or service.open_session(settings, key_name)
         self._runner.attach(self)
         self._metrics = service.metrics
         self._timeouts = service.config.timeouts
@@ -75,7 +82,7 @@ class RealtimeTransport:
         self._wake = asyncio.Event()
         self._one_reader = asyncio.Lock()
         self._readers: set[asyncio.Task[None]] = set()
-        self._send({"type": "session.created", **self._introduction(settings)})
+        self.send({"type": "session.created", **self._introduction(settings)})
 
     @property
     def quiet_since_s(self) -> float | None:
@@ -133,10 +140,10 @@ class RealtimeTransport:
                 self._release(self._last_close)
         elif self._dialect.extensions or not isinstance(event, EXTENSION_EVENTS):
             for rendered in render(event):
-                self._send(rendered)
+                self.send(rendered)
 
     async def wait_for_room(self, *, for_reply: bool) -> None:
-        if self._outbox.unsent_bytes > REPLY_HIGH_WATER_BYTES:
+        if self._outbox.unsent_bytes > REPLY_HIGH_WATER_BYTES and not self._last_close:
             mark_bytes = REPLY_HIGH_WATER_BYTES if for_reply else HIGH_WATER_BYTES
             await self._outbox.wait_for_room(mark_bytes)
 
@@ -189,7 +196,10 @@ class RealtimeTransport:
     def _lose(self, connection: _Connection, close: CloseFrame, on_purpose: bool = False) -> None:
         if connection is self._connection:
             self._release(close)
-            if on_purpose or not self._dialect.extensions:
+            if self._is_guest:
+                self._last_close = close
+                self._outbox.discard()
+            elif on_purpose or not self._dialect.extensions:
                 self._runner.end(SessionEnded("caller_left", close.reason))
 
     async def _write(self, connection: _Connection) -> None:
@@ -199,7 +209,7 @@ class RealtimeTransport:
     async def _watch(self, connection: _Connection) -> None:
         """The reader would find the close only behind all the audio that waits for the engine."""
         on_purpose = await asyncio.shield(connection.link.closed)
-        if not on_purpose:
+        if self._is_guest or not on_purpose:
             await asyncio.sleep(_LAST_EVENTS_S)
         self._lose(connection, CloseFrame(), on_purpose)
 
@@ -259,7 +269,7 @@ class RealtimeTransport:
         except Refused as refusal:
             await self._runner.catch_up()
             self._metrics.refused_events.labels(refusal.code).inc()
-            self._send(render_refusal(refusal, event.get("event_id")))
+            self.send(render_refusal(refusal, event.get("event_id")))
 
     async def _append(self, event: Json, more_follows: bool) -> None:
         audio = audio_of(event)
@@ -280,12 +290,12 @@ class RealtimeTransport:
             case "session.event_ack":
                 self._outbox.acknowledge(validate(EventAck, event).server_event_seq)
             case "session.heartbeat":
-                self._send({"type": "session.heartbeat_ack", "session_id": runner.id})
+                self.send({"type": "session.heartbeat_ack", "session_id": runner.id})
             case "session.close":
                 failure = Failed("session_closed", "The client closed the session.")
                 await runner.submit(Abandon(failure))
                 closed = {"session_id": runner.id, "reason": "client_closed"}
-                self._send({"type": "session.closed", **closed})
+                self.send({"type": "session.closed", **closed})
                 runner.end(SessionEnded("closed"))
             case "session.resume" if self._events_received == 1:
                 self._release(validate(SessionResume, event))
@@ -296,7 +306,7 @@ class RealtimeTransport:
             case _:
                 await runner.submit(to_command(event, runner.settings, self._dialect.extensions))
 
-    def _send(self, event: Json) -> None:
+    def send(self, event: Json) -> None:
         for translated in self._dialect.outbound(event):
             self._outbox.put(translated)
 
