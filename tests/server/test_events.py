@@ -181,15 +181,6 @@ async def test_mcp_is_refused_by_name_wherever_it_appears(caller):
         assert "mcp" in (await caller.until("error"))["error"]["message"].lower()
 
 
-async def test_webrtc_is_refused_by_name(server):
-    for path in ("/v1/realtime/calls", "/v1/realtime/calls/rtc_1/hangup", "/v1/realtime"):
-        response = await server.request("POST", path, content="v=0")
-        assert response.status_code == 400
-        assert "WebRTC" in response.json()["error"]["message"]
-    async with server.open_socket(call_id="rtc_1") as socket:
-        assert "WebRTC" in await socket.recv()
-
-
 async def test_an_update_merges_and_the_echo_is_the_whole_session(caller):
     vad = {"type": "server_vad", "silence_duration_ms": 700}
     expected = await caller.update(

@@ -6,7 +6,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from antiphon_server.http.access import Access
 from antiphon_server.http.azure import AzurePaths
 from antiphon_server.http.caller_trace import CallerTrace
-from antiphon_server.http.routes import page, realtime, secrets, status, transcriptions
+from antiphon_server.http.routes import calls, page, realtime, secrets, status, transcriptions
 from antiphon_server.http.routes.common import error_response
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
@@ -18,7 +18,8 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     app.state.uploads = UploadQueue(service)
     app.state.access = Access(service)
-    for routes in (page, realtime, secrets, status, transcriptions):
+    app.state.serves_webrtc = True
+    for routes in (calls, page, realtime, secrets, status, transcriptions):
         app.include_router(routes.router)
 
     @app.exception_handler(Refused)
@@ -34,5 +35,6 @@ def create_app(service: Service) -> FastAPI:
             allow_origins=service.config.allow_origin,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
+            expose_headers=["Location"],  # It names a WebRTC call.
         )
     return app

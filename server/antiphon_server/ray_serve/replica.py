@@ -9,6 +9,7 @@ import time
 from typing import cast
 
 import ray
+from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, Field
 from ray import serve
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -53,7 +54,9 @@ class Antiphon:
         self._address = listener.getsockname()[:2]
         self._service, protocol = build_server(config, self._name)
         server = await self._lifetime.enter_async_context(hosted(self._service, listener, protocol))
-        self._app = cast(ASGIApp, server.config.app)
+        self._app = cast(FastAPI, server.config.app)
+        # Ray would send a call's hangup and sideband to any replica, and its proxies carry no UDP.
+        self._app.state.serves_webrtc = False
         await start_server(self._service)
         self._lifetime.callback(asyncio.create_task(self._watch()).cancel)
         log.info("Ready for up to %d sessions", self._service.max_sessions)

@@ -3,6 +3,7 @@
 Only the standard library is imported, so that `--help` answers at once.
 """
 
+import ipaddress
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -75,6 +76,20 @@ def _urls(text: str) -> tuple[str, ...]:
     return tuple(map(_url, _names(text)))
 
 
+def _address(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text.strip()))
+    except ValueError:
+        raise ValueError("this is not an IP address such as 203.0.113.7") from None
+
+
+def _port_range(text: str) -> tuple[int, int]:
+    ends = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text.strip())
+    if not ends or not 0 < int(ends[1]) <= int(ends[2]) <= 65535:
+        raise ValueError("this is not a range of ports such as 8100-8131")
+    return int(ends[1]), int(ends[2])
+
+
 _listening = partial(Setting, "listening")
 _replying = partial(Setting, "replying")
 _access = partial(Setting, "access")
@@ -104,6 +119,8 @@ class Timeouts:
     """How long a client may leave an event unread, or a request unfinished."""
     ping_s: float = 10
     """The time between pings, and also how long an answer may take."""
+    connect_s: float = 15
+    """How long a WebRTC caller has to connect, once its offer is answered."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -206,6 +223,14 @@ class Config:
         tuple[str, ...],
         _access("NAME,...", "other names that a server with no key answers to", _names),
     ] = ()
+    webrtc_ports: Annotated[
+        tuple[int, int] | None,
+        _access("FIRST-LAST", "UDP ports for WebRTC, one per call (default: any)", _port_range),
+    ] = None
+    webrtc_address: Annotated[
+        str | None,
+        _access("ADDRESS", "where WebRTC callers reach this machine, if behind NAT", _address),
+    ] = None
 
     workers: Annotated[
         int,

@@ -4,6 +4,7 @@ caller's socket only when no worker can take it."""
 import asyncio
 import contextlib
 import pickle
+import re
 import sys
 import zlib
 
@@ -22,6 +23,7 @@ from antiphon_server.setup.config import Config
 from antiphon_server.setup.keys import Keys
 from antiphon_server.setup.registry import choose_engine
 
+_SIDEBAND = re.compile(rb"[^\r]*[?&]call_id=")
 _SCRAPE_TIMEOUT_S = 3.0
 
 
@@ -45,6 +47,8 @@ class FrontService(SharedLimitService):
 
     def hand_over(self, fd: int, handshake: bytes) -> bool:
         """Give a caller's socket to a worker. False leaves it with the front."""
+        if _SIDEBAND.match(handshake):
+            return False  # A WebRTC call begins with an HTTP request, so it is here.
         named = worker_named_in(handshake)
         if named is None:
             return self.started and any(w.take(fd, handshake) for w in self._able_workers())

@@ -1,14 +1,16 @@
 """What the routes share: their dependencies, and errors in OpenAI's form."""
 
+import asyncio
 from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.responses import JSONResponse
-from starlette.requests import HTTPConnection
+from starlette.requests import ClientDisconnect, HTTPConnection
 
 from antiphon_server.http.access import Access
 from antiphon_server.runtime.service import KeyFull, Service, Unavailable
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.limits import MIB
 from antiphon_server.setup.keys import ApiKey
 from antiphon_server.transports.errors import HttpRefused
 
@@ -36,6 +38,21 @@ async def require_key(request: Request, service: ServiceDep, access: AccessDep) 
 
 
 KeyDep = Annotated[ApiKey, Depends(require_key)]
+
+
+async def read_body(request: Request, deadline_s: float) -> bytearray:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(deadline_s):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MIB:
+                    raise Refused("request_too_large", "This request's body holds at most 1 MiB.")
+    except (TimeoutError, ClientDisconnect):
+        raise HttpRefused(
+            408, "upload_stalled", f"The body did not come in {deadline_s:g} s."
+        ) from None
+    return body
 
 
 def error_response(refusal: Refused) -> JSONResponse:

@@ -6,6 +6,7 @@ import logging
 from fastapi import APIRouter, WebSocket
 
 from antiphon_server.http.access import Admission
+from antiphon_server.http.routes.calls import serve_sideband
 from antiphon_server.http.routes.common import AccessDep, ServiceDep
 from antiphon_server.http.routes.sockets import SocketLink, peek, serve_socket
 from antiphon_server.runtime.service import Service
@@ -25,6 +26,9 @@ router = APIRouter()
 
 @router.websocket("/v1/realtime")
 async def realtime(socket: WebSocket, service: ServiceDep, access: AccessDep) -> None:
+    if "call_id" in socket.query_params:
+        await serve_sideband(socket, service, access)
+        return
     converse = functools.partial(_converse, socket, service)
     await serve_socket(socket, service, access, converse, resuming=_flag(socket, "resume"))
 
@@ -34,8 +38,6 @@ async def _converse(
 ) -> CloseFrame:
     query, dialect = socket.query_params, _dialect(socket)
     key_name, grant = admission
-    if "call_id" in query:
-        raise Refused("unsupported_parameter", "WebRTC and SIP are not supported.", "call_id")
     resuming = _flag(socket, "resume")
     first = await peek(link) if resuming or dialect.client_speaks_first else {}
     outcome: CloseFrame | SessionResume

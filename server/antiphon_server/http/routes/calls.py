@@ -1,0 +1,143 @@
+"""`POST /v1/realtime/calls`, hanging up, and the sideband socket."""
+
+import asyncio
+import importlib
+import logging
+from collections.abc import AsyncGenerator
+
+from fastapi import APIRouter, Request, Response, WebSocket
+from starlette.datastructures import Headers
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from antiphon_server.http.access import Access, Admission
+from antiphon_server.http.routes.common import (
+    AccessDep,
+    KeyDep,
+    ServiceDep,
+    error_response,
+    read_body,
+)
+from antiphon_server.http.routes.sockets import SocketLink, serve_socket
+from antiphon_server.runtime.service import Service
+from antiphon_server.session.errors import Refused
+from antiphon_server.session.events import SessionEnded
+from antiphon_server.transports.errors import HttpRefused
+from antiphon_server.transports.link import CloseFrame
+from antiphon_server.transports.parsing import Json, missing, parse_object
+from antiphon_server.transports.realtime.session_object import initial_settings, merge_settings
+from antiphon_server.transports.webrtc.channel import EventChannel, without_formats
+from antiphon_server.transports.webrtc.directory import find_call
+
+log = logging.getLogger(__name__)
+router = APIRouter()
+
+_CALLS = "/v1/realtime/calls"
+_MAX_OFFER_CHARS = 64_000
+
+
+@router.post(_CALLS)
+async def create_call(request: Request, service: ServiceDep, access: AccessDep) -> Response:
+    try:
+        key_name, grant = await access.check_socket(request, resuming=False)
+    except HttpRefused as refusal:
+        service.metrics.refusals.labels(refusal.code).inc()
+        raise
+    if not request.app.state.serves_webrtc:
+        message = "WebRTC is not served behind Ray. Connect a WebSocket to /v1/realtime."
+        raise Refused("unsupported_transport", message)
+    offer, session = await _read_offer(request, service.config.timeouts.unread_s)
+    query = request.query_params
+    transcription = query.get("intent") == "transcription"
+    settings = initial_settings(service, query.get("model"), transcription=transcription)
+    for update in filter(None, (grant and grant.session, session)):
+        settings = merge_settings(settings, without_formats(update))
+    await _load_webrtc()
+    from antiphon_server.transports.webrtc.call import Call
+
+    call = Call(service, settings, key_name, offer, reached_at=request.scope["server"][0])
+    location = f"{request.scope.get('root_path', '')}{_CALLS}/{call.id}"
+    return Response(await call.answer, 201, {"Location": location}, "application/sdp")
+
+
+@router.post(f"{_CALLS}/{{call_id}}/hangup")
+async def hang_up(call_id: str, service: ServiceDep, key: KeyDep) -> Response:
+    find_call(service, call_id, key.name).end(SessionEnded("closed", "The call was hung up."))
+    return Response()
+
+
+@router.post(f"{_CALLS}/{{call_id}}/{{action}}")
+async def refuse_sip() -> None:
+    message = (
+        "SIP is not supported, so a call can only be hung up. "
+        "Bring telephone calls in through LiveKit, Pipecat or Twilio: see docs/webrtc.md."
+    )
+    raise Refused("unsupported_transport", message)
+
+
+@router.post("/v1/realtime")
+async def refuse_beta_offer() -> None:
+    message = f"This is the beta API's path for WebRTC. Post the offer to {_CALLS}."
+    raise Refused("unsupported_transport", message)
+
+
+async def serve_sideband(socket: WebSocket, service: Service, access: Access) -> None:
+    """It takes a key. A client secret would let one browser listen to another's call."""
+    call_id = socket.query_params["call_id"]
+    try:
+        find_call(service, call_id, access.check_request(socket).name)
+    except HttpRefused as refusal:
+        service.metrics.refusals.labels(refusal.code).inc()
+        await socket.send_denial_response(error_response(refusal))
+        return
+
+    async def join(link: SocketLink, admission: Admission) -> CloseFrame:
+        runner = find_call(service, call_id, admission.key_name)
+        closing = await EventChannel(service, runner).connect(link)
+        assert isinstance(closing, CloseFrame)  # A call cannot resume.
+        return closing
+
+    await serve_socket(socket, service, access, join)
+
+
+async def _load_webrtc() -> None:
+    """At the first call, and in a thread, because it takes a few tenths of a second."""
+    try:
+        await asyncio.to_thread(importlib.import_module, "antiphon_server.transports.webrtc.call")
+    except ImportError:
+        log.exception("A WebRTC call was refused, because aiortc cannot be imported")
+        message = "This server cannot load aiortc for WebRTC. Connect a WebSocket to /v1/realtime."
+        raise HttpRefused(501, "unsupported_transport", message) from None
+
+
+async def _read_offer(request: Request, deadline_s: float) -> tuple[str, Json]:
+    """The offer, and the session that came with it."""
+    body = bytes(await read_body(request, deadline_s))
+    fields = {"sdp": body.decode(errors="replace")}
+    if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        fields = await _read_form(request.headers, body)
+    if not (offer := fields.get("sdp")):
+        raise missing("sdp")
+    if len(offer) > _MAX_OFFER_CHARS:
+        message = f"An offer holds at most {_MAX_OFFER_CHARS} characters."
+        raise Refused("invalid_offer", message, "sdp")
+    try:
+        return offer, await parse_object(fields.get("session") or "{}")
+    except Refused as refusal:
+        raise Refused(refusal.code, f"Invalid 'session'. {refusal.message}", "session") from None
+
+
+async def _read_form(headers: Headers, body: bytes) -> dict[str, str]:
+    async def chunks() -> AsyncGenerator[bytes]:
+        yield body
+
+    try:
+        form = await MultiPartParser(headers, chunks(), max_files=8, max_fields=8).parse()
+    except (MultiPartException, ValueError) as error:
+        raise Refused("invalid_form", f"The form cannot be read: {error}") from None
+    try:
+        return {
+            name: part if isinstance(part, str) else (await part.read()).decode(errors="replace")
+            for name, part in form.items()
+        }
+    finally:
+        await form.close()

@@ -1,0 +1,55 @@
+"""The Realtime events of a call, on its data channel or on a sideband socket."""
+
+import contextlib
+
+from antiphon_server.runtime.runner import Runner
+from antiphon_server.runtime.service import Service
+from antiphon_server.session.errors import Refused
+from antiphon_server.session.events import AudioDelta, PlaybackAcknowledged, SessionEvent
+from antiphon_server.transports.errors import HttpRefused
+from antiphon_server.transports.parsing import Json
+from antiphon_server.transports.realtime.dialect import Dialect
+from antiphon_server.transports.realtime.to_commands import APPEND
+from antiphon_server.transports.realtime.transport import RealtimeTransport
+
+_MAX_CHANNELS = 8
+
+
+def without_formats(update: object) -> object:
+    """The codec is settled in the offer. Clients name a format all the same, so it is ignored."""
+    for side in ("input", "output"):
+        # An update of the wrong shape is refused later, by the code that can say why.
+        with contextlib.suppress(TypeError, KeyError):
+            del update["audio"][side]["format"]  # type: ignore[index]
+    return update
+
+
+class _CallDialect(Dialect):
+    def inbound(self, event: Json) -> list[Json]:
+        kind = event.get("type")
+        if kind == APPEND and event.get("audio"):
+            message = "A WebRTC call sends its audio on its track, and not in events."
+            raise Refused("unsupported_event", message, "audio")
+        if kind in ("playback.ack", "session.resume"):
+            raise Refused("unsupported_event", f"A WebRTC call has no use for '{kind}'.", "type")
+        without_formats(event.get("session"))
+        without_formats(event.get("response"))
+        return [event]
+
+
+class EventChannel(RealtimeTransport):
+    """The call goes on when one of these has gone."""
+
+    def __init__(self, service: Service, runner: Runner) -> None:
+        if len(channels_of(runner)) >= _MAX_CHANNELS:
+            message = f"A call has at most {_MAX_CHANNELS} sockets and data channels."
+            raise HttpRefused(409, "too_many_sidebands", message)
+        super().__init__(service, runner.settings, _CallDialect(), joining=runner)
+
+    def on_event(self, event: SessionEvent) -> None:
+        if not isinstance(event, AudioDelta | PlaybackAcknowledged):
+            super().on_event(event)
+
+
+def channels_of(runner: Runner) -> list[EventChannel]:
+    return [transport for transport in runner.transports if isinstance(transport, EventChannel)]

@@ -1,0 +1,139 @@
+"""A WebRTC caller on aiortc, which sends and receives only on loopback.
+
+async with calling(server) as caller:      # a `Caller` whose socket is the data channel
+    caller.speak(speech(words(3), RATE_HZ))
+"""
+
+import asyncio
+import contextlib
+import json
+from unittest import mock
+
+import aioice.ice
+import av
+import numpy as np
+from aiortc import MediaStreamTrack, RTCConfiguration, RTCPeerConnection, RTCSessionDescription
+from aiortc.mediastreams import MediaStreamError
+
+from antiphon_server.transports.pacer import Pacer
+from tests.support.polling import until
+from tests.support.server import DEADLINE_S, Caller
+
+CALLS = "/v1/realtime/calls"
+RATE_HZ = 48_000
+
+
+class Voice(MediaStreamTrack):
+    """Silence in real time, but for what is added to its pacer."""
+
+    kind = "audio"
+
+    def __init__(self):
+        super().__init__()
+        self.pacer, self._samples = Pacer(RATE_HZ), 0
+
+    async def recv(self):
+        samples, _ = await self.pacer.next_frame()
+        frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), format="s16", layout="mono")
+        frame.sample_rate, frame.pts = RATE_HZ, self._samples
+        self._samples += len(samples)
+        return frame
+
+
+class _ChannelSocket:
+    def __init__(self, channel):
+        self.channel, self._messages = channel, asyncio.Queue()
+        channel.on("message", self._messages.put_nowait)
+        self.recv = self._messages.get
+
+    async def send(self, text):
+        self.channel.send(text)
+
+
+class RtcCaller(Caller):
+    def __init__(self):
+        self.connection = RTCPeerConnection(RTCConfiguration(iceServers=[]))
+        self.voice = Voice()
+        self.sender = self.connection.addTrack(self.voice)
+        super().__init__(_ChannelSocket(self.connection.createDataChannel("oai-events")))
+        self.heard = []
+        self.hung_up = asyncio.Event()
+        self.call_id = self.answer = None
+
+    async def offer(self):
+        with mock.patch.object(aioice.ice, "get_host_addresses", return_value=["127.0.0.1"]):
+            await self.connection.setLocalDescription()
+        return self.connection.localDescription.sdp
+
+    async def accept(self, answer):
+        self.answer = answer
+        await self.connection.setRemoteDescription(RTCSessionDescription(answer, "answer"))
+
+    def speak(self, samples):
+        self.voice.pacer.add("speech", samples)
+
+    def drop_audio(self, is_lost):
+        """From now on, `is_lost()` decides for each audio packet whether it is sent."""
+        ice = self.sender.transport.transport
+        send = ice._send
+
+        async def lossy(data):
+            is_audio = data[0] >> 6 == 2 and not 192 <= data[1] <= 223
+            if not (is_audio and is_lost()):
+                await send(data)
+
+        ice._send = lossy
+
+    async def listen(self):
+        with contextlib.suppress(MediaStreamError):
+            while True:
+                frame = await self.connection.getReceivers()[0].track.recv()
+                self.heard.append(frame.to_ndarray()[0, ::2])
+        self.hung_up.set()
+
+    def sound_s(self):
+        """How much of what has come is louder than silence."""
+        return sum(len(f) for f in self.heard if np.abs(f.astype(int)).max() > 200) / RATE_HZ
+
+    async def wait_for_sound(self, seconds):
+        async def has_come():
+            return self.sound_s() > seconds
+
+        await until(has_come, DEADLINE_S)
+
+    async def wait_for_hang_up(self):
+        await asyncio.wait_for(self.hung_up.wait(), DEADLINE_S)
+
+
+@contextlib.asynccontextmanager
+async def unconnected():
+    caller = RtcCaller()
+    try:
+        yield caller
+    finally:
+        await caller.connection.close()
+
+
+def post_offer(server, offer, *, session=None, headers=None):
+    """As a form if there is a session, and otherwise bare."""
+    if session is None:
+        headers = {"Content-Type": "application/sdp", **(headers or {})}
+        return server.request("POST", CALLS, content=offer, headers=headers)
+    fields = {"sdp": (None, offer), "session": (None, json.dumps(session))}
+    return server.request("POST", CALLS, files=fields, headers=headers)
+
+
+@contextlib.asynccontextmanager
+async def calling(server, **options):
+    """A caller that has had `session.created`. The keywords go to `post_offer`."""
+    async with unconnected() as caller:
+        response = await post_offer(server, await caller.offer(), **options)
+        assert response.status_code == 201, response.text
+        caller.call_id = response.headers["Location"].removeprefix(f"{CALLS}/")
+        await caller.accept(response.text)
+        listening = asyncio.create_task(caller.listen())
+        try:
+            await caller.until("session.created")
+            yield caller
+        finally:
+            listening.cancel()
