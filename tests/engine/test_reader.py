@@ -46,9 +46,19 @@ async def test_a_short_first_clause_is_in_the_language_of_the_call():
     assert await said("Okay, 12.", asked="How many are there?") == ["amy: Okay,", "amy: twelve."]
 
 
-async def test_foreign_names_do_not_change_the_voice():
-    reply = "Your hotel is in München, Bahnhofstraße 5. Ask for Jürgen Müller."
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Your hotel is in München, Bahnhofstraße 5. Ask for Jürgen Müller.",
+        "Currywurst mit Pommes, $9.",
+    ],
+)
+async def test_foreign_names_do_not_change_the_voice(reply):
     assert {line.split(":")[0] for line in await said(reply)} == {"amy"}
+
+
+async def test_a_short_clause_in_another_script_finds_its_voice():
+    assert await said("你好。", voices=(*VOICES, VoiceInfo("yan", "zh-CN"))) == ["yan: 你好。"]
 
 
 async def test_a_voice_that_is_named_speaks_whatever_the_language():

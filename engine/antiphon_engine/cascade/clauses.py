@@ -28,14 +28,19 @@ _NOT_A_SENTENCE_END = re.compile(
     r"|\b[A-HJ-Z]|\b[A-Za-z]\.[A-Za-z]|\bPh\.D"  # initials, "e.g", "U.S"
     r"|(?:^\s*|:\s+)\d{1,2})\Z"  # the number of a list item
 )
-# What ends a clause unless it goes on as a date or a number: "March 4, 2026", "No. 5", "3. Mai".
-_NUMBER_GOES_ON = (
+# A mark that ends no clause if what follows fits: "March 4, 2026", "No. 5", "3. Mai", "2 oz. of".
+_GOES_ON = (
     (re.compile(r"\b[A-Z][a-z]{2,8}\.? \d\d?(?:st|nd|rd|th)?,\Z"), re.compile(r" (?:\d|\Z)")),
     (
         re.compile(r"\b(?:[Nn]o|Mar|Apr|Ju[nl]|Rm|Vol|pp?|[Ee]xp|Mon|Tues?|Wed|Thu|Fri)\.\Z"),
         re.compile(r" (?:\d|\Z)"),
     ),
     (re.compile(r"(?i:\b(?:am|vom|zum|de[mnr]|das|die|im)) \d\d?\.\Z"), re.compile(" ")),
+    (re.compile(r"\b(?:Mon|Wed|Sat|Sun)\.?,\Z"), re.compile(r" (?:[A-Z\d]|\Z)")),
+    (
+        re.compile(r"\b(?:ft|in|mi|oz|lbs?|min|hrs?|tb?sp|no|etc|Ave|Rd|Blvd)\.\Z"),
+        re.compile(r" (?:[a-z]|\Z)"),
+    ),
 )
 _LINK_TO_END = re.compile(r"(?:https?://|www\.|\]\()\S*\Z")
 # A space between two words that are not part of a number, an amount or a date.
@@ -68,7 +73,7 @@ class ClauseSplitter:
         last_comma = 0
         for mark in _BOUNDARY.finditer(text):
             before = text[: mark.start()]
-            if not is_speakable(before) or self._number_goes_on(mark.end()):
+            if not is_speakable(before) or self._goes_on(mark.end()):
                 continue
             if mark["stop"] is None:
                 if mark.end() >= min_chars:
@@ -81,10 +86,10 @@ class ClauseSplitter:
         gaps = [gap.end() for gap in _PLAIN_GAP.finditer(text)] or [max(text.rfind(" "), 0)]
         return last_comma or gaps[-1] or self._end_of_unbroken_text(max_chars)
 
-    def _number_goes_on(self, at: int) -> bool:
+    def _goes_on(self, at: int) -> bool:
         return any(
             start.search(self._text, 0, at) and rest.match(self._text, at)
-            for start, rest in _NUMBER_GOES_ON
+            for start, rest in _GOES_ON
         )
 
     def _end_of_unbroken_text(self, max_chars: int) -> int:

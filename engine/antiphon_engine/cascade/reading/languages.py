@@ -6,23 +6,28 @@ from functools import cache
 
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-# How much likelier another language must be than the current one. A name or "Okay," is not enough.
-_ODDS_TO_SWITCH = 20
+# How much likelier than the current language another must be. A model mostly answers in the
+# caller's language, so its own words need more: "Pasta alla carbonara," changes nothing.
+_ODDS_TO_FOLLOW = 10
+_ODDS_TO_DEPART = 1000
 # Links, codes and names inside a sentence say little about the language around them.
 _NO_EVIDENCE = re.compile(r"\S*[/@]\S*|[!-~]*\d[!-~]*|(?<=[\w,] )[A-Z]\w*|[*_`#|]")
 
 
 @cache
-def identifier() -> LanguageIdentifier:
+def _identifier() -> LanguageIdentifier:
     return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
 
 
-def language_of(text: str, current: str, candidates: Collection[str]) -> str:
+def language_of(
+    text: str, current: str, candidates: Collection[str], default: str, *, by_caller: bool
+) -> str:
     """One of the candidates, or any language if there are none. In doubt, the current one."""
-    odds: dict[str, float] = dict(identifier().rank(_NO_EVIDENCE.sub("", text)))
+    evidence = _NO_EVIDENCE.sub("", text)
+    odds: dict[str, float] = dict(_identifier().rank(evidence))
     # The three-letter codes are mostly dialects, which short text is often mistaken for.
     choices = candidates or [language for language in odds if len(language) == 2]
     best = max(choices, key=lambda language: odds.get(language, 0))
-    return (
-        best if odds.get(best, 0) > _ODDS_TO_SWITCH * odds.get(current, 1 / len(odds)) else current
-    )
+    is_plausible = by_caller or best == default or not re.search("[A-Za-z]", evidence)
+    needed = _ODDS_TO_FOLLOW if is_plausible else _ODDS_TO_DEPART
+    return best if odds.get(best, 0) > needed * odds.get(current, 1 / len(odds)) else current

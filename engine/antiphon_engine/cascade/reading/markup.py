@@ -56,7 +56,10 @@ def _address(match: Match) -> str:
 def _emphasis(match: Match) -> str | None:
     before, after = match.string[: match.start()], match.string[match.end() :]
     is_product = match[0] == "*" and re.search(r"\d ?$", before) and re.match(r" ?\d", after)
-    return None if is_product else ""
+    is_key = re.search(r"(?i)\b(?:press|dial|or) $", before) and re.match(
+        r"\d+\b(?!\*)|[ .,]", after
+    )
+    return None if is_product or (is_key and match[0] == "*") else ""
 
 
 RULES = (

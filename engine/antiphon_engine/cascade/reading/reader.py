@@ -9,7 +9,7 @@ from antiphon_engine.local.threads import ModelThreads
 
 _DEFAULT_LOCALE = "en-US"
 _CONTEXT_CHARS = 120
-_CONTEXT_MESSAGES = 3
+_CONTEXT_MESSAGES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +18,15 @@ class Utterance:
     voice: str
     spoken_ends: tuple[int, ...] | None = None
     """As in `ReplyText`."""
+
+
+@dataclass(slots=True)
+class ReplyReading:
+    """What the reader remembers from one clause of a reply to the next."""
+
+    request: ReplyRequest
+    before: str = ""
+    locale: str | None = None
 
 
 class Reader:
@@ -54,10 +63,10 @@ class Reader:
     def _first_locale(self) -> str:
         return self._locales[0] if self._locales else _DEFAULT_LOCALE
 
-    async def read(self, reply: "ReplyReading", written: str) -> Utterance:
+    async def read(self, reply: ReplyReading, written: str) -> Utterance:
         return await self._threads.run(partial(self._read, reply, written))
 
-    def _read(self, reply: "ReplyReading", written: str, _unwanted: object) -> Utterance:
+    def _read(self, reply: ReplyReading, written: str, _unwanted: object) -> Utterance:
         before, name = reply.before, reply.request.voice
         reply.before = (before + written)[-_CONTEXT_CHARS:]
         # Every session has the default voice's name, so that name is no choice.
@@ -77,16 +86,17 @@ class Reader:
         said = [e for e in request.history if isinstance(e, Message) and e.role != "system"]
         locale = self._first_locale
         for message in said[-_CONTEXT_MESSAGES:]:
-            locale = self._locale_of(message.text[-_CONTEXT_CHARS:], locale)
+            locale = self._locale_of(message.text[-_CONTEXT_CHARS:], locale, message.role == "user")
         return locale
 
-    def _locale_of(self, text: str, current: str) -> str:
-        first_of = {locale.partition("-")[0]: locale for locale in reversed(self._locales)}
+    def _locale_of(self, text: str, current: str, by_caller: bool = False) -> str:
+        first_of = {_language(locale): locale for locale in reversed(self._locales)}
         if len(first_of) == 1 or (self._as_written and not self._voices):
             return current
         from antiphon_engine.cascade.reading.languages import language_of
 
-        language = language_of(text, current.partition("-")[0], first_of)
+        default = _language(self._first_locale)
+        language = language_of(text, _language(current), first_of, default, by_caller=by_caller)
         return first_of.get(language, language)
 
     def _utterance(self, written: str, before: str, voice: str, locale: str) -> Utterance:
@@ -98,10 +108,5 @@ class Reader:
         return Utterance(text, voice, ends)
 
 
-@dataclass(slots=True)
-class ReplyReading:
-    """What the reader remembers from one clause of a reply to the next."""
-
-    request: ReplyRequest
-    before: str = ""
-    locale: str | None = None
+def _language(locale: str) -> str:
+    return locale.partition("-")[0]

@@ -138,6 +138,8 @@ def _is_adjective(match: Match) -> bool:
 def _fraction(written: str) -> str:
     whole, _, part = written.rpartition(" ")
     above, below = part.split("/")
+    if int(above) + int(below) == 100:
+        return f"{whole} {number(above)}-{number(below)}".lstrip()  # a split
     if int(above) >= int(below) or int(below) not in (2, 3, 4, 5, 6, 8, 16, 32):
         return f"{number(whole) if whole else ''} {number(above)} out of {number(below)}".lstrip()
     name = _named(_FRACTION_PARTS.get(below) or ordinal(below), int(above) != 1)
@@ -172,6 +174,8 @@ def _measure(match: Match) -> str | None:
     is_one = amount == "1" or bool(re.fullmatch(r"1/\d+", amount))
     plural = not (is_one or match["gap"] == "-" or _is_adjective(match))
     said = _fraction(amount) if "/" in amount else number(amount)
+    if unit.isupper() and re.match(r"-\d", match.string[match.end() :]):
+        return None  # a code, such as 5W-30
     runs_on = match.string[match.end() : match.end() + 1].isdigit()
     if runs_on and unit not in ("h", "hr", "ft", "lb"):
         return None
@@ -180,10 +184,12 @@ def _measure(match: Match) -> str | None:
 
 def _range(match: Match) -> str | None:
     low, high = match["low"], match["high"]
-    if " " in match["dash"] and re.match(r"[\d.,]+ ?=", match.string[match.end() :]):
+    is_sum = re.match(r"[\d.,]+(?: ?[=+]|\?| is | equals )", match.string[match.end() :])
+    if is_sum and (" " in match["dash"] or "=" in is_sum[0]):
         return f"{low} minus "
-    if re.fullmatch(r"0\d+|\d{5,}", high) and not re.search(r"00\b", high):
-        return None  # an identifier
+    is_code = re.fullmatch(r"0\d+|\d{5,}", high) and not high.endswith("00")
+    if is_code or (match["dash"] == "-" and re.fullmatch(r"\d+[A-JLN-Z]", low)):
+        return None
     return f"{low} to "
 
 
@@ -209,6 +215,8 @@ RANGES = (
 )
 MEASURES = (
     rule(r"\b(\d+ ?h) ?(\d+)m\b", r"\1 \2 min"),
+    rule(r"(?<![\d/])\b(1\d\d)/(\d\d)\b(?!/)", r"\1 over \2"),
+    rule(rf"(?<=\d)( ?{_UNIT}) [x\u00d7] (?=\d)", r"\1 by "),
     rule(r"\bsq\.? ?ft\b", "sqft"),
     rule(r"(?<=\d )fl\.? ?oz\b", "fluid ounces"),
     rule(r"(?<=\u00b0) (?=[CF]\b)", ""),
@@ -223,12 +231,22 @@ MEASURES = (
         _money,
     ),
     rule(r"\b(\d)['\u2019\u2032] ?(\d\d?)(?:[\"\u201d\u2033]|'')?", _height),
-    rule(rf"{_START}({NUMBER})(?:[\"\u2033]| ?in\.(?= [a-z])|in\b)", _inches),
     rule(
-        r"(?<=\d) ?[x\u00d7] ?(?=\d[\d.]* ?=)|(?<=\d) ?\* ?(?=\d)| \u00d7 (?!\d+ ?[a-z])", " times "
+        rf"{_START}({NUMBER})(?:[\"\u2033]| ?in\.(?= [a-z])"
+        r"| in(?= (?:tall|long|wide|deep|thick)\b)|in\b)",
+        _inches,
+    ),
+    rule(
+        r"(?<=\d) ?[x\u00d7] ?(?=\d[\d.]*(?: ?=|\?| is | equals ))"
+        r"|(?<=\d) ?\* ?(?=\d)| \u00d7 (?!\d+ ?[a-z])",
+        " times ",
     ),
     rule(r"(?<![A-Za-z]\d)(?<=\d)(?<!\b0) ?[x\u00d7] ?(?=\d)", " by "),
-    rule(rf"{_START}(?P<amount>{_FRACTION}|{NUMBER})(?P<gap>[ -]?)(?P<unit>{_UNIT})", _measure),
+    rule(
+        rf"{_START}(?P<amount>{_FRACTION}|{NUMBER})(?P<gap>[ -]?)(?P<unit>{_UNIT})"
+        r"(?:\.(?= [a-z]))?",
+        _measure,
+    ),
     rule(
         rf"(?<=[a-z\d])(?: ?/ ?(?P<word>{_PER})\b|(?<=[a-z]{{3}})/(?P<unit>{_UNIT}))",
         lambda match: f" per {match['word'] or _named(_UNITS[match['unit']], False)}",
@@ -242,8 +260,6 @@ MEASURES = (
         rf"{_START}(\d{{1,9}}|\d{{1,3}},\d{{3}})(?:st|nd|rd|th)\b", lambda match: ordinal(match[1])
     ),
     rule(r"\b24/7\b", "twenty-four seven"),
-    rule(r"\b50/50\b", "fifty-fifty"),
-    rule(r"(?<![\d/])\b(\d{3})/(\d\d)\b(?!/)", r"\1 over \2"),
     rule(rf"{_START}{_FRACTION}", lambda match: _fraction(match[0])),
     rule(r"(?<=\d)/(?=(?:5|10|100)\b)", " out of "),
     rule(r"(?<=\d):(?=\d)", " to "),

@@ -3,7 +3,13 @@
 import re
 from functools import partial
 
-from antiphon_engine.cascade.reading.english.numbers import number, ordinal, pair, year
+from antiphon_engine.cascade.reading.english.numbers import (
+    counts_something,
+    number,
+    ordinal,
+    pair,
+    year,
+)
 from antiphon_engine.cascade.reading.rewriting import Match, Rule, follows, rule
 
 _MONTHS = (
@@ -20,18 +26,21 @@ _DAY = r"(?:3[01]|[12]\d|0?[1-9])"
 _NTH = r"(?:st|nd|rd|th)?"
 _YEAR = r"(?:1[0-9]|20)\d\d"
 _ENDS = r"(?![\w%]|[.,:/]\d)"
+_FIRST_LIKELY_YEAR = 1900
 _DASH = r" ?[-\u2013\u2014] ?"
 MERIDIEM = r"(?i:[ap]\.m\b\.?|[ap]m\b)"
 
-_DATE_CUE = re.compile(r"(?i)(?:\b(?:on|by|due|until|before|after|since|date[d:]?)|day,?) $")
+_DATE_CUE = re.compile(rf"(?:\b(?i:on|due|date[d:]?)|day,?|\b{_SHORT_WEEKDAY}[.,]*) $")
+_DEADLINE_CUE = re.compile(r"(?i)\b(?:by|until|before|after|since|through|as of) $")
 _EXPIRY_CUE = re.compile(r"(?i)\b(?:exp(?:\.|ir\w+)|valid)\b[a-z :]{0,15}$")
+_SURE_YEAR_CUE = re.compile(rf"\b(?:(?i:in|since|year|circa)|{_MONTH},?) $")
 _YEAR_CUE = re.compile(
-    r"(?i)(?:\b(?:in|since|by|until|from|before|after|of|year|circa|around|early|late|between|"
-    rf"spring|summer|fall|autumn|winter|Q\d|{_MONTH},?)|\b{_YEAR},?(?: to| and| or)?|"
-    r"\ba|\bthe|\byour)[ -]$|mid-$|\($"
+    rf"(?i)(?:\b(?:by|until|from|before|after|around|early|late|between)"
+    rf"|\b{_YEAR},?(?: to| and)?) $"
 )
-_NOT_A_YEAR_CUE = re.compile(r"(?i)\b(?:end(?:s|ing)? in|code of|total of) $")
-_VERSE_OR_SCORE_CUE = re.compile(r"(?i)\b(?:ratio|odds|scale|score)\b[a-z ]{0,10}$")
+# After "p.m.", a weekday or a time zone goes on with the same sentence.
+_NEW_SENTENCE = re.compile(r"\s*$| (?!\w+day|Eastern|Central|Mountain|Pacific)[A-Z][a-z]*\b")
+_RATIO_CUE = re.compile(r"(?i)\b(?:ratio|odds|scale|score)\b[a-z ]{0,10}$")
 
 
 def _full_name(match: Match) -> str:
@@ -65,7 +74,12 @@ def _date_without_year(month_first: bool, match: Match) -> str | None:
     first, second = match["first"], match["second"]
     if 1 <= int(first) <= 12 and (len(second) == 4 or follows(match, _EXPIRY_CUE)):
         return f"{_MONTHS[int(first) - 1]} {year(second)}"
-    is_date = first.startswith("0") or follows(match, _DATE_CUE)
+    is_date = (
+        first.startswith("0")
+        or follows(match, _DATE_CUE)
+        or (follows(match, _DEADLINE_CUE) and int(second) > 4)
+        or (int(first) <= 12 < int(second) and second not in ("16", "20"))
+    )
     return _numeric_date(month_first, match) if is_date and match[0] != "24/7" else None
 
 
@@ -96,10 +110,18 @@ def date_rules(month_first: bool) -> tuple[Rule, ...]:
         ),
         # "Sun", "Mar" and "Jan" are also words and names, so they need a date around them.
         rule(rf"\b{_NAME}\.?{_DASH}(?={_NAME})", lambda match: f"{_full_name(match)} to "),
-        rule(rf"(?<=day to ){_SHORT_WEEKDAY}|\b(?:Tues?|Thu|Thurs?|Fri)\b", _full_name),
+        rule(r"\bM[-\u2013]F\b", "Monday to Friday"),
+        rule(
+            rf"(?:(?<=day to )|(?<=losed )|(?<=day and )){_SHORT_WEEKDAY}"
+            r"|\b(?:Tues?|Thu|Thurs?|Fri)\b",
+            _full_name,
+        ),
         rule(rf"\b{_SHORT_WEEKDAY}\.?(?=[,:]? (?:\d|{_NAME}|(?:and|to|through|at) ))", _full_name),
         rule(rf"\b{_SHORT_MONTH}\.?(?= \d)|(?:(?<=\d )|(?<=\dth )){_SHORT_MONTH}", _full_name),
-        rule(rf"\b{_MONTH} to {_SHORT_MONTH}", lambda m: m[0][:-3] + _FULL_NAME.get(m[0][-3:], "")),
+        rule(
+            rf"\b({_MONTH}|{_SHORT_MONTH}) to ({_SHORT_MONTH})",
+            lambda match: " to ".join(_FULL_NAME[name[:3]] for name in match.groups()),
+        ),
         rule(rf"(?<=\d)[-\u2013](?={_MONTH})|(?<=\d) [-\u2013] (?={_MONTH} \d)", " to "),
         rule(
             rf"\b(?P<month>{_MONTH}) {days}(?:,? (?P<year>{_YEAR}))?{_ENDS}(?! ?{MERIDIEM})",
@@ -112,23 +134,29 @@ def date_rules(month_first: bool) -> tuple[Rule, ...]:
     )
 
 
+def _on_the_hour(hour: int) -> str:
+    if hour in (0, 24):
+        return "midnight"
+    return f"{number(str(hour))} " + ("o'clock" if hour <= 12 else "hundred")
+
+
 def _time(match: Match) -> str | None:
     hour, minutes, meridiem = match["hour"], match["minutes"], match["meridiem"]
-    if int(hour) > 24 or (not meridiem and follows(match, _VERSE_OR_SCORE_CUE)):
+    if int(hour) > 24 or (not meridiem and follows(match, _RATIO_CUE)):
         return None
+    if int(match["seconds"] or 0) and not meridiem:
+        counts = {"hour": int(hour), "minute": int(minutes), "second": int(match["seconds"])}
+        return " ".join(f"{n} {unit}{'s' * (n > 1)}" for unit, n in counts.items() if n)
     said = number(hour)
     if minutes and int(minutes):
         said += f" {pair(minutes)}"
     elif not meridiem:
-        said = "midnight" if int(hour) % 24 == 0 else said
-        said += " o'clock" if 1 <= int(hour) <= 12 else " hundred" if int(hour) % 24 else ""
+        said = _on_the_hour(int(hour))
     if int(match["seconds"] or 0):
         said += f" and {number(match['seconds'])} seconds"
     if not meridiem:
         return said
-    ends_sentence = meridiem.endswith(".") and re.match(
-        r"\s*$| [A-Z][a-z]*\b(?<!day)(?<!ern)(?<!Pacific)(?<!Central)", match.string[match.end() :]
-    )
+    ends_sentence = meridiem.endswith(".") and _NEW_SENTENCE.match(match.string, match.end())
     return f"{said} {meridiem[0].upper()}M{'.' if ends_sentence else ''}"
 
 
@@ -139,13 +167,10 @@ def _decade(match: Match) -> str:
 
 def _year(match: Match) -> str | None:
     after = match.string[match.end() :]
-    if re.match(r" (?:AD|BCE?|CE)\b", after):
+    if follows(match, _SURE_YEAR_CUE) or re.match(rf" (?:(?:AD|BCE?|CE)\b|to {_YEAR})", after):
         return year(match[0])
-    counts_things = re.match(r" (?:people|(?!(?:w?as|is|has)\b)[a-z]+s)\b", after)
-    is_year = follows(match, _YEAR_CUE) or re.match(rf" to {_YEAR}", after)
-    if not is_year or counts_things or follows(match, _NOT_A_YEAR_CUE):
-        return None
-    return year(match[0])
+    is_likely = int(match[0]) >= _FIRST_LIKELY_YEAR or follows(match, _YEAR_CUE)
+    return year(match[0]) if is_likely and not counts_something(match) else None
 
 
 _SECONDS = r"(?::(?P<seconds>[0-5]\d))?"
@@ -161,7 +186,5 @@ TIMES = (
         _time,
     ),
 )
-YEARS = (
-    rule(rf"(?<![\w.,#-])(?:{_YEAR}){_ENDS}(?!-\w)|(?<=mid-){_YEAR}\b", _year),
-    rule(r"['\u2019]?\b((?:1\d|20)\d0|[2-9]0)['\u2019]?s\b", _decade),
-)
+YEARS = (rule(rf"(?<![\w.,]){_YEAR}{_ENDS}(?!-\w)", _year),)
+DECADES = (rule(r"['\u2019]?\b((?:1\d|20)\d0|[2-9]0)['\u2019]?s\b", _decade),)

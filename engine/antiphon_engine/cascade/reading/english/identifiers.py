@@ -2,7 +2,12 @@
 
 import re
 
-from antiphon_engine.cascade.reading.english.numbers import digits, in_pairs, number
+from antiphon_engine.cascade.reading.english.numbers import (
+    counts_something,
+    digits,
+    in_pairs,
+    number,
+)
 from antiphon_engine.cascade.reading.markup import HOST
 from antiphon_engine.cascade.reading.rewriting import Match, follows, rule
 
@@ -10,21 +15,24 @@ _MARK_NAMES = {".": "dot", "/": "slash", "-": "dash", "_": "underscore", "@": "a
 _LINKING = r"(?:\W+(?:is|was|be|will|are|in|with|at|of|as|number|now|reads))*\W*$"
 _CODE_CUE = re.compile(
     r"(?i)(?:\b(?:code|pin|otp|passcode|password|id|zip|extension|reference|confirmation|cvv|"
-    r"digits|end(?:s|ing) (?:in|with)|(?<!the )(?<!a )(?<!total )number)\b" + _LINKING + r"|"
+    r"digits|end(?:s|ing) (?:in|with)|ending|"
+    r"last (?:four|4)(?: \w+){0,4}|(?<!the )(?<!a )(?<!total )number)\b" + _LINKING + r"|"
     r"\b(?:order|ticket|invoice|account|case|claim|policy|booking|reservation|tracking|serial|"
-    r"member|card|error|sku|box|dial|call|text|press|enter)\W*$)"
+    r"member|card|sku|box|dial|call|text|press|enter)\W*$)"
 )
-_STRONG_CODE_CUE = re.compile(r"(?i)(?:number|ending in) $")
+_STRONG_CODE_CUE = re.compile(r"(?i)(?:number|ending(?: in)?) $")
 _PHONE_CUE = re.compile(r"(?i)\b(?:call|dial|phone|text|fax|number|reach)\b[^.]*$")
 _ROOM_CUE = re.compile(
-    r"(?i)\b(?:room|suite|apartment|unit|flight|route|highway|bus|train)(?: \w\w)? $"
+    r"(?i)\b(?:room|suite|apartment|unit|flight|route|highway|bus|train|error)(?: \w\w)? $"
 )
 _STREET = (
     r"(?:[A-Z][\w.]* |[a-z-]+(?:st|nd|rd|th) ){1,3}"
     r"(?:Street|Avenue|Road|Boulevard|Drive|Lane|Way|Court|Place|Parkway|Terrace)\b"
 )
-_COUNTED = re.compile(r" (?:people|feet|more|to \d|(?!(?:w?as|is|has|ships|\w+[ve]es)\b)[a-z]+s)\b")
-_QUANTITY_CUE = re.compile(r"(?i)(?:\b(?:about|around|over|nearly|roughly|than|of|equals)|=) $")
+_QUANTITY_CUE = re.compile(
+    r"(?i)(?:\b(?:about|around|over|nearly|roughly|than|of|equals|from|to|times|by)|[=+]) $"
+    r"|\b(?:population|total|answer|result|sum|product|score)\b[a-z ]*$"
+)
 _GROUP_DIGITS = 3
 _MAX_UNGROUPED_DIGITS = 6
 
@@ -88,10 +96,12 @@ def _whole_number(match: Match) -> str | None:
         return digits(run) if run.startswith("0") else in_pairs(run)
     if run.startswith("0"):
         return _grouped(run)
-    if _COUNTED.match(after) and not follows(match, _STRONG_CODE_CUE):
+    if counts_something(match) and not follows(match, _STRONG_CODE_CUE):
         return None
-    is_long = len(run) > 4 and not run.endswith("000") and not follows(match, _QUANTITY_CUE)
-    return _grouped(run) if is_long or follows(match, _CODE_CUE) else None
+    is_quantity = run.endswith("000") or follows(match, _QUANTITY_CUE)
+    return (
+        _grouped(run) if (len(run) > 4 and not is_quantity) or follows(match, _CODE_CUE) else None
+    )
 
 
 WEB_ADDRESSES = (
@@ -102,7 +112,7 @@ GROUPED_DIGITS = (
     rule(r"(?<![\w+])\+\d(?:[ .()-]{0,2}\d){6,14}\b", _phone),
     rule(r"(?<![\w-])(?:1[ .-]?)?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}\b(?!-\w)", _phone),
     rule(r"(?<![\w.,:-])\(?0\d{1,4}\)?(?: \d{2,8}){1,4}\b(?![,.:]\d)", _phone),
-    rule(r"(?<![\w-])(?:\d{4}(?: \d{4}){2,4}|\d+(?:-\d+){2,})\b(?!-\w)", _phone),
+    rule(r"(?<![\w-])(?:\d{4}(?: \d{4}){2,6}(?: \d{2,3})?|\d+(?:-\d+){2,})\b(?!-\w)", _phone),
     rule(r"\b1-8\d\d-(?=[A-Z])", lambda match: f"{_phone(match)}, "),
     rule(r"(?<![\w$.,-])(\d{3})-(\d{4})\b(?!-\w)", _local_phone),
     rule(

@@ -7,6 +7,12 @@ import numeralform
 
 NUMBER = r"(?:\d{1,3}(?:,\d{2,3})*,\d{3}(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _MAX_CARDINAL_DIGITS = 12
+_PLURAL = re.compile(r" (?:people|feet|more|(?!(?:w?as|is|has|ships|\w+[vr]es)\b)[a-z]+s)\b")
+
+
+def counts_something(match: re.Match[str]) -> bool:
+    """A number before a plural is a quantity, whatever else it looks like."""
+    return bool(_PLURAL.match(match.string, match.end()))
 
 
 @lru_cache(maxsize=4096)

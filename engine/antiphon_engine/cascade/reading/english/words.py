@@ -137,6 +137,11 @@ def _roman(match: Match) -> str | None:
 
 ABBREVIATIONS = (
     _expanding(_ANYWHERE, r"(?![\w/])"),
+    rule(r"(?<=[a-z] )no\.(?= (?:is|was)\b)", "number"),
+    rule(
+        r"(?:(?<=[Ww]inds )|(?<=[Ww]ind )|(?<=I-\d\d ))[NSEW]{1,2}\b",
+        lambda match: "".join(_COMPASS[letter].lower() for letter in match[0]),
+    ),
     _expanding(_BEFORE_A_NUMBER, r"(?= ?#?\d)"),
     rule(r"(?<=\d )([NSEW])\.?(?= (?:[A-Z][a-z]|\d+[a-z]{2})\w* [A-Z])", lambda m: _COMPASS[m[1]]),
     rule(rf"\b({'|'.join(_STREETS)})\b(\.?)", _street),
@@ -161,9 +166,10 @@ ROMAN_NUMERALS = (
 )
 SYMBOLS = (
     rule(r"(?<=\b[A-G])#", " sharp"),
-    rule(r"(?<=press )#|(?<=the )#(?= key)", "pound"),
+    rule(r"\*", " star "),
+    rule(r"(?<=[Pp]ress )#|(?<=the )#(?= key)", "pound"),
     rule(r"(?<= )>(?= )", ","),
-    rule(r"(?<=[A-Za-z]{2})/(?=[A-Za-z]{2})|[_<>~#]", " "),
+    rule(r"(?<=[A-Za-z])/(?=[A-Za-z]{2})|[_<>~#]", " "),
     *(
         rule(re.escape(symbol), f" {name} ")
         for symbol, name in {
@@ -179,6 +185,7 @@ SYMBOLS = (
             "\u00b3": "cubed",
             "^": "to the power of",
             "\u03c0": "pi",
+            "\u221a": "the square root of",
             "\u00a7": "section",
             "\u00b0": "degrees",
         }.items()
