@@ -18,7 +18,7 @@ from antiphon_engine.remote.http import (
     HttpRefusal,
     HttpTimeouts,
 )
-from antiphon_engine.remote.wav_stream import WavStream
+from antiphon_engine.remote.wav_stream import WAV_MAGIC, WavStream
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,6 @@ DEFAULT_MODEL = "tts-1"
 DEFAULT_VOICE = "alloy"
 REFUSED_VOICE_S = 60.0
 """How long the default stands in for a voice, before the server is asked for that one again."""
-_WAV_MAGIC = b"RIFF"
 _FILE_MAGIC = (b"RF64", b"OggS", b"fLaC", b"ID3\x03", b"ID3\x04")
 _MAX_CLAUSE_S = 300
 _MAX_FILE_BYTES = 64 << 20
@@ -122,7 +121,7 @@ class RemoteSpeech:
                     if len(samples):
                         yield samples
                         answer.note_output()
-        except (AudioFileError, ValueError) as error:
+        except AudioFileError as error:
             raise self._api.fault("sent unusable audio", detail=str(error)) from error
         if not total_samples:
             raise self._api.lost("sent no audio")
@@ -130,7 +129,7 @@ class RemoteSpeech:
     async def _decode(self, answer: Answer) -> AsyncGenerator[Pcm]:
         """The content decides, because some servers send one format whatever they are asked for."""
         data = b""
-        while len(data) < len(_WAV_MAGIC) and (chunk := await answer.read()):
+        while len(data) < len(WAV_MAGIC) and (chunk := await answer.read()):
             data += chunk
         if data and (data.startswith(_FILE_MAGIC) or answer.content_type.startswith("audio/mpeg")):
             file = io.BytesIO(data + await answer.read_rest(_MAX_FILE_BYTES))
@@ -140,7 +139,7 @@ class RemoteSpeech:
             return
         stated = re.search(r"rate=(\d+)", answer.content_type)
         raw_hz = int(stated[1]) if stated else self.rate_hz
-        stream = WavStream(self.rate_hz, None if data.startswith(_WAV_MAGIC) else raw_hz)
+        stream = WavStream(self.rate_hz, None if data.startswith(WAV_MAGIC) else raw_hz)
         while data:
             yield stream.push(data)
             data = await answer.read()

@@ -1,112 +1,69 @@
-"""Decodes a voice's WAV as it arrives. A library would wait for the whole file."""
+"""Decodes a voice's WAV as it arrives, without the thread that a blocking reader would hold."""
 
 import io
-import struct
 import sys
+from dataclasses import replace
 
-import soundfile
+from antiphon_engine.audio.files import MAX_RATE_HZ, MIN_RATE_HZ, AudioFileError, wav
+from antiphon_engine.audio.pcm import Pcm, Resampler, from_float, join
 
-from antiphon_engine.audio.pcm import NO_SAMPLES, Pcm, Resampler, from_float, join
-
-_HEADER = struct.Struct("<4sI")
-_FORMAT = struct.Struct("<HHI6xH")
-_RIFF_HEADER_BYTES = 12
+WAV_MAGIC = b"RIFF"
 _MAX_HEADER_BYTES = 1 << 20
-_EXTENSIBLE = 0xFFFE
-_SUBFORMAT_AT = 24
-# By a WAV's format code and its bits per sample.
-_SUBTYPES = {
-    (1, 8): "PCM_U8",
-    (1, 16): "PCM_16",
-    (1, 24): "PCM_24",
-    (1, 32): "PCM_32",
-    (3, 32): "FLOAT",
-    (3, 64): "DOUBLE",
-    (6, 8): "ALAW",
-    (7, 8): "ULAW",
-}
 
 
 class WavStream:
-    """Gives mono at `to_hz`, and raises `ValueError` for what it cannot read.
+    """Gives mono at `to_hz`, and raises `AudioFileError` for what it cannot read.
 
-    A streamed header gives its length as zero or as huge, and some servers start a new file for
-    each sentence. With `raw_hz`, the stream has no header, and is 16-bit mono at that rate.
+    Some servers start a new file for each sentence. With `raw_hz`, the stream has no header, and
+    is 16-bit mono at that rate.
     """
 
     def __init__(self, to_hz: int, raw_hz: int | None = None) -> None:
         self._to_hz = to_hz
         self._unread = b""
         self._audio_bytes_left = 0
-        self._pad_bytes = 0
-        self._format: tuple[str, int, int] | None = None
+        self._layout = wav.Layout(to_hz)
+        self._resampler = Resampler(to_hz, to_hz)
         if raw_hz is not None:
-            self._set_format(1, 1, raw_hz, 16)
-            self._audio_bytes_left = sys.maxsize
+            self._begin(wav.Layout(raw_hz))
 
     def push(self, data: bytes) -> Pcm:
         self._unread += data
-        pieces = []
-        while True:
-            if self._audio_bytes_left:
-                pieces.append(self._take_audio())
-            if self._audio_bytes_left or not self._take_header():
-                return join(pieces)
+        pieces = self._take_audio()
+        while not self._audio_bytes_left and self._take_header():
+            pieces += self._take_audio()
+        return join(pieces)
 
     def flush(self) -> Pcm:
-        return self._resampler.flush() if self._format else NO_SAMPLES
+        return self._resampler.flush()
 
-    def _take_audio(self) -> Pcm:
-        assert self._format
-        subtype, channels, rate_hz = self._format
+    def _take_audio(self) -> list[Pcm]:
         size = min(self._audio_bytes_left, len(self._unread))
         if size < self._audio_bytes_left:
-            size -= size % self._frame_bytes
+            size -= size % self._layout.frame_bytes
         data, self._unread = self._unread[:size], self._unread[size:]
         self._audio_bytes_left -= size
-        if size < self._frame_bytes:
-            return NO_SAMPLES
-        frames, _ = soundfile.read(
-            io.BytesIO(data),
-            dtype="float32",
-            always_2d=True,
-            format="RAW",
-            subtype=subtype,
-            endian="LITTLE",
-            channels=channels,
-            samplerate=rate_hz,
-        )
-        return self._resampler.push(from_float(frames.mean(axis=1)))
+        blocks = wav.decode_samples(io.BytesIO(data), self._layout)
+        return [self._resampler.push(from_float(block.mean(axis=1))) for block, _ in blocks]
 
     def _take_header(self) -> bool:
-        """Pass over one chunk, or the start of one that holds others or audio. False: wait."""
-        start = self._pad_bytes
-        end = start + _HEADER.size
-        if len(self._unread) < end:
+        """False until a whole one has come. Tags may lie between it and the audio before it."""
+        _, magic, rest = self._unread.partition(WAV_MAGIC)
+        file = io.BytesIO(magic + rest)
+        try:
+            layout = wav.read_header(file)
+        except AudioFileError:
+            if len(self._unread) > _MAX_HEADER_BYTES:
+                raise
             return False
-        tag, size = _HEADER.unpack_from(self._unread, start)
-        body_bytes = {b"RIFF": _RIFF_HEADER_BYTES - _HEADER.size, b"data": 0}.get(tag, size)
-        if body_bytes > _MAX_HEADER_BYTES or (tag == b"data" and not self._format):
-            raise ValueError("a damaged WAV header")
-        body = self._unread[end : end + body_bytes]
-        if len(body) < body_bytes:
-            return False
-        self._unread = self._unread[end + body_bytes :]
-        self._pad_bytes = 0 if tag == b"RIFF" else size % 2
-        if tag == b"data":
-            self._audio_bytes_left = size or sys.maxsize
-        elif tag == b"fmt " and size >= _FORMAT.size:
-            code, *layout = _FORMAT.unpack_from(body)
-            if code == _EXTENSIBLE:
-                code = int.from_bytes(body[_SUBFORMAT_AT : _SUBFORMAT_AT + 2], "little")
-            self._set_format(code, *layout)
+        self._unread = file.read()
+        self._begin(layout)
         return True
 
-    def _set_format(self, code: int, channels: int, rate_hz: int, bits: int) -> None:
-        subtype = _SUBTYPES.get((code, bits))
-        if not (subtype and 1 <= channels <= 8 and 1000 <= rate_hz <= 768_000):
-            raise ValueError(f"format {code}, {bits} bits, {channels} channels, {rate_hz} Hz")
-        if self._format != (subtype, channels, rate_hz):
-            self._format = subtype, channels, rate_hz
-            self._frame_bytes = channels * bits // 8
-            self._resampler = Resampler(rate_hz, self._to_hz)
+    def _begin(self, layout: wav.Layout) -> None:
+        if layout.subtype is None or not MIN_RATE_HZ <= layout.rate_hz <= MAX_RATE_HZ:
+            raise AudioFileError(f"This is not PCM at a usable rate ({layout.rate_hz} Hz).")
+        if layout.rate_hz != self._layout.rate_hz:
+            self._resampler = Resampler(layout.rate_hz, self._to_hz)
+        self._audio_bytes_left = layout.data_bytes or sys.maxsize
+        self._layout = replace(layout, data_bytes=0)
