@@ -58,7 +58,9 @@ async def test_foreign_names_do_not_change_the_voice(reply):
 
 
 async def test_a_short_clause_in_another_script_finds_its_voice():
-    assert await said("你好。", voices=(*VOICES, VoiceInfo("yan", "zh-CN"))) == ["yan: 你好。"]
+    voices = (*VOICES, VoiceInfo("yan", "zh-CN"))
+    english = "This is how you would greet the people that you meet there."
+    assert await said(f"{english} 你好。", voices=voices) == [f"amy: {english}", "yan: 你好。"]
 
 
 async def test_a_voice_that_is_named_speaks_whatever_the_language():

@@ -1,5 +1,6 @@
 """Decides, for each clause of a reply, which voice says it and in which words."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -76,7 +77,9 @@ class Reader:
                     return self._utterance(written, before, name, voice.locale)
         if reply.locale is None:
             reply.locale = self._locale_of_conversation(reply.request)
-        recent = max(written, reply.before, key=len)
+        # A clause in another script speaks for itself. Others are judged with what led to them.
+        is_other_script = not re.search("[A-Za-z]", written) and re.search(r"[^\W\d]", written)
+        recent = written if is_other_script else max(written, reply.before, key=len)
         reply.locale = self._locale_of(recent, reply.locale)
         name = next((voice.name for voice in self._voices if voice.locale == reply.locale), name)
         return self._utterance(written, before, name, reply.locale)

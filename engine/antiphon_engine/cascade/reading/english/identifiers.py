@@ -38,19 +38,17 @@ _MAX_UNGROUPED_DIGITS = 6
 
 
 def _spelled(code: str) -> str:
-    """Letters one at a time. Hyphens keep a voice from reading "A" as the article."""
-    is_short = len(code) <= 4
-    parts = [
-        "-".join(part.upper())
-        if part.isalpha() and (len(part) <= 3 or (part.isupper() and len(part) <= 4))
-        else part
-        if part.isalpha()
-        else number(part)
-        if is_short and len(part) == 2 and int(part[0])
-        else _grouped(part)
-        for part in re.findall(r"[A-Za-z]+|\d+", code)
-    ]
-    return re.sub(r"(?<=\bA) | (?=A$)", "-", " ".join(parts))
+    said = []
+    for part in re.findall(r"[A-Za-z]+|\d+", code):
+        if part.isalpha():
+            is_word = len(part) > (4 if part.isupper() else 3)
+            said.append(part if is_word else " ".join(part.upper()))
+        elif len(code) <= 4 and len(part) == 2 and int(part[0]):
+            said.append(number(part))  # "gate B twelve"
+        else:
+            said.append(_grouped(part))
+    # A voice reads "A" as the article, unless a pause follows it.
+    return re.sub(r"\bA\b", "A,", " ".join(said))
 
 
 def _grouped(run: str) -> str:
