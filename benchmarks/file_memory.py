@@ -54,7 +54,7 @@ def main(lengths_min: list[int], ways: list[str]) -> None:
     peaks_mb: dict[str, list[float]] = {name: [] for name in ways}
     for minutes in lengths_min:
         with tempfile.NamedTemporaryFile(suffix=".flac") as file:
-            with soundfile.SoundFile(file.name, "w", 16_000, 1, compression_level=0) as sound:
+            with soundfile.SoundFile(file.name, "w", 16_000, 1) as sound:
                 for _ in range(minutes):
                     sound.write(MINUTE)
             for name in ways:
