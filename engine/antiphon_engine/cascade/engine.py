@@ -72,6 +72,7 @@ class Cascade:
             simulated=self._simulated,
             kv_capacity_tokens=self._recogniser.kv_capacity_tokens,
             gives_drafts=self._recogniser.gives_drafts,
+            reads_windows=self._recogniser.reads_context,
         )
 
     @property

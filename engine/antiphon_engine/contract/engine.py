@@ -43,6 +43,8 @@ class EngineInfo:
     kv_capacity_tokens: int | None = None
     gives_drafts: bool = True
     """It answers a `Pause` with a `Draft`. Otherwise nobody may wait for one."""
+    reads_windows: bool = False
+    """It pays for 30 s however short a file's turn is, so such turns should be nearly as long."""
 
 
 @dataclass(frozen=True, slots=True)

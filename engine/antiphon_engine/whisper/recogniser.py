@@ -43,6 +43,10 @@ _CORES_PER_FILE_PASS = 4
 _FILE_NICENESS = 10
 
 
+def converted(model: str) -> Path:
+    return store.converted(model, "whisper-aligned", convert_whisper)
+
+
 class WhisperRecogniser:
     """A pass cannot be interrupted, so partials and files have models and threads of their own.
 
@@ -75,9 +79,7 @@ class WhisperRecogniser:
         self._file_threads = ModelThreads("recogniser", self._file_count)
 
     async def start(self) -> None:
-        folder = await detached(
-            lambda: store.converted(self._name, "whisper-aligned", convert_whisper)
-        )
+        folder = await detached(lambda: converted(self._name))
         await self._final_threads.run(lambda unwanted: self._load(folder, unwanted))
         self.healthy = True
 

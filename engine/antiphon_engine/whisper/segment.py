@@ -29,7 +29,7 @@ _PARTIAL_STEP_SAMPLES = LISTEN_RATE_HZ * 2 // 5
 _MAX_UNANSWERED_FRAMES = 5 * FRAMES_PER_S
 _HEARTBEAT_S = 1.0
 _FIRST_UNSPACED_SCRIPT = "\u0e00"
-# More would cost time, and lead Whisper to skip words.
+# Enough to carry on a sentence. Each token of it costs time.
 _CONTEXT_CHARS = 80
 # No token takes this long to say, so one that is aligned with as much stands for skipped words.
 _SKIPPED_SPEECH_FRAMES = 3 * FRAMES_PER_S // 2

@@ -81,6 +81,8 @@ class InputBuffer:
         if echo and echo.unplayed_ms and context.playout.silent_ms(context.now_s) > _STALE_REPLY_MS:
             echo.forget_reply()
         if self._detector:
+            hints, engine = self._settings.transcription, self._context.engine_info
+            self._detector.gathers = bool(hints and hints.from_file and engine.reads_windows)
             self._detector.add_scores(probabilities)
             self._follow_detector(self._detector)
 

@@ -26,6 +26,10 @@ _INSISTENT_MS = 640
 # Shorter speech is judged by its words after this much silence, at the latest.
 _OVERLAP_WAIT_MS = 500
 
+# A gathered turn ends at its first pause after this long, or sooner at this much silence.
+_GATHERED_SAMPLES = 22 * LISTEN_RATE_HZ
+_GATHERED_WAIT_MS = 2000
+
 # Silence that ends a turn, in ms: after a finished sentence, and after an unfinished one.
 SEMANTIC_WAITS_MS: dict[Eagerness, tuple[int, int]] = {
     "high": (256, 1000),
@@ -82,6 +86,9 @@ class TurnDetector:
         self.in_turn = in_turn
         self.in_doubt = False
         """Set on `Began` for speech over a reply, until it is known whether it was meant."""
+        self.gathers = False
+        """Join short turns into ones that nearly fill the recogniser's window."""
+        self._began_samples = position
         self._doubted_ms = 0
         self._callers_frames = 0
         self._has_ended = False
@@ -161,8 +168,10 @@ class TurnDetector:
                     yield EndedInDoubt()
             if self._has_ended and not self.in_doubt:
                 self.in_turn = self._paused = self._has_ended = False
+                # Gathering waits longer than it was told to, which must not move the turn's end.
+                extra_ms = max(0, self._silent_ms - self._unfinished_wait_ms) if self.gathers else 0
                 self._silent_ms = 0
-                yield Ended(self.position)
+                yield Ended(self.position - extra_ms // FRAME_MS * FRAME_SAMPLES)
             if not self._probabilities or self.awaits_verdict:
                 break
             probability = self._take_frame()
@@ -205,6 +214,9 @@ class TurnDetector:
 
     def _turn_is_over(self) -> bool:
         wait_ms = self._finished_wait_ms if self._finished else self._unfinished_wait_ms
+        if self.gathers:
+            is_full = self.position - self._began_samples >= _GATHERED_SAMPLES
+            wait_ms = 0 if is_full else max(wait_ms, _GATHERED_WAIT_MS)
         if self.in_doubt:
             wait_ms = min(wait_ms, _OVERLAP_WAIT_MS)
         return self._paused and self._silent_ms >= wait_ms
@@ -218,7 +230,8 @@ class TurnDetector:
             return None
         self._voiced_frames, self._callers_frames = 0, _ONSET_FRAMES
         self._doubted_ms = (_ONSET_FRAMES - 1) * FRAME_MS
-        return Began(self.position - len(self._held) * FRAME_SAMPLES)
+        self._began_samples = self.position - len(self._held) * FRAME_SAMPLES
+        return Began(self._began_samples)
 
     def _examine_turn(self, probability: float) -> Resumed | None:
         if probability >= self._threshold:

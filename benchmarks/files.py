@@ -1,0 +1,99 @@
+"""An upload to the local engine beside faster-whisper: the same weights, cores and recording.
+
+    python -m benchmarks.files LibriSpeech/test-other --python OTHER_ENV/bin/python
+
+faster-whisper needs an older `tokenizers`, and so an environment of its own. Neither side is told
+the language, and neither side's time includes loading its model.
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import soundfile
+
+from antiphon_engine.audio.files import read_audio
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
+from antiphon_engine.whisper.recogniser import DEFAULT_MODEL, converted
+from antiphon_server.tools.word_errors import word_error_rate
+from benchmarks.accuracy import TRANSCRIBER, read_librispeech
+from tests.support.server import server_process
+
+MODES = ("default", "greedy", "batched")
+ROUNDS = 3
+CLIPS_PER_SPEAKER = 4
+GAP_S = (0.1, 0.4)
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    wall_s: float
+    cpu_s: float
+
+
+def write_meeting(utterances: list[tuple[Path, str]], path: Path) -> str:
+    """Each round gives every speaker the floor once, in a new order. Returns what is said."""
+    rng, parts, said = np.random.default_rng(0), [], []
+    speakers = np.arange(len(utterances)).reshape(-1, CLIPS_PER_SPEAKER)
+    for index in np.concatenate([rng.permutation(speakers) for _ in range(ROUNDS)]).ravel():
+        clip, text = utterances[index]
+        parts += [read_audio(clip), np.zeros(int(rng.uniform(*GAP_S) * LISTEN_RATE_HZ), np.int16)]
+        said.append(text)
+    soundfile.write(path, join(parts), LISTEN_RATE_HZ)
+    return " ".join(said)
+
+
+def run_antiphon(path: Path) -> Result:
+    with server_process(*TRANSCRIBER) as server:
+        process = psutil.Process(server.process.pid)
+        began_s, began_cpu_s = time.perf_counter(), sum(process.cpu_times()[:2])
+        response = httpx.post(
+            f"{server.url}/v1/audio/transcriptions",
+            data={"model": DEFAULT_MODEL},
+            files={"file": (path.name, path.read_bytes())},
+            timeout=3600,
+        ).raise_for_status()
+        cpu_s = sum(process.cpu_times()[:2]) - began_cpu_s
+        return Result(response.json()["text"], time.perf_counter() - began_s, cpu_s)
+
+
+def run_faster_whisper(python: Path, path: Path, mode: str) -> Result:
+    script = Path(__file__).with_name("faster_whisper_run.py")
+    command = [str(python), "-I", str(script), str(converted(DEFAULT_MODEL)), str(path), mode]
+    return Result(**json.loads(subprocess.check_output(command, timeout=3600)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--python", type=Path, required=True, help="one that has faster-whisper")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="faster-whisper's")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "meeting.wav"
+        said = write_meeting(read_librispeech(options.folder), path)
+        print(f"{soundfile.info(path).duration:.0f} s, {len(said.split())} words")
+        print(f"{'':<26}{'errors':>7}{'time':>9}{'CPU':>9}   Antiphon's time and CPU, over this")
+        ours = run_antiphon(path)
+
+        def report(name: str, result: Result) -> None:
+            errors = word_error_rate([said], [result.text])
+            times = f"{result.wall_s:>7.0f} s{result.cpu_s:>7.0f} s"
+            ratios = f"{ours.wall_s / result.wall_s:.2f}, {ours.cpu_s / result.cpu_s:.2f}"
+            print(f"{name:<26}{errors:>7.1%}{times}   {ratios}", flush=True)
+
+        report("Antiphon", ours)
+        for mode in options.modes:
+            report(f"faster-whisper, {mode}", run_faster_whisper(options.python, path, mode))
+
+
+if __name__ == "__main__":
+    main()
