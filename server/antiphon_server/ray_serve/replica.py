@@ -122,8 +122,8 @@ def _read_config() -> Config:
     # A replica cannot see where the proxies listen, and Ray's default is every address.
     if not (config.needs_key or config.allow_no_key):
         raise StartupError(
-            "Anyone who can reach Ray's proxy could use this server. Set ANTIPHON_API_KEY or "
-            "ANTIPHON_KEYS_FILE on every node before `ray start`, or ANTIPHON_ALLOW_NO_KEY=1 if "
+            "Anyone who can reach Ray's proxy could use this server. Set ANTIPHON_API_KEY on "
+            "every node before `ray start`, or ANTIPHON_KEYS_FILE, or ANTIPHON_ALLOW_NO_KEY=1 if "
             "that is what you want."
         )
     return config
