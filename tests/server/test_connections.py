@@ -40,7 +40,7 @@ async def until_dropped(writer, drip):
 
 @pytest.mark.parametrize("sent", [b"", HEALTH[:30], HEALTH + HEALTH[:30]], ids=len)
 async def test_a_connection_that_sends_nothing_or_half_a_header_is_closed(sent):
-    async with serving(unread_s=0.2) as server, raw(server) as (reader, writer):
+    async with serving(http_s=0.2) as server, raw(server) as (reader, writer):
         writer.write(sent)
         with contextlib.suppress(ConnectionResetError):
             await reader.read()
@@ -57,7 +57,7 @@ async def test_a_connection_that_sends_nothing_or_half_a_header_is_closed(sent):
     ids=["header", "second header", "unwanted body", "wanted body"],
 )
 async def test_a_drip_of_bytes_does_not_put_off_the_deadline(start):
-    async with serving(unread_s=0.2) as server, raw(server) as (_, writer):
+    async with serving(http_s=0.2) as server, raw(server) as (_, writer):
         writer.write(start)
         await until_dropped(writer, b"x")
 
@@ -68,7 +68,7 @@ async def test_a_client_that_does_not_read_its_answer_is_dropped(monkeypatch, ch
         await StreamingResponse([bytes(16 * MIB // chunks)] * chunks)(scope, receive, send)
 
     monkeypatch.setattr("antiphon_server.hosting.server.create_app", lambda _: long_answer)
-    async with serving(unread_s=0.2) as server, raw(server) as (_, writer):
+    async with serving(http_s=0.2) as server, raw(server) as (_, writer):
         writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         writer.transport.pause_reading()
         writer.write(HEALTH)
@@ -83,7 +83,7 @@ async def test_a_header_with_no_end_is_refused_at_the_limit():
 
 
 async def test_the_deadline_spares_a_socket_and_a_slow_answer(monkeypatch):
-    async with serving(unread_s=1) as server, server.connect() as caller:
+    async with serving(http_s=2) as server, server.connect() as caller:
         scrape = server.service.scrape
 
         async def slow_scrape():

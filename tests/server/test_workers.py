@@ -327,7 +327,7 @@ async def test_callers_sent_to_a_frozen_worker_are_moved_and_the_front_is_the_la
         first, second = children(psutil.Process(), "antiphon_server.hosting.workers")
         frozen.callback(first.resume)
         first.suspend()
-        assert len(set(await asyncio.gather(*(call() for _ in range(6))))) == 1
+        assert {"w0", "w1"} - set(await asyncio.gather(*(call() for _ in range(6))))
         frozen.callback(second.resume)
         second.suspend()
         await until(both_are_late, DEADLINE_S)

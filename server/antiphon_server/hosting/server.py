@@ -66,7 +66,7 @@ async def hosted(
     protocol: Callable[..., AudioSocketProtocol] = AudioSocketProtocol,
 ) -> AsyncIterator[uvicorn.Server]:
     """Answer requests, with 503 until the caller has started the service. Closes it on exit."""
-    http_protocol = functools.partial(BoundedHttpProtocol, service.config.timeouts.unread_s)
+    http_protocol = functools.partial(BoundedHttpProtocol, service.config.timeouts.http_s)
     server = _Server(
         uvicorn.Config(
             create_app(service),

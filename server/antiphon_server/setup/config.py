@@ -116,7 +116,9 @@ class Timeouts:
         int, _operation("S", "how long turns may take at shutdown", minimum=0, name="drain_timeout")
     ] = 20
     unread_s: float = 30
-    """How long a client may leave an event unread, or a request unfinished."""
+    """How long a client may leave an event unread."""
+    http_s: float = 30
+    """How long a client may take over a request's headers, or leave its answer unread."""
     ping_s: float = 10
     """The time between pings, and also how long an answer may take."""
     connect_s: float = 15
