@@ -4,9 +4,11 @@ import pytest
 
 from antiphon_engine.audio.pcm import join
 from antiphon_engine.sim import words as sim_words
-from antiphon_server.session.sentence import sounds_finished
+from antiphon_server.session.sentence import last_question, sounds_finished
 from antiphon_server.session.turn_detector import SEMANTIC_WAITS_MS
-from tests.support.server import COMPLETED, serving
+from benchmarks.call_audio import say
+from benchmarks.spoken_digits import voiced
+from tests.support.server import COMPLETED, INSTANT, serving
 from tests.support.sim_speech import silence, speech
 
 UNFINISHED, FINISHED = "apple arrow", "apple amber"
@@ -47,16 +49,61 @@ def test_unfinished(text):
     assert not sounds_finished(text)
 
 
+@pytest.mark.parametrize(
+    ("asked", "text", "is_finished"),
+    [
+        ("", "My phone number is 555.", False),
+        ("", "My phone number is five five five, zero one four.", False),
+        ("", "It's (415) 555.", False),
+        ("", "My account number is 4.", False),
+        ("Thanks. What is your card number?", "Forty two.", False),
+        ("Your number is saved. For how many people?", "4.", True),
+        ("", "A table for two.", True),
+        ("", "It cost $199.", True),
+        ("", "Come at 7:30.", True),
+        ("", "Come at 7 p.m.", True),
+        ("", "I moved here in 1990.", True),
+        ("", "Where is order 472915?", True),
+        ("", "That's S-M-I.", False),
+        ("", "B as in Bravo.", False),
+        ("", "It's a dog.", True),
+        ("How do you spell that?", "Kowal.", False),
+        ("", "My email is Jane.", False),
+        ("", "My email is jane@example.com.", True),
+        ("", "Send it to 42 Baker Street.", False),
+        ("Please tell me your address.", "Flat B.", False),
+        ("Is that address right?", "Yes.", True),
+        ("", "I want to change my address.", True),
+        ("", "If it rains tomorrow.", False),
+        ("", "The second flight.", False),
+        ("Which would you like?", "The second flight.", True),
+    ],
+)
+def test_dictation_and_fragments(asked, text, is_finished):
+    assert sounds_finished(text, last_question(asked)) == is_finished
+
+
+@pytest.mark.long
+async def test_a_phone_number_in_groups_is_one_turn(tmp_path):
+    groups = ("My phone number is five five five,", "zero one four,", "two six seven eight.")
+    said = [voiced(say(group, "ljspeech", 1.0, tmp_path)) for group in groups]
+    audio = join([*(part for group in said for part in (group, silence(0.7))), silence(2)])
+    [(_, text)] = await turns(
+        {"type": "semantic_vad"}, audio, "--engine=local", "--transcribe-only"
+    )
+    assert text.startswith("My phone number") and text.rstrip(".").endswith(("8", "eight"))
+
+
 @pytest.fixture(autouse=True)
 def a_word_with_a_full_stop(monkeypatch):
     """The simulator never punctuates."""
     monkeypatch.setattr(sim_words, "VOCABULARY", ("amber.", *sim_words.VOCABULARY[1:]))
 
 
-async def turns(detection, audio, step_ms=0):
+async def turns(detection, audio, *flags):
     """The end in ms and the text of each turn."""
     async with (
-        serving("--sim-options", f'{{"step_ms": {step_ms}}}') as server,
+        serving(*(flags or INSTANT)) as server,
         server.connect(intent="transcription", turn_detection=detection, rate_hz=16_000) as caller,
     ):
         await caller.say(audio, chunk_bytes=16_000)
@@ -81,6 +128,8 @@ async def test_a_pause_in_mid_sentence_ends_only_a_server_vad_turn_however_slow_
     audio = join([speech(UNFINISHED), silence(1), speech(FINISHED), silence(1)])
     [(semantic_end_ms, text)] = await turns({"type": "semantic_vad"}, audio)
     assert text == f"{UNFINISHED} {FINISHED}."
-    assert await turns({"type": "semantic_vad"}, audio, step_ms=8) == [(semantic_end_ms, text)]
+    assert await turns({"type": "semantic_vad"}, audio, "--sim-options", '{"step_ms": 8}') == [
+        (semantic_end_ms, text)
+    ]
     _, (server_end_ms, _) = await turns({"type": "server_vad"}, audio)
     assert semantic_end_ms < server_end_ms

@@ -15,7 +15,7 @@ _ASSENT = re.compile(
 _HUM = re.compile(r"[aeiou']*([hm][aeiou']*)+")
 _ASSENTING_PHRASE = re.compile(r"\b(i see|got it|all right|go on|of course|m+\W+h+m+|uh\W+huh)\b")
 # These count even where the reply has just said them too. "Uh-uh" is a no.
-_OBJECTION = re.compile(r"\b(no|stop|wait|uh\W+uh)\b")
+_OBJECTION = re.compile(r"\b(no|stop|wait|weight|uh\W+uh)\b")
 
 
 def _plain(transcript: str) -> str:

@@ -22,7 +22,7 @@ from antiphon_server.session.input_decoder import InputDecoder
 from antiphon_server.session.interruption import is_meant
 from antiphon_server.session.items import ContentPart, MessageItem
 from antiphon_server.session.replies import Replies
-from antiphon_server.session.sentence import sounds_finished
+from antiphon_server.session.sentence import last_question, sounds_finished
 from antiphon_server.session.settings import AudioInput, ServerVad
 from antiphon_server.session.transcripts import Transcripts, TurnRecord
 from antiphon_server.session.turn_detector import (
@@ -144,7 +144,7 @@ class InputBuffer:
                 self._announce(turn)
             if not turn.withheld:
                 self._replies.guess(draft.text)
-            detector.judge(finished=turn.withheld or sounds_finished(draft.text))
+            detector.judge(finished=turn.withheld or sounds_finished(draft.text, self._question()))
             self._follow_detector(detector)
 
     def on_transcript(self) -> None:
@@ -251,6 +251,13 @@ class InputBuffer:
             context.emit(OverlapStarted(self._start_ms(turn)))
         else:
             self._announce(turn)
+
+    def _question(self) -> str:
+        items = self._context.conversation.items
+        last = items[-1] if items else None
+        if isinstance(last, MessageItem) and last.role == "assistant":
+            return last_question(last.heard_text)
+        return ""
 
     def _start_ms(self, turn: TurnRecord) -> int:
         return max(turn.start_samples, self._last_turn_end) // _SAMPLES_PER_MS

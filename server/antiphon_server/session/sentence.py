@@ -2,6 +2,8 @@
 
 import re
 
+from antiphon_server.session.dictation import is_dictating
+
 # Latin, Chinese and Japanese, Devanagari, Arabic and Urdu.
 _QUESTION_MARKS = ("?", "\uff1f", "\u061f")
 _SENTENCE_ENDS = (".", "!", "\u3002", "\uff01", "\u0964", "\u06d4", *_QUESTION_MARKS)
@@ -14,21 +16,42 @@ _TAIL_CHARS = 80
 _NEVER_LAST = re.compile(
     r"an?|the|my|your|our|their|its|and|but|or|because|if|than|whether|although|unless"
     r"|i'm|i've|i'll|i'd|very|mrs?|dr|um+|uh+|erm"
+    r"|nor|whose|whereas|until|every|such|he's|she's|we're|they're|we've|we'll|you're"
 )
-_LAST_ONLY_IN_QUESTIONS = re.compile(r"of|to|with|for|from|at|into|about|as|i")
+_LAST_ONLY_IN_QUESTIONS = re.compile(
+    r"of|to|with|for|from|at|into|onto|upon|about|as|i|he|she|we|they|who|which"
+)
 # Whole answers, after which recognisers often put no mark at all.
 _SHORT_ANSWER = re.compile(r"yes|yeah|no|nope|ok|okay|sure|thanks|thank you|stop|hello|(good)?bye")
 
 
-def sounds_finished(transcript: str) -> bool:
+_LAST_SENTENCE = re.compile(r"[^.!?]*[.!?]*$")
+# A condition with no main clause, or a subject with no verb. Either can answer a question.
+_FRAGMENT = re.compile(
+    r"(and |but |so )?((if|when|while|although|though|since|as|after|before)\b[^,]*"
+    r"|(the|an?|my|your|his|her|our|their|this|these|those|in|on|at)( [\w-]+){1,2})\."
+)
+
+
+def last_question(said: str) -> str:
+    """The sentence that ends what was said, if it asks for something."""
+    found = _LAST_SENTENCE.search(said.rstrip(_CLOSERS)[-2 * _TAIL_CHARS :])
+    sentence = found.group() if found else ""
+    return sentence if sentence.endswith(_QUESTION_MARKS) or "please" in sentence.lower() else ""
+
+
+def sounds_finished(transcript: str, question: str = "") -> bool:
+    """`question` is what the caller was last asked, if anything."""
     text = transcript.rstrip(_CLOSERS)[-_TAIL_CHARS:].lstrip().replace("\u2019", "'")
-    if not text or _SHORT_ANSWER.fullmatch(text.lower()):
+    if not text or _SHORT_ANSWER.fullmatch(text.lower().rstrip(".!")):
         return True
     if text.endswith(_TRAILING_OFF) or not text.endswith(_SENTENCE_ENDS):
         return False
     last: str = ["", *re.findall(r"[\w']+", text)][-1]
-    if last == "A":  # As in "plan A".
-        return True
-    if _NEVER_LAST.fullmatch(last.lower()):
+    if last != "A" and _NEVER_LAST.fullmatch(last.lower()):  # But "plan A" is whole.
         return False
-    return text.endswith(_QUESTION_MARKS) or not _LAST_ONLY_IN_QUESTIONS.fullmatch(last.lower())
+    if text.endswith(_QUESTION_MARKS):
+        return True
+    if _LAST_ONLY_IN_QUESTIONS.fullmatch(last.lower()) or is_dictating(text, question):
+        return False
+    return bool(question) or not _FRAGMENT.fullmatch(text.lower())
