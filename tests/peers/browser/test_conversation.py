@@ -6,6 +6,7 @@ import base64
 import numpy as np
 import pytest
 
+from antiphon_engine.sim import words as sim_words
 from tests.peers.browser.driver import RATE_HZ, visiting
 from tests.peers.browser.proxy import proxying
 from tests.support.backends import Backend, Reply, Speech
@@ -87,6 +88,27 @@ async def test_a_reply_starts_before_it_is_complete_and_survives_running_dry(bro
             played = await visitor.loudspeaker()
             assert ms(played) > 1100
             assert_same_sound(without_gaps(played), without_gaps(visitor.reply_audio()))
+
+
+async def test_a_backchannel_lowers_the_volume_and_the_reply_goes_on(browser, monkeypatch):
+    monkeypatch.setattr(sim_words, "VOCABULARY", (*sim_words.VOCABULARY[:-1], "okay"))
+    with Backend() as backend:
+        backend.default_reply = Reply(words(60))
+        async with (
+            serving("--llm-url", backend.url) as server,
+            visiting(browser, server.url, record=True) as visitor,
+        ):
+            await visitor.start()
+            await visitor.say(words(2))
+            await visitor.until("playback.ack")
+            await visitor.say(words(1, start=-1))
+            await visitor.until("input_audio_buffer.overlap_dismissed")
+            played = np.trim_zeros(await visitor.loudspeaker(wait_s=1), "f")
+            word_samples = RATE_HZ // 5
+            blocks = played[: len(played) // word_samples * word_samples].reshape(-1, word_samples)
+            volumes = np.abs(blocks).max(axis=1) / np.abs(played).max()
+            assert (volumes.min(), volumes[-1]) == pytest.approx((0.3, 1), abs=0.05)
+            assert len(visitor.all("input_audio_buffer.speech_started")) == 1
 
 
 async def test_barge_in_stops_the_sound_and_strikes_the_unheard_words(browser):
