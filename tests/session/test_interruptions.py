@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 from antiphon_engine.audio.vad import FRAME_SAMPLES
-from antiphon_engine.contract.engine import Draft, Failed, ModelInfo, Transcript
+from antiphon_engine.contract.engine import (
+    Draft,
+    Failed,
+    ModelInfo,
+    ReplyEnded,
+    ToolCall,
+    Transcript,
+)
 from antiphon_server.session.backchannel import takes_the_turn
 from tests.support.bare_session import INFO, INSISTENT, LOUD, BareSession
 
@@ -177,6 +184,21 @@ def test_after_a_long_murmur_a_model_that_had_not_finished_is_asked_to_go_on():
     assert bare.all("speech_started")
     heard, note = bare.port.requests[bare.last_reply_id].history
     assert (heard.text, note.role) == ("Let me see.", "user") and "Go on" in note.text
+
+
+@pytest.mark.parametrize("has_result", [False, True])
+def test_a_long_murmur_over_a_preamble_does_not_displace_the_tools_answer(has_result):
+    bare = replying()
+    reply_id = bare.last_reply_id
+    bare.engine(ToolCall(reply_id, "call_1", "trains", "{}"), ReplyEnded(reply_id))
+    if has_result:
+        result = {"type": "function_call_output", "call_id": "call_1", "output": "noon"}
+        bare.send("conversation.item.create", item=result)
+        bare.send("response.create")
+    asked = len(bare.port.requests)
+    say(bare, "", INSISTENT)
+    assert len(bare.port.requests) == asked + has_result
+    assert not bare.port.requests[bare.last_reply_id].recite
 
 
 def test_a_murmur_after_a_real_interruption_does_not_bring_the_reply_back():

@@ -19,12 +19,13 @@ _OBJECTION = re.compile(r"\b(no|stop|wait|weight|uh\W+uh)\b")
 
 
 def _plain(transcript: str) -> str:
-    return _DESCRIPTION.sub(" ", transcript.lower().replace("\u2019", "'"))
+    spoken = _DESCRIPTION.sub(" ", transcript.lower().replace("\u2019", "'"))
+    return _ASSENTING_PHRASE.sub("yes", spoken)
 
 
 def _words(transcript: str, echoed: str) -> list[str]:
     not_the_callers = set(_WORD.findall(_plain(echoed)))
-    words = _WORD.findall(_ASSENTING_PHRASE.sub("yes", _plain(transcript)))
+    words = _WORD.findall(_plain(transcript))
     return [word for word in words if word not in not_the_callers and not _MURMUR.fullmatch(word)]
 
 

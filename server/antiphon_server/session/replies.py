@@ -19,7 +19,7 @@ from antiphon_server.session.context import Context
 from antiphon_server.session.conversation import history_of
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.interruption import Interruption
-from antiphon_server.session.items import Item, MessageItem
+from antiphon_server.session.items import CallItem, Item, MessageItem
 from antiphon_server.session.limits import MAX_ACKNOWLEDGEABLE_REPLIES, MAX_OUT_OF_BAND_REPLIES
 from antiphon_server.session.playback import Playback
 from antiphon_server.session.reply import Origin, Reply, Stage, item_id_of
@@ -246,9 +246,10 @@ class Replies:
             if isinstance(item, MessageItem) and item.playback
             if item.playback.reply_id in reply_ids
         ]
-        if messages:
+        # After a tool call the client asks for the next reply, and ours would be in its way.
+        if messages and not (isinstance(items[-1], CallItem) and not self.busy):
             options = ResponseOptions(last.options.settings)
-            self._interruption = Interruption(messages, options, last.playback.complete, items[-1])
+            self._interruption = Interruption(messages, options, not self.busy, items[-1])
 
     def _adopt(self, reply_id: str) -> Reply | None:
         """The model has chosen to speak, which answers any request that is not yet open."""
