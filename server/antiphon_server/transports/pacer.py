@@ -53,7 +53,8 @@ class Pacer:
         """Waits until the next frame is due. One that is short of audio is padded with silence."""
         if self._now_s() - self._due_s > _MAX_BURST_S:
             self._due_s = self._now_s()
-        await asyncio.sleep(self._due_s - self._now_s())
+        if (wait_s := self._due_s - self._now_s()) > 0:
+            await asyncio.sleep(wait_s)
         self._due_s += FRAME_MS / 1000
         reply_id, data = None, bytearray()
         if self._queue:

@@ -21,6 +21,8 @@ _TICK_S = 0.1
 _TICKS_BEFORE_SILENCE = 10
 _MAX_GAP_SAMPLES = 5 * CLOCK_HZ
 _MAX_WAITING_PACKETS = 3000
+# With one for each pass of the event loop, a busy server would never catch up.
+_MAX_PACKETS_PER_READ = 16
 _SEQUENCE_NUMBERS = 1 << 16
 _TIMESTAMPS = 1 << 32
 
@@ -82,9 +84,11 @@ class Microphone:
                 return np.zeros(count, np.int16)
         if self._overrun:
             raise Overrun
-        packet = self._waiting.pop(self._next_place)
-        self._next_place += 1
-        return self._play(packet)
+        chunks: list[Pcm] = []
+        while self.has_waiting and len(chunks) < _MAX_PACKETS_PER_READ:
+            chunks.append(self._play(self._waiting.pop(self._next_place)))
+            self._next_place += 1
+        return pcm.join(chunks)
 
     async def _packet_comes(self) -> bool:
         self._arrived.clear()

@@ -1,7 +1,8 @@
 """The connection to one caller, on aiortc."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
 
 from aioice.ice import Connection
 from aiortc import (
@@ -11,7 +12,6 @@ from aiortc import (
     RTCRtpSender,
     RTCSessionDescription,
 )
-from aiortc.exceptions import OperationError
 from aiortc.rtp import RtpPacket
 
 from antiphon_engine.audio.pcm import Pcm
@@ -70,10 +70,9 @@ class Peer:
     async def answer(self, offer: str, open_port: Callable[[Connection], Awaitable[None]]) -> str:
         """Raises `Refused`."""
         connection = self._connection
-        try:
-            await connection.setRemoteDescription(RTCSessionDescription(_trimmed(offer), "offer"))
-        except (ValueError, OperationError) as error:
-            raise _invalid(f"it cannot be read ({str(error)[:200]})") from None
+        description = RTCSessionDescription(_trimmed(offer), "offer")
+        with _blaming_the_offer():
+            await connection.setRemoteDescription(description)
         if self._audio.mid is None or self._audio.stopped:
             raise _invalid("it needs an audio section with the Opus codec")
         transport = self._audio.sender.transport
@@ -87,7 +86,8 @@ class Peer:
             self.data_link = DataLink()
             connection.on("datachannel", self.data_link.adopt)
         await open_port(transport.transport._connection)
-        await connection.setLocalDescription()
+        with _blaming_the_offer():
+            await connection.setLocalDescription()
         return connection.localDescription.sdp
 
     def send(self, samples: Pcm) -> None:
@@ -97,6 +97,7 @@ class Peer:
                 self._track.packets.put_nowait(packet)
 
     async def aclose(self) -> None:
+        self._connection.remove_all_listeners()
         await self._connection.close()
 
     def _on_state_change(self) -> None:
@@ -113,8 +114,20 @@ def _trimmed(offer: str) -> str:
         raise _invalid("it is not SDP, which begins with 'v=0'")
     if sum(line.startswith("m=") for line in lines) > _MAX_SECTIONS:
         raise _invalid(f"it may have at most {_MAX_SECTIONS} sections")
+    for needed in ("a=fingerprint", "a=setup"):
+        if not any(line.startswith(needed) for line in lines):
+            raise _invalid(f"it needs an '{needed}' line, for DTLS")
     dropped = ("a=candidate", "a=end-of-candidates")
     return "".join(f"{line}\r\n" for line in lines if not line.startswith(dropped))
+
+
+@contextlib.contextmanager
+def _blaming_the_offer() -> Iterator[None]:
+    """aiortc meets a missing line with whatever error comes of using it."""
+    try:
+        yield
+    except Exception as error:
+        raise _invalid(f"it cannot be read ({str(error)[:200]})") from None
 
 
 def _invalid(reason: str) -> Refused:

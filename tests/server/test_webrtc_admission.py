@@ -1,0 +1,175 @@
+"""Who may make a WebRTC call, where its packets go, and what a failed one leaves behind."""
+
+import re
+import socket
+import sys
+
+import psutil
+import pytest
+from websockets.exceptions import InvalidStatus
+
+from antiphon_server.setup.flags import parse_config
+from tests.support.server import COMPLETED, Caller, server_process
+from tests.support.sim_server import gauge_reaches, sim_flags, simulating
+from tests.support.sim_speech import speech, words
+from tests.support.webrtc import CALLS, RATE_HZ, calling, post_offer, unconnected
+
+
+@pytest.fixture
+async def offer():
+    async with unconnected() as caller:
+        return await caller.offer()
+
+
+@pytest.fixture
+def udp():
+    with socket.socket(type=socket.SOCK_DGRAM) as taken:
+        taken.bind(("127.0.0.1", 0))
+        taken.setblocking(False)
+        yield taken
+
+
+def candidates(sdp):
+    return {(ip, int(port)) for ip, port in re.findall(r"a=candidate.* (\S+) (\d+) typ", sdp)}
+
+
+def bound_udp():
+    return {tuple(connection.laddr) for connection in psutil.Process().net_connections("udp")}
+
+
+def bearer(credential):
+    return {"Authorization": f"Bearer {credential}"}
+
+
+def error_of(response):
+    return response.status_code, response.json()["error"]["code"]
+
+
+async def sideband_status(server, call_id, credential):
+    with pytest.raises(InvalidStatus) as refused:
+        await server.open_socket(call_id=call_id, headers=bearer(credential))
+    return refused.value.response.status_code
+
+
+async def test_a_call_that_never_connects_is_sent_nothing_and_frees_its_place(offer, udp):
+    named = re.sub(r"\d+ typ host", f"{udp.getsockname()[1]} typ host", offer)
+    assert candidates(named) == {udp.getsockname()}
+    async with simulating("--max-sessions", "1", timeouts={"connect_s": 0.5}) as server:
+        for _ in range(2):
+            answer = await post_offer(server, named)
+            [(address, _)] = candidates(answer.text)
+            assert (answer.status_code, address) == (201, "127.0.0.1")
+            await gauge_reaches(server, "antiphon_sessions", 0)
+    assert not candidates(answer.text) & bound_udp()
+    with pytest.raises(BlockingIOError):
+        udp.recv(1500)
+
+
+async def test_the_flags_give_the_port_and_the_address_that_is_named(offer, udp):
+    port = udp.getsockname()[1]
+    flags = ("--webrtc-ports", f"{port}-{port}", "--webrtc-address", "127.0.0.2")
+    async with simulating(*flags) as server:
+        assert error_of(await post_offer(server, offer)) == (503, "server_full")
+        udp.close()
+        assert candidates((await post_offer(server, offer)).text) == {("127.0.0.2", port)}
+        assert ("127.0.0.1", port) in bound_udp()
+        assert await server.metric("antiphon_sessions") == 1
+
+
+@pytest.mark.parametrize("flag", ["ports=9-8", "ports=0-8", "ports=8000", "address=example.com"])
+def test_a_wrong_flag_is_named(flag, capsys):
+    with pytest.raises(SystemExit):
+        parse_config([f"--webrtc-{flag}"])
+    assert f"--webrtc-{flag.partition('=')[0]}: this is not" in capsys.readouterr().err
+
+
+async def test_a_bad_offer_is_told_what_is_wrong_and_holds_nothing(offer):
+    cases = {
+        "": "Missing",
+        '{"sdp": "v=0"}': "not SDP",
+        offer.replace("m=audio", "m=video"): "Opus",
+        offer.replace("opus", "speex"): "Opus",
+        re.sub(r"a=ice-pwd.*\n", "", offer): "cannot be read",
+        re.sub(r"a=fingerprint.*\n", "", offer): "fingerprint",
+        re.sub(r"a=setup.*\n", "", offer): "a=setup",
+        re.sub(r"a=setup.*\n", "", offer, count=1): "cannot be read",
+        offer.replace("m=audio ", "m=audio x"): "cannot be read",
+        re.sub(r"a=group.*\n", "", offer): "BUNDLE",
+        offer + "m=video 9 UDP/TLS/RTP/SAVPF 96\r\n" * 7: "at most 8",
+        offer + "a=x\r\n" * 20_000: "at most 64000",
+    }
+    async with simulating() as server:
+        for bad, reason in cases.items():
+            refused = await post_offer(server, bad)
+            assert refused.status_code == 400 and reason in refused.text, (reason, refused.text)
+        for session in ([], {"voice": "alloy"}):
+            refused = await post_offer(server, offer, session=session)
+            assert refused.json()["error"]["param"].startswith("session")
+        assert await server.metric("antiphon_sessions") == 0
+        assert (await post_offer(server, offer.replace("\r\n", "\n").strip())).status_code == 201
+
+
+async def test_a_call_belongs_to_its_key_and_a_secret_can_only_make_one(offer, tmp_path):
+    red, blue = "r" * 32, "b" * 32
+    keys = tmp_path / "keys.toml"
+    keys.write_text(f'[red]\nkey = "{red}"\nmax_sessions = 1\n[blue]\nkey = "{blue}"\n')
+    async with simulating("--keys-file", str(keys)) as server:
+        assert error_of(await post_offer(server, offer)) == (401, "invalid_api_key")
+        wanted = {"session": {"instructions": "Be brief."}}
+        path = "/v1/realtime/client_secrets"
+        secret = (await server.request("POST", path, json=wanted, headers=bearer(red))).json()
+        async with calling(server, headers=bearer(secret["value"])) as caller:
+            assert caller.events[0]["session"]["instructions"] == "Be brief."
+            second = await post_offer(server, offer, headers=bearer(red))
+            assert error_of(second) == (429, "key_limit_reached")
+            for credential, status in ((secret["value"], 401), (blue, 404)):
+                assert await sideband_status(server, caller.call_id, credential) == status
+                hangup = f"{CALLS}/{caller.call_id}/hangup"
+                refused = await server.request("POST", hangup, headers=bearer(credential))
+                assert refused.status_code == status
+            async with server.connect(headers=bearer(blue)) as on_socket:
+                session_id = on_socket.events[0]["session"]["id"]
+                for name in (session_id, session_id.replace("sess", "rtc")):
+                    assert await sideband_status(server, name, blue) == 404
+            server.service.replace_keys({})
+            await caller.wait_for_hang_up()
+
+
+async def test_other_sites_sip_and_a_draining_server_are_refused(offer):
+    async with simulating() as server:
+        foreign = await post_offer(server, offer, headers={"Origin": "https://other.example"})
+        assert error_of(foreign) == (403, "origin_not_allowed")
+        for action in ("accept", "reject", "refer"):
+            refused = await server.request("POST", f"{CALLS}/rtc_1/{action}")
+            assert refused.status_code == 400 and "SIP is not supported" in refused.text
+        assert CALLS in (await server.request("POST", "/v1/realtime", content=offer)).text
+        await server.service.drain()
+        assert error_of(await post_offer(server, offer)) == (503, "server_shutting_down")
+
+
+@pytest.mark.long
+async def test_a_server_without_aiortc_serves_sockets_and_says_why_it_takes_no_call(
+    offer, tmp_path
+):
+    (tmp_path / "aiortc.py").write_text("raise ImportError")
+    env = {"PYTHONPATH": ":".join([str(tmp_path), *sys.path])}
+    with server_process("--engine", "sim", env=env) as server:
+        refused = await post_offer(server, offer)
+        assert refused.status_code == 501 and "aiortc" in refused.text
+        async with server.connect() as caller:
+            await caller.sync()
+
+
+@pytest.mark.long
+async def test_a_call_and_its_sideband_meet_on_a_server_with_workers():
+    flags = ("--engine", "sim", "--workers", "2", "--max-sessions", "1", *sim_flags())
+    with server_process(*flags) as server:
+        async with calling(server) as caller, server.open_socket(call_id=caller.call_id) as joined:
+            sideband = Caller(joined)
+            await sideband.until("session.created")
+            caller.speak(speech(words(2), RATE_HZ))
+            assert (await sideband.until(COMPLETED))["transcript"] == words(2)
+            async with server.open_socket() as one_too_many:
+                assert "server_full" in await one_too_many.recv()
+            await server.request("POST", f"{CALLS}/{caller.call_id}/hangup")
+            await caller.wait_for_hang_up()
