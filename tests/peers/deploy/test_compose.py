@@ -69,8 +69,10 @@ def test_a_key_is_required(tmp_path, variant, settings):
 def test_services_are_ordered_confined_and_persistent(tmp_path, variant):
     services = compose_services(tmp_path, variant, KEY)
     for name, service in services.items():
-        published = [(port["host_ip"], port["target"]) for port in service.get("ports", [])]
-        assert published == ([("127.0.0.1", 8000)] if name == "antiphon" else [])
+        ports = service.get("ports", [])
+        published = [(port["host_ip"], port["target"], port["protocol"]) for port in ports]
+        media = [("127.0.0.1", number, "udp") for number in range(8100, 8132)]
+        assert published == ([("127.0.0.1", 8000, "tcp"), *media] if name == "antiphon" else [])
         assert instructions(dockerfile_of(service), "USER") == ["10001"]
         assert [v["target"] for v in service["volumes"]] == [environment_of(service)["HOME"]]
         assert "/health" in service["healthcheck"]["test"][-1]
@@ -89,6 +91,9 @@ def test_our_parser_takes_every_variable(tmp_path, monkeypatch, variant, setting
     services = compose_services(tmp_path, variant, settings)
     config = our_config(environment_of(services["antiphon"]), monkeypatch)
     assert (config.host, config.port, config.api_key) == ("0.0.0.0", 8000, "key")
+    media = [port for port in services["antiphon"]["ports"] if port["protocol"] == "udp"]
+    assert config.webrtc_ports == (int(media[0]["published"]), int(media[-1]["published"]))
+    assert config.webrtc_address == settings.get("ANTIPHON_WEBRTC_ADDRESS", "127.0.0.1")
     assert config.log_format == settings.get("ANTIPHON_LOG_FORMAT", "text")
     back_ends = [urlsplit(url) for url in (config.llm_url, config.omni_url) if url]
     assert {url.hostname for url in back_ends} == services.keys() - {"antiphon"}
