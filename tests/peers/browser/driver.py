@@ -30,6 +30,7 @@ async def chromium(microphone_wav=None):
     path = shutil.which(os.environ.get("CHROMIUM", "chromium"))
     assert path, "chromium is not on PATH: run `make test-peers`, or set CHROMIUM"
     flags = [
+        "--allow-loopback-in-peer-connection",
         "--disable-gpu",
         "--disable-quic",
         "--no-proxy-server",

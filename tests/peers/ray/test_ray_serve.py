@@ -238,6 +238,11 @@ async def test_a_bad_resume_is_refused_with_its_cause(calls):
     await caller.sync()
 
 
+async def test_webrtc_is_refused_by_name(calls):
+    refused = await calls.server.request("POST", "/v1/realtime/calls", headers=KEY, content="v=0")
+    assert refused.status_code == 400 and "behind Ray" in refused.json()["error"]["message"]
+
+
 async def test_a_long_client_secret_works_on_every_replica(calls, replicas):
     session = {"type": "realtime", "instructions": secrets.token_hex(20_000)}
     issued = await calls.server.request(
