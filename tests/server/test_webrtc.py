@@ -62,6 +62,7 @@ async def test_speech_cuts_a_reply_and_the_history_keeps_what_was_played(server)
         assert not caller.all(STOPPED)
 
 
+@pytest.mark.long
 async def test_clearing_cuts_a_reply_that_is_done_but_still_playing(server):
     async with calling(server) as caller:
         await caller.send("output_audio_buffer.clear")
@@ -105,6 +106,7 @@ async def test_a_sideband_runs_a_tool_and_leaves_and_then_the_call_is_hung_up(se
         assert (await server.request("POST", hangup)).status_code == 404
 
 
+@pytest.mark.long
 async def test_openais_sdk_makes_a_call_and_hangs_up(server):
     async with AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
         async with unconnected() as caller:
@@ -132,6 +134,7 @@ async def test_events_that_a_call_cannot_carry_are_refused_and_it_goes_on(server
         await caller.sync()
 
 
+@pytest.mark.long
 async def test_draining_lets_a_reply_play_to_its_end(server):
     async with calling(server) as caller:
         await start_reply(caller, 8)
