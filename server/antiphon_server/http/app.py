@@ -6,7 +6,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from antiphon_server.http.access import Access
 from antiphon_server.http.azure import AzurePaths
 from antiphon_server.http.caller_trace import CallerTrace
-from antiphon_server.http.routes import calls, page, realtime, secrets, status, transcriptions
+from antiphon_server.http.routes import calls, live, page, realtime, secrets, status, transcriptions
 from antiphon_server.http.routes.common import error_response
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
@@ -19,7 +19,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.uploads = UploadQueue(service)
     app.state.access = Access(service)
     app.state.serves_webrtc = True
-    for routes in (calls, page, realtime, secrets, status, transcriptions):
+    for routes in (calls, live, page, realtime, secrets, status, transcriptions):
         app.include_router(routes.router)
 
     @app.exception_handler(Refused)

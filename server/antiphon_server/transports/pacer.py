@@ -49,6 +49,9 @@ class Pacer:
     def holds(self, reply_id: str) -> bool:
         return reply_id in self._queue
 
+    def played_ms(self, reply_id: str) -> int:
+        return self._replies.get(reply_id, _Reply()).played_samples * 1000 // self._rate_hz
+
     async def next_frame(self) -> Frame:
         """Waits until the next frame is due. One that is short of audio is padded with silence."""
         if self._now_s() - self._due_s > _MAX_BURST_S:
@@ -73,7 +76,9 @@ class Pacer:
         if reply_id in self._queue:
             self._queue.remove(reply_id)
         self._shrank.set()
-        return self._replies.pop(reply_id, _Reply()).played_samples * 1000 // self._rate_hz
+        played_ms = self.played_ms(reply_id)
+        self._replies.pop(reply_id, None)
+        return played_ms
 
     def clear(self, keep: Container[str] = ()) -> dict[str, int]:
         """`forget` every reply but those to keep."""

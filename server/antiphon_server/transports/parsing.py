@@ -8,7 +8,13 @@ import pybase64
 from pydantic import BaseModel, ValidationError
 
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.limits import MAX_EVENT_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES, MIB
+from antiphon_server.session.limits import (
+    MAX_APPEND_BYTES,
+    MAX_EVENT_BYTES,
+    MAX_JSON_DEPTH,
+    MAX_JSON_VALUES,
+    MIB,
+)
 
 Json: TypeAlias = dict[str, Any]
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -83,6 +89,14 @@ def decode_base64(value: object, param: str) -> bytes:
         return pybase64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
     except ValueError:
         raise Refused("invalid_value", f"Invalid '{param}': not valid base64.", param) from None
+
+
+def audio_of(append: Json) -> bytes:
+    data = decode_base64(append.get("audio"), "audio")
+    if len(data) > MAX_APPEND_BYTES:
+        message = f"One append holds at most {MAX_APPEND_BYTES // MIB} MiB of audio."
+        raise Refused("audio_too_large", message, "audio")
+    return data
 
 
 def missing(param: str) -> Refused:

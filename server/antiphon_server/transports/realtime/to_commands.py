@@ -3,24 +3,15 @@
 from antiphon_server.session import commands
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.items import Item
-from antiphon_server.session.limits import MAX_APPEND_BYTES, MIB
 from antiphon_server.session.response import ResponseOptions
 from antiphon_server.session.settings import SessionSettings
-from antiphon_server.transports.parsing import Json, decode_base64, missing, validate
+from antiphon_server.transports.parsing import Json, missing, validate
 from antiphon_server.transports.realtime import client_events as shapes
 from antiphon_server.transports.realtime.item_input import to_item
 from antiphon_server.transports.realtime.session_object import merge_settings
 
 APPEND = "input_audio_buffer.append"
 _NOT_OVERRIDES = ("type", "model", "ref_audio", *shapes.ResponseFields.model_fields)
-
-
-def audio_of(append: Json) -> bytes:
-    data = decode_base64(append.get("audio"), "audio")
-    if len(data) > MAX_APPEND_BYTES:
-        message = f"One append holds at most {MAX_APPEND_BYTES // MIB} MiB of audio."
-        raise Refused("audio_too_large", message, "audio")
-    return data
 
 
 def to_command(event: Json, settings: SessionSettings, extensions: bool) -> commands.Command:

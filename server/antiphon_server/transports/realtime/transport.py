@@ -23,14 +23,14 @@ from antiphon_server.transports.outbox import (
     REPLY_HIGH_WATER_BYTES,
     Outbox,
 )
-from antiphon_server.transports.parsing import Json, parse_object, validate
+from antiphon_server.transports.parsing import Json, audio_of, parse_object, validate
 from antiphon_server.transports.realtime.client_events import EventAck, SessionResume
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.item_input import to_video_frames
 from antiphon_server.transports.realtime.render import EXTENSION_EVENTS, render, render_refusal
 from antiphon_server.transports.realtime.resume_token import ResumeToken
 from antiphon_server.transports.realtime.session_object import render_session
-from antiphon_server.transports.realtime.to_commands import APPEND, audio_of, to_command
+from antiphon_server.transports.realtime.to_commands import APPEND, to_command
 
 _READER_SLICE_S = 0.001
 # For what a client sent just before its connection dropped, which may be `session.close`.

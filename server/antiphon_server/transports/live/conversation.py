@@ -1,0 +1,211 @@
+"""Live's events as a session's commands, and the reverse. It waits for nothing."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from antiphon_engine.audio import pcm
+from antiphon_engine.contract.engine import EngineInfo, Failed
+from antiphon_engine.contract.ids import new_id
+from antiphon_server.session import commands, events
+from antiphon_server.session.errors import Refused
+from antiphon_server.session.items import ContentPart, MessageItem
+from antiphon_server.session.response import Response, ResponseOptions
+from antiphon_server.session.settings import SessionSettings
+from antiphon_server.transports.live.client_events import (
+    ContextAppend,
+    FunctionOutput,
+    backend_item,
+    unsupported,
+)
+from antiphon_server.transports.live.config import DELEGATE, LiveConfig, is_duplex
+from antiphon_server.transports.live.delegation import Delegations, completed_calls
+from antiphon_server.transports.live.player import Player
+from antiphon_server.transports.live.transcripts import InputTranscript
+from antiphon_server.transports.parsing import Json, audio_of, missing, validate
+
+Change = tuple[list[commands.Command], Json | None]
+"""Commands, and the event that tells the client once they have been applied."""
+
+# As the user's message, because many chat templates answer nothing else.
+_COMMENTARY = (
+    "(This is from the application, and the user has not heard it. "
+    "Act on it, or tell the user in your own words.)\n{}"
+)
+_NO_TYPED_TEXT = "This model answers speech, and cannot read typed text."
+
+
+class LiveConversation:
+    def __init__(
+        self,
+        session_id: str,
+        config: LiveConfig,
+        defaults: SessionSettings,
+        engine: EngineInfo,
+        send: Callable[[Json], None],
+    ) -> None:
+        self.player = Player(config.audio.format, send)
+        self.follow_ups: list[commands.Command] = []
+        """What the session's own events call for, a few for each reply. The owner takes them."""
+        self._session_id = session_id
+        self._config = config
+        self._defaults = defaults
+        self._engine = engine
+        self._send = send
+        self._settings = config.to_settings(defaults, engine)
+        self._added_instructions = ""
+        self._transcript = InputTranscript(send)
+        self._delegations = Delegations()
+        self._received_bytes = 0
+        self._sample_bytes = pcm.bytes_per_sample(config.audio.format.type)
+        self._is_muted = self._is_caller_speaking = self._owes_reply = False
+
+    def describe(self) -> Json:
+        return self._config.render(self._session_id, self._settings)
+
+    def start(self) -> Change:
+        history = () if is_duplex(self._engine) else self._config.input
+        started = {"type": "session.started", "session": self.describe()}
+        return [commands.CreateItem(message.to_item()) for message in history], started
+
+    def append(self, event: Json) -> commands.AppendAudio:
+        audio = audio_of(event)
+        self._received_bytes += len(audio)
+        if self._is_muted:
+            # Silence in its place keeps the clock going, and ends any turn that is open.
+            silence = pcm.encode(np.zeros(len(audio), np.int16), self._config.audio.format.type)
+            audio = silence[: len(audio)]
+        return commands.AppendAudio(audio)
+
+    def obey(self, event: Json) -> Change:
+        """Raises `Refused`."""
+        match kind := event.get("type"):
+            case "session.input_audio.mute" | "session.input_audio.unmute":
+                self._is_muted = kind == "session.input_audio.mute"
+                return [], {"type": f"{kind}d"}
+            case "session.update":
+                if event.get("session") is None:
+                    raise missing("session")
+                update = self._apply(
+                    self._config.updated(event["session"]), self._added_instructions
+                )
+                return [update], {"type": "session.updated", "session": self.describe()}
+            case (
+                "session.instructions.append"
+                | "session.thinking.append"
+                | "session.commentary.append"
+            ):
+                command = self._append_context(kind, validate(ContextAppend, event))
+                at_ms = self.player.position_ms
+                return [command], {"type": f"{kind}ed", "start_ms": at_ms, "end_ms": at_ms}
+            case "response.item.create":
+                self._require_backend(kind)
+                new = backend_item(event)
+                if isinstance(new, FunctionOutput):
+                    result = self._delegations.answer(new.call_id, new.output)
+                    return [commands.CreateItem(result)], None
+                return [commands.CreateItem(new.to_item())], None
+            case "response.create":
+                self._require_backend(kind)
+                self._delegations.ask_for_response()
+                self._owes_reply = True
+                return [], None
+        raise unsupported(kind)
+
+    def take_owed_reply(self) -> commands.CreateResponse | None:
+        """What the client has asked to have said. It never cuts in on the caller."""
+        if self._owes_reply and not self._is_caller_speaking:
+            self._owes_reply = False
+            return commands.CreateResponse(ResponseOptions(self._settings))
+        return None
+
+    def owe_reply(self) -> None:
+        self._owes_reply = True
+
+    def on_event(self, event: events.SessionEvent) -> None:
+        self.player.on_event(event)
+        match event:
+            case events.SpeechStarted(turn_id, at_ms):
+                self._is_caller_speaking = True
+                self._transcript.begin_turn(turn_id, at_ms)
+            case events.SpeechStopped(turn_id, at_ms):
+                # The turn's own answer comes after all that the client has added.
+                self._is_caller_speaking = self._owes_reply = False
+                self._transcript.end_turn(turn_id, at_ms)
+            case events.Committed(turn_id):
+                self._is_caller_speaking = False
+                self._transcript.end_turn(turn_id, self._received_ms)
+            case events.TranscriptDelta(turn_id, text):
+                self._transcript.add(turn_id, text, self._received_ms)
+            case events.TranscriptCompleted(turn_id):
+                self._transcript.forget(turn_id)
+            case events.TranscriptFailed(turn_id, failure):
+                self._transcript.forget(turn_id)
+                self._report(failure)
+            case events.ResponseCreated() if is_duplex(self._engine):
+                # The model has judged the turn to be over, so its transcript can be finished.
+                self.follow_ups.append(commands.CommitAudio())
+            case events.ResponseDone(response):
+                self._on_response_done(response)
+            case events.PlaybackStopped():
+                self.follow_ups += self.player.stop()
+            case Failed():
+                self._report(event)
+
+    def note_ignored_history(self) -> None:
+        """Not an error, since clients send their history whenever they reconnect."""
+        if self._config.input and is_duplex(self._engine):
+            message = f"'session.input' was left out. {_NO_TYPED_TEXT}"
+            self._send({"type": "info", "code": "unsupported_by_model", "message": message})
+
+    @property
+    def _received_ms(self) -> int:
+        samples = self._received_bytes // self._sample_bytes
+        return samples * 1000 // self._config.audio.format.rate_hz
+
+    def _apply(self, config: LiveConfig, added_instructions: str) -> commands.UpdateSettings:
+        settings = config.to_settings(self._defaults, self._engine, added_instructions)
+        self._config, self._settings = config, settings
+        self._added_instructions = added_instructions
+        return commands.UpdateSettings(lambda _: settings)
+
+    def _append_context(self, kind: str, append: ContextAppend) -> commands.Command:
+        self._delegations.check_client_delegation(append.delegation_id)
+        if kind == "session.instructions.append":
+            added = "\n\n".join(filter(None, (self._added_instructions, append.content)))
+            return self._apply(self._config, added)
+        if is_duplex(self._engine):
+            raise Refused("unsupported_by_model", _NO_TYPED_TEXT, "type")
+        if kind == "session.thinking.append":
+            note = MessageItem(
+                new_id("item"), "system", [ContentPart("input_text", append.content)]
+            )
+        else:
+            text = _COMMENTARY.format(append.content)
+            note = MessageItem(new_id("item"), "user", [ContentPart("input_text", text)])
+            self._owes_reply = True
+        return commands.CreateItem(note)
+
+    def _require_backend(self, kind: str) -> None:
+        if self._config.backend is None:
+            message = f"{kind!r} needs a session that was started with Responses delegation."
+            raise Refused("unsupported_event", message, "type")
+
+    def _on_response_done(self, response: Response) -> None:
+        at_ms = self.player.position_ms
+        if backend := self._config.backend:
+            for event in self._delegations.to_backend(response, backend, at_ms):
+                self._send(event)
+        elif DELEGATE in self._settings.tools:
+            for call in completed_calls(response):
+                created, result = self._delegations.to_client(call, at_ms)
+                self.follow_ups.append(commands.CreateItem(result))
+                self._send(created)
+        if response.failure:
+            self._report(response.failure)
+
+    def _report(self, failure: Failed) -> None:
+        # Work that the end of the session cut short is told of by `session.closed`.
+        if failure.code != "session_closed":
+            error = {"type": "server_error", "code": failure.code, "message": failure.message}
+            self._send({"type": "error", "error": error})
