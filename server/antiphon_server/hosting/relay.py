@@ -24,6 +24,12 @@ log = logging.getLogger(__name__)
 _READ_BYTES = 1 << 18
 _HANDSHAKE_DEADLINE_S = 10
 _LINGER_S = 10
+_ROUTES = ("/realtime", "/live/sessions")
+
+
+def route_of(path: str) -> str:
+    """The route that a caller means, whatever prefix it came by. Empty if it is not relayed."""
+    return next(filter(path.endswith, _ROUTES), "")
 
 
 class NotTaken(Exception):
@@ -107,7 +113,7 @@ class Relay:
         self, address: tuple[str, int], holder: Holder | None
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, bytes]:
         query = self._scope["query_string"] + (holder.query if holder else b"")
-        lines = [b"GET /v1/realtime?%b HTTP/1.1" % query]
+        lines = [b"GET /v1%b?%b HTTP/1.1" % (route_of(self._scope["path"]).encode(), query)]
         lines += [b"%b: %b" % header for header in self._scope["headers"]]
         try:
             with contextlib.ExitStack() as on_failure:

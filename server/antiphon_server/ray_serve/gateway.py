@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 # Importing this lets the proxy's uvicorn read a header that holds a client secret.
 import antiphon_server.hosting.socket_protocol  # noqa: F401
 from antiphon_server.hosting.holders import Holder
-from antiphon_server.hosting.relay import NotTaken, Relay
+from antiphon_server.hosting.relay import NotTaken, Relay, route_of
 from antiphon_server.setup.config import Timeouts
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Gateway:
         self._proxy = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "websocket" or not scope["path"].endswith("/realtime"):
+        if scope["type"] != "websocket" or not route_of(scope["path"]):
             await self._proxy(scope, receive, send)
             return
         # ASGI has no way to ask for the socket, but `receive` is a method of uvicorn's protocol.
