@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator
 
 ADDRESS = sys.argv[1] if len(sys.argv) > 1 else "127.0.0.1:8000"
 KEY = os.environ.get("ANTIPHON_API_KEY", "unused")
+LIVE = os.environ.get("LIVE") == "1"
 RATE_HZ = 24_000
 _CHUNK_MS = 40
 _BYTES_PER_MS = 2 * RATE_HZ // 1000

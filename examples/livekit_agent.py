@@ -1,9 +1,9 @@
-"""A LiveKit agent on `RealtimeModel`, with no room. See console.py for how to run it."""
+"""A LiveKit agent with no room, on Realtime or with LIVE=1 on Live. console.py says how to run."""
 
 import asyncio
 import time
 
-from console import ADDRESS, KEY, RATE_HZ, Speaker, log, microphone, weather_in
+from console import ADDRESS, KEY, LIVE, RATE_HZ, Speaker, log, microphone, weather_in
 from livekit import rtc
 from livekit.agents import Agent, AgentSession, function_tool, utils
 from livekit.agents.voice import io
@@ -65,7 +65,10 @@ def show(event) -> None:
 
 async def main() -> None:
     async with utils.http_context.open():
-        model = openai.realtime.RealtimeModel(base_url=f"http://{ADDRESS}/v1", api_key=KEY)
+        if LIVE:
+            model = openai.realtime.GPTLiveModel(base_url=f"http://{ADDRESS}/v1", api_key=KEY)
+        else:
+            model = openai.realtime.RealtimeModel(base_url=f"http://{ADDRESS}/v1", api_key=KEY)
         session = AgentSession(llm=model, aec_warmup_duration=None)
         session.input.audio = source = Input()
         session.output.audio = Output()

@@ -1,14 +1,16 @@
-"""A Pipecat bot on its realtime service. See console.py for how to run it."""
+"""A Pipecat bot on Realtime, or with LIVE=1 on Live. See console.py for how to run it."""
 
 import asyncio
 
-from console import ADDRESS, KEY, log, weather_in
+from console import ADDRESS, KEY, LIVE, log, weather_in
 from pipecat.frames.frames import LLMRunFrame
 from pipecat.pipeline.pipeline import Pipeline
 from pipecat.processors.aggregators.llm_context import LLMContext
 from pipecat.processors.aggregators.llm_response_universal import LLMContextAggregatorPair
 from pipecat.services.llm_service import FunctionCallParams
+from pipecat.services.openai.live.llm import OpenAILiveLLMService
 from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
+from pipecat.services.openai.responses.llm import OpenAIResponsesLLMSettings
 from pipecat_console import Output, run
 
 
@@ -22,10 +24,19 @@ async def get_weather(params: FunctionCallParams, city: str) -> None:
 
 
 async def main() -> None:
-    llm = OpenAIRealtimeLLMService(base_url=f"ws://{ADDRESS}/v1/realtime", api_key=KEY)
+    if LIVE:
+        llm = OpenAILiveLLMService(
+            base_url=f"ws://{ADDRESS}/v1/live/sessions",
+            api_key=KEY,
+            delegation=OpenAILiveLLMService.ResponsesDelegation(
+                OpenAIResponsesLLMSettings(model="any")
+            ),
+        )
+    else:
+        llm = OpenAIRealtimeLLMService(base_url=f"ws://{ADDRESS}/v1/realtime", api_key=KEY)
     messages = [
         {"role": "system", "content": "Be brief."},
-        {"role": "user", "content": "Greet me."},
+        {"role": "developer" if LIVE else "user", "content": "Greet me."},
     ]
     user, assistant = LLMContextAggregatorPair(LLMContext(messages, tools=[get_weather]))
     user.add_event_handler("on_user_turn_message_added", lambda _, said: log("you", said.content))

@@ -1,17 +1,15 @@
 """The Live protocol, on virtual time where no socket is needed."""
 
 import asyncio
-import contextlib
 import json
 from itertools import pairwise
 
 import httpx
 import pytest
-from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
 from antiphon_server.session.errors import Refused
-from tests.support.live import LiveCaller, start_live
+from tests.support.live import dial, start_live
 from tests.support.polling import until
 from tests.support.server import DEADLINE_S, server_process
 from tests.support.sim_server import sim_flags, simulating
@@ -236,12 +234,7 @@ async def test_a_bad_event_or_a_failed_reply_is_named_and_the_call_goes_on():
             ("response.create", {}, "unsupported_event", "Responses delegation"),
             ([], {}, "unsupported_event", "[]"),
             ("session.update", {"session": {"instructions": "x"}}, "immutable_parameter", "instr"),
-            (
-                "session.update",
-                {"session": {"delegation": backend()}},
-                "immutable_parameter",
-                "typ",
-            ),
+            ("session.update", other_owner, "immutable_parameter", "session.delegation.type"),
             ("session.input_audio.append", {"audio": "!"}, "invalid_value", "base64"),
             ("session.thinking.append", {}, "missing_required_parameter", "content"),
         ]:
@@ -271,18 +264,6 @@ async def test_what_is_not_served_is_refused_by_name_before_a_session_opens(sess
         with pytest.raises(Refused, match=named):
             await start_live(service, **session)
         assert service.open_sessions == 0
-
-
-@contextlib.asynccontextmanager
-async def dial(server, key="", path="/v1/live/sessions", **options):
-    url = server.url.replace("http", "ws", 1) + path
-    headers = {"Authorization": f"Bearer {key}"}
-    async with connect(
-        url, additional_headers=headers, proxy=None, max_queue=None, **options
-    ) as socket:
-        caller = LiveCaller(socket.send, socket.recv)
-        await caller.send("session.start", session={"model": "gpt-live-1"})
-        yield caller
 
 
 async def test_keys_secrets_limits_and_metrics_apply():

@@ -2,12 +2,14 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 
 import numpy as np
 from openai.types.live import ServerEvent
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
+from websockets.asyncio.client import connect
 
 from antiphon_engine.audio import pcm
 from antiphon_server.transports.live.transport import LiveTransport
@@ -86,3 +88,15 @@ async def start_live(service, room=0, **session):
     caller.link, caller.closed = link, transport.released
     await caller.until("session.started")
     return caller
+
+
+@contextlib.asynccontextmanager
+async def dial(server, key="", path="/v1/live/sessions", session=None, **options):
+    url = server.url.replace("http", "ws", 1) + path
+    headers = {"Authorization": f"Bearer {key}"}
+    async with connect(
+        url, additional_headers=headers, proxy=None, max_queue=None, **options
+    ) as socket:
+        caller = LiveCaller(socket.send, socket.recv)
+        await caller.send("session.start", session={"model": "gpt-live-1", **(session or {})})
+        yield caller

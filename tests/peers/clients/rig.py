@@ -13,6 +13,7 @@ from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 
+from tests.support.live import check_live_event
 from tests.support.openai_types import check_server_event
 from tests.support.paths import ROOT, peer_env
 from tests.support.server import fixture
@@ -106,7 +107,7 @@ class Call:
 
     async def speak(self, stdin):
         """A microphone: real time, and silence when nothing is being said."""
-        await self.until(lambda: self.events("session.created"))
+        await self.until(lambda: self.events("session.created") or self.events("session.started"))
         due_s = time.monotonic()
         while True:
             stdin.write(self._speech[:_CHUNK_BYTES].ljust(_CHUNK_BYTES, b"\0"))
@@ -138,7 +139,9 @@ async def calling(name, server, folder, **env):
         speaking = asyncio.create_task(call.speak(process.stdin))
         reading = asyncio.gather(call.listen(process.stdout), call.read_log(process))
         try:
-            await call.until(lambda: call.events("session.updated"))
+            await call.until(
+                lambda: call.events("session.updated") or call.events("session.started")
+            )
             yield call
             speaking.cancel()
             process.stdin.close()
@@ -150,5 +153,6 @@ async def calling(name, server, folder, **env):
             await reading
             print(call)  # Pytest shows this if the test fails.
     call.check_no_errors()
+    check = check_live_event if call.events("session.started") else check_server_event
     for event in call.received:
-        check_server_event(event)
+        check(event)
