@@ -6,10 +6,20 @@ from fastapi.middleware.cors import CORSMiddleware
 from antiphon_server.http.access import Access
 from antiphon_server.http.azure import AzurePaths
 from antiphon_server.http.caller_trace import CallerTrace
-from antiphon_server.http.routes import calls, live, page, realtime, secrets, status, transcriptions
+from antiphon_server.http.routes import (
+    calls,
+    live,
+    page,
+    realtime,
+    secrets,
+    speech,
+    status,
+    transcriptions,
+)
 from antiphon_server.http.routes.common import error_response
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
+from antiphon_server.transports.speech.allowance import Allowance
 from antiphon_server.transports.uploads.queue import UploadQueue
 
 
@@ -17,9 +27,10 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Antiphon", openapi_url=None)
     app.state.service = service
     app.state.uploads = UploadQueue(service)
+    app.state.speech_allowance = Allowance(service)
     app.state.access = Access(service)
     app.state.serves_webrtc = True
-    for routes in (calls, live, page, realtime, secrets, status, transcriptions):
+    for routes in (calls, live, page, realtime, secrets, speech, status, transcriptions):
         app.include_router(routes.router)
 
     @app.exception_handler(Refused)

@@ -26,5 +26,6 @@ def reply_request(options: ResponseOptions, history: tuple[HistoryEntry, ...]) -
         tool_choice=choice if isinstance(choice, str) else NamedTool(choice.name),
         parallel_tool_calls=settings.parallel_tool_calls,
         out_of_band=options.out_of_band,
+        recite=options.recite,
         reasoning_effort=effort if effort in _EFFORTS else None,
     )

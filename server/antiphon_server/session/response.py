@@ -22,6 +22,8 @@ class ResponseOptions:
     metadata: Mapping[str, str] | None = None
     needs_response: bool = False
     """If the model chooses silence, the caller gets an empty response and not `ModelListened`."""
+    recite: str = ""
+    """Text to say as it stands, in place of an answer."""
 
 
 @dataclass(slots=True)

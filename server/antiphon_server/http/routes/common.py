@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect, HTTPConnection
+from starlette.types import Receive
 
 from antiphon_server.http.access import Access
 from antiphon_server.runtime.service import KeyFull, Service, Unavailable
@@ -53,6 +54,11 @@ async def read_body(request: Request, deadline_s: float) -> bytearray:
             408, "upload_stalled", f"The body did not come in {deadline_s:g} s."
         ) from None
     return body
+
+
+async def disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def error_response(refusal: Refused) -> JSONResponse:

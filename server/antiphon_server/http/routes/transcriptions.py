@@ -12,7 +12,7 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from antiphon_server.http.routes.common import KeyDep, ServiceDep, error_response
+from antiphon_server.http.routes.common import KeyDep, ServiceDep, disconnection, error_response
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.parsing import Json
@@ -55,16 +55,11 @@ class _Answer(Response):
         async def read_and_answer() -> None:
             charge = functools.partial(queue.charge, ticket)
             async with read_form(request, charge, stall_s) as (file, options):
-                await race(_answer(upload, file, options, request, send), _disconnection(receive))
+                await race(_answer(upload, file, options, request, send), disconnection(receive))
 
         with contextlib.suppress(ClientDisconnect), queue.ticket(self._key_name) as ticket:
             upload = Upload(self._service, queue, ticket)
             await race(read_and_answer(), upload.fail_at_shutdown())
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 async def _answer(

@@ -1,0 +1,1 @@
+"""Text to speech: a session that says one text, and the audio files that it becomes."""
