@@ -25,12 +25,11 @@ async def get_weather(params: FunctionCallParams, city: str) -> None:
 
 async def main() -> None:
     if LIVE:
+        backend = OpenAIResponsesLLMSettings(model="any")
         llm = OpenAILiveLLMService(
             base_url=f"ws://{ADDRESS}/v1/live/sessions",
             api_key=KEY,
-            delegation=OpenAILiveLLMService.ResponsesDelegation(
-                OpenAIResponsesLLMSettings(model="any")
-            ),
+            delegation=OpenAILiveLLMService.ResponsesDelegation(backend),
         )
     else:
         llm = OpenAIRealtimeLLMService(base_url=f"ws://{ADDRESS}/v1/realtime", api_key=KEY)
