@@ -13,7 +13,7 @@ def unindented(text):
 
 def test_each_example_has_its_snippet_and_its_peer_test():
     page = (ROOT / "docs/clients.md").read_text()
-    peer_tests = (ROOT / "tests/peers/clients/test_clients.py").read_text()
+    peer_tests = "".join(path.read_text() for path in ROOT.glob("tests/peers/clients/test_*.py"))
     snippets = re.findall(r"\(\.\./examples/([\w.]+)\).*?```\w+\n(.*?)```", page, re.S)
     assert len(snippets) == len(re.findall("```(?:python|js)", page))
     programs = {path.name for path in (ROOT / "examples").glob("*.*") if path.is_file()} - HELPERS

@@ -17,6 +17,7 @@ from tests.support.live import check_live_event
 from tests.support.openai_types import check_server_event
 from tests.support.paths import ROOT, peer_env
 from tests.support.server import fixture
+from tests.support.sim_speech import speech
 
 KEY = "peer-test-key"
 DEADLINE_S = 180
@@ -60,6 +61,9 @@ class Call:
 
     def say(self, name):
         self._speech += fixture(name).tobytes()
+
+    def say_words(self, text):
+        self._speech += speech(text, 24_000).tobytes()
 
     def events(self, kind):
         return self._by_type[kind]

@@ -4,13 +4,11 @@ import asyncio
 import json
 import re
 
-import numpy as np
 import pytest
 
 from tests.peers.clients.rig import DEADLINE_S, KEY, calling, start_example
 from tests.support import backends
 from tests.support.backends import Backend, Reply
-from tests.support.live import transcript
 from tests.support.paths import FIXTURES
 from tests.support.server import fixture, server_process
 
@@ -116,49 +114,6 @@ async def test_a_reply_two_barge_ins_and_a_tool_call(server, backend, tmp_path, 
     for item_id, heard in zip(told, stories, strict=True):
         assert STORY.startswith(heard)
         assert len(heard.split()) == pytest.approx(ends_ms[item_id] / WORD_MS, abs=2)
-
-
-async def hear_on_live(call, text):
-    """Clients cut messages where the words pause, which a busy machine can make them do."""
-    await call.until(lambda: plain(text) in plain(" ".join(call.logged("agent"))))
-
-
-def sounding_s(call):
-    played = np.frombuffer(call.played[: len(call.played) // 2 * 2], np.int16)
-    return 2 * np.count_nonzero(played) / BYTES_PER_S
-
-
-async def test_the_sdk_gets_a_spoken_reply_on_live(server, tmp_path):
-    async with calling("openai_live.py", server, tmp_path) as call:
-        call.say("capital.wav")
-        await hear_on_live(call, "Paris is the capital.")
-        await call.until(lambda: sounding_s(call) > 3 * WORD_MS / 1000)
-    assert plain(" ".join(call.logged("you"))) == "what is the capital of france"
-    assert call.events("session.closed")[0]["reason"] == "close_requested"
-
-
-@pytest.mark.parametrize("example", ["livekit_agent.py", "pipecat_agent.py"])
-async def test_a_reply_a_barge_in_and_a_tool_call_on_live(server, backend, tmp_path, example):
-    async with calling(example, server, tmp_path, LIVE="1") as call:
-        await hear_on_live(call, "Hello there.")
-        call.say("story.wav")
-        await call.until(lambda: "number 1" in transcript(call.received, "output"))
-        await call.until(lambda: sounding_s(call) > 2)
-        call.say("weather.wav")
-        await hear_on_live(call, "It is warm there.")
-
-    assert plain(" ".join(call.logged("you"))) == (
-        "please tell me a long story about a dragon what is the weather in paris today"
-    )
-    assert call.logged("tool") == ["Paris"]
-    *earlier, asked, answered = backend.chat_requests[-1]["messages"]
-    assert "Be brief." in earlier[0]["content"]
-    assert answered["tool_call_id"] == asked["tool_calls"][0]["id"]
-    assert "21 degrees in Paris" in answered["content"]
-    # The story has no end, and both sides have it as far as it was played.
-    [remembered] = [m["content"] for m in earlier if m["content"].startswith("Dragon")]
-    told = transcript(call.received, "output").removeprefix("Hello there. ")
-    assert told == f"{remembered} It is warm there."
 
 
 @pytest.mark.parametrize(
