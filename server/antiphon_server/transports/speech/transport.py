@@ -10,7 +10,7 @@ from antiphon_server.runtime.service import Service, Unavailable
 from antiphon_server.session import events
 from antiphon_server.session.commands import CreateResponse
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.response import ResponseOptions
+from antiphon_server.session.response import Response, ResponseOptions
 from antiphon_server.session.settings import Audio, AudioOutput, Frozen, Name, SessionSettings
 from antiphon_server.transports.speech.allowance import Allowance
 from antiphon_server.transports.speech.encoding import RATE_HZ, FormatName
@@ -82,9 +82,10 @@ class _Listener:
         match event:
             case events.AudioDelta(_, audio):
                 self.news.put_nowait(audio)
-            case events.ResponseDone(response):
-                failure = response.failure
-                self.news.put_nowait(failure and Unavailable(failure.code, failure.message))
+            case events.ResponseDone(Response(failure=failure)) if failure:
+                self.news.put_nowait(Unavailable(failure.code, failure.message))
+            case events.ResponseDone():
+                self.news.put_nowait(None)
             case events.SessionEnded(_, reason):
                 self.news.put_nowait(Unavailable("session_closed", reason))
                 self._ended.set()
