@@ -28,6 +28,7 @@ LOCAL_ONLY = {
 FOR_A_BUSY_MACHINE = {
     # By default, proxies and replicas yield the CPU to every other process.
     "RAY_worker_niceness": "0",
+    "RAY_raylet_start_wait_time_s": "240",
     "RAY_agent_register_timeout_ms": "240000",
     "RAY_worker_register_timeout_seconds": "240",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
@@ -43,7 +44,7 @@ def free_port():
 
 class Cluster:
     def __init__(self, folder, process, answers, metrics_port):
-        self._folder = folder
+        self.folder = folder
         self._process = process
         self._answers = answers
         self._port = free_port()
@@ -62,7 +63,7 @@ class Cluster:
         app["deployments"][0] |= deployment
         app["deployments"][0]["autoscaling_config"] |= autoscaling or {}
         app["deployments"][0]["ray_actor_options"]["num_cpus"] = 0
-        path = self._folder / "ray.yaml"
+        path = self.folder / "ray.yaml"
         path.write_text(yaml.safe_dump(config))
         self._ask(run=str(path))
 
@@ -102,7 +103,7 @@ class Cluster:
 
     @property
     def log(self):
-        return (self._folder / "head.log").read_text(errors="replace")
+        return (self.folder / "head.log").read_text(errors="replace")
 
     def _ask(self, **command):
         print(json.dumps(command), file=self._process.stdin, flush=True)

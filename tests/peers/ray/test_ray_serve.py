@@ -10,11 +10,13 @@ from collections import Counter
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from antiphon_server.session.limits import MAX_EVENT_BYTES, MIB
 from tests.peers.ray.cluster import RAY_TOKEN, ray_cluster
 from tests.support.collector import CALLER_SPAN_ID, TRACEPARENT, Collector
+from tests.support.keys import SALES, SUPPORT, toml
 from tests.support.paths import ROOT
 from tests.support.polling import until, until_gone
 from tests.support.server import COMPLETED, DEADLINE_S, Caller, Server
@@ -29,6 +31,7 @@ SIM_OPTIONS = {"step_ms": 0, "fault": "die", "fault_after_s": 10, "restart_s": 3
 SETUP = {
     "env": {
         "ANTIPHON_API_KEY": "test-key",
+        "ANTIPHON_KEYS_FILE": "~/keys.toml",
         "ANTIPHON_MAX_SESSIONS": str(SLOTS),
         "ANTIPHON_RESUME_GRACE": "300",
         "ANTIPHON_SIM_OPTIONS": json.dumps(SIM_OPTIONS),
@@ -42,6 +45,7 @@ QUICK = {"upscale_delay_s": 0, "downscale_delay_s": 0, "look_back_period_s": 2}
 @pytest.fixture(scope="module")
 def cluster():
     with ray_cluster() as cluster:
+        (cluster.folder / "keys.toml").write_text(toml(support=(SUPPORT, 1), sales=(SALES, None)))
         yield cluster
 
 
@@ -135,16 +139,19 @@ async def drop_in_mid_turn(calls, number, caller):
     assert (await back.until(COMPLETED))["transcript"] == words(6, number)
 
 
-async def until_ray_exports(cluster, sessions):
+async def until_ray_exports(cluster, by_replica, metric="sessions", **labels):
     async def exported():
         token = {"Authorization": f"Bearer {RAY_TOKEN}"}
         page = await Server(cluster.metrics_url).request("GET", "/metrics", headers=token)
         found = Counter()
         for family in text_string_to_metric_families(page.text):
             for sample in family.samples:
-                if sample.name == "ray_antiphon_sessions":
+                if (
+                    sample.name == f"ray_antiphon_{metric}"
+                    and labels.items() <= sample.labels.items()
+                ):
                     found[sample.labels["replica"]] += sample.value
-        return sessions.items() <= found.items()
+        return all(found[name] == pytest.approx(value) for name, value in by_replica.items())
 
     await until(exported, DEADLINE_S)
 
@@ -189,6 +196,37 @@ async def test_sessions_spread_until_every_replica_is_full(calls, replicas):
     assert (await one_too_many.until("error"))["error"]["code"] == "server_full"
     assert await close_code(one_too_many) == 1013
     assert (await calls.server.request("GET", "/health")).status_code == 200
+
+
+async def test_a_teams_limit_is_for_each_replica_and_removing_its_key_reaches_them_all(
+    cluster, calls, replicas
+):
+    support, sales = {"api-key": SUPPORT}, {"api-key": SALES}
+    issued = await calls.server.request(
+        "POST", "/openai/v1/realtime/client_secrets", headers=support
+    )
+    secret = {"Authorization": f"Bearer {issued.json()['value']}"}
+    team = [await calls.open(headers=support), await calls.open(headers=secret)]
+    assert set(map(replica_of, team)) == set(replicas)
+    third = await calls.dial(secret)
+    assert (await third.until("error"))["error"]["code"] == "key_limit_reached"
+    assert await team[0].transcribe(audio(5)) == words(5)
+    await until_ray_exports(cluster, {replica_of(team[0]): 2}, "heard_seconds_total", key="support")
+
+    stranger = await calls.dial(sales, resume=1)
+    await stranger.send("session.resume", **resume_request(team[0]))
+    assert (await stranger.until("error"))["error"]["code"] == "session_resume_expired"
+
+    azure_url = cluster.url.replace("http", "ws", 1) + "/openai/realtime?deployment=voice"
+    async with connect(azure_url, additional_headers=sales, proxy=None) as socket:
+        other = Caller(socket)
+        assert (await other.until("session.created"))["session"]["model"] == "voice"
+        (cluster.folder / "keys.toml").write_text(toml(sales=(SALES, None)))
+        assert [await close_code(caller) for caller in team] == [1008, 1008]
+        for revoked in (support, secret):
+            with pytest.raises(InvalidStatus, match="401"):
+                await calls.dial(revoked)
+        await other.sync()
 
 
 async def test_a_full_replica_passes_callers_on_though_ray_sees_it_idle(calls):
