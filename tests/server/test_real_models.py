@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from openai import AsyncOpenAI
 
+from tests.support import webrtc
 from tests.support.audio_forms import FORMS
 from tests.support.server import COMPLETED, DEADLINE_S, DELTA, fixture, server_process
 
@@ -103,6 +104,16 @@ async def test_a_sentence_cut_at_its_last_voiced_sample_keeps_its_last_word(
     async with server.connect(turn_detection=None) as caller:
         transcript = await caller.transcribe(samples[: np.flatnonzero(abs(samples) > 1000)[-1] + 1])
     assert transcript.rstrip(".?").endswith(last_word)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", [1, 2])
+async def test_a_webrtc_call_that_loses_one_packet_in_twenty_is_transcribed_right(server, seed):
+    async with webrtc.calling(server, session={"type": "transcription"}) as caller:
+        caller.drop_audio(0.05, seed)
+        caller.speak(fixture("five_words.wav", webrtc.RATE_HZ))
+        assert (await caller.until(COMPLETED))["transcript"] == FIVE_WORDS
+    assert caller.packets_dropped >= 3
 
 
 async def test_a_committed_silence_has_an_empty_transcript(server):

@@ -1,7 +1,6 @@
 """Conversations over WebRTC, with aiortc as the caller."""
 
 import asyncio
-import random
 
 import pytest
 from openai import AsyncOpenAI
@@ -77,12 +76,11 @@ async def test_clearing_cuts_a_reply_that_is_done_but_still_playing(server):
 
 @pytest.mark.long
 async def test_a_sentence_is_transcribed_right_with_one_packet_in_twenty_lost(server):
-    chance, lost = random.Random(1), []
     async with calling(server, session={"type": "transcription"}) as caller:
-        caller.drop_audio(lambda: lost.append(chance.random() < 0.05) or lost[-1])
+        caller.drop_audio(0.05, seed=1)
         caller.speak(speech(words(12), RATE_HZ))
         assert (await caller.until(COMPLETED))["transcript"] == words(12)
-    assert sum(lost) >= 10
+    assert caller.packets_dropped >= 10
 
 
 async def test_a_sideband_runs_a_tool_and_leaves_and_then_the_call_is_hung_up(server):

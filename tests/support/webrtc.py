@@ -7,6 +7,7 @@ async with calling(server) as caller:      # a `Caller` whose socket is the data
 import asyncio
 import contextlib
 import json
+import random
 from unittest import mock
 
 import aioice.ice
@@ -57,6 +58,7 @@ class RtcCaller(Caller):
         self.sender = self.connection.addTrack(self.voice)
         super().__init__(_ChannelSocket(self.connection.createDataChannel("oai-events")))
         self.heard = []
+        self.packets_dropped = 0
         self.hung_up = asyncio.Event()
         self.call_id = self.answer = None
 
@@ -72,14 +74,17 @@ class RtcCaller(Caller):
     def speak(self, samples):
         self.voice.pacer.add("speech", samples)
 
-    def drop_audio(self, is_lost):
-        """From now on, `is_lost()` decides for each audio packet whether it is sent."""
+    def drop_audio(self, share, seed):
+        """From now on, lose that share of the audio packets."""
+        chance = random.Random(seed)
         ice = self.sender.transport.transport
         send = ice._send
 
         async def lossy(data):
             is_audio = data[0] >> 6 == 2 and not 192 <= data[1] <= 223
-            if not (is_audio and is_lost()):
+            if is_audio and chance.random() < share:
+                self.packets_dropped += 1
+            else:
                 await send(data)
 
         ice._send = lossy
