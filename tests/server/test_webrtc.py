@@ -8,7 +8,7 @@ from openai import AsyncOpenAI
 from tests.support.server import COMPLETED, Caller
 from tests.support.sim_server import gauge_reaches, reply_text, simulating
 from tests.support.sim_speech import speech, words
-from tests.support.webrtc import CALLS, RATE_HZ, calling, unconnected
+from tests.support.webrtc import CALLS, RATE_HZ, calling, post_offer, unconnected
 
 STARTED, STOPPED, CLEARED = (f"output_audio_buffer.{x}" for x in ("started", "stopped", "cleared"))
 TRUNCATED = "conversation.item.truncated"
@@ -118,6 +118,14 @@ async def test_openais_sdk_makes_a_call_and_hangs_up(server):
                 assert (await sideband.recv()).session.instructions == "Be brief."
                 await client.realtime.calls.hangup(call_id)
                 assert [event async for event in sideband] == []
+
+
+async def test_an_offer_with_a_camera_connects_and_is_told_to_send_no_video(server):
+    async with unconnected() as caller:
+        camera = caller.connection.addTransceiver("video")
+        await caller.accept((await post_offer(server, await caller.offer())).text)
+        await caller.until("session.created")
+        assert camera.currentDirection == "inactive"
 
 
 async def test_events_that_a_call_cannot_carry_are_refused_and_it_goes_on(server):

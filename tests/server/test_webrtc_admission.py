@@ -1,6 +1,7 @@
 """Who may make a WebRTC call, where its packets go, and what a failed one leaves behind."""
 
 import re
+import secrets
 import socket
 import sys
 
@@ -74,6 +75,15 @@ async def test_the_flags_give_the_port_and_the_address_that_is_named(offer, udp)
         assert candidates((await post_offer(server, offer)).text) == {("127.0.0.2", port)}
         assert ("127.0.0.1", port) in bound_udp()
         assert await server.metric("antiphon_sessions") == 1
+
+
+async def test_a_server_on_every_address_names_the_one_that_it_was_reached_at(offer):
+    key = secrets.token_hex(16)
+    async with simulating("--host", "0.0.0.0", "--api-key", key) as server:
+        server.url = f"http://127.0.0.1:{server.port}"
+        named = candidates((await post_offer(server, offer, headers=bearer(key))).text)
+        [port] = {port for _, port in named}
+        assert ("127.0.0.1", port) in named and ("0.0.0.0", port) in bound_udp()
 
 
 @pytest.mark.parametrize("flag", ["ports=9-8", "ports=0-8", "ports=8000", "address=example.com"])

@@ -82,7 +82,7 @@ class Call(Listed):
 
     async def _converse(self, peer: Peer, answer: str) -> None:
         if self.answer.done() or self._runner.ending:
-            return
+            raise Unavailable("call_failed", "The call ended before it was answered.")
         self.answer.set_result(answer)
         link = peer.data_link
         released = EventChannel(self._service, self._runner).connect(link) if link else None
