@@ -88,7 +88,8 @@ class WhisperModel:
         if final and window < FULL_WINDOW_SAMPLES and self._is_unsafe(heard):
             # The window that Whisper was trained on decides.
             encoded = self._encode(clip.samples, FULL_WINDOW_SAMPLES, unwanted)
-            heard = self._decode(encoded, clip, language, sure)
+            # It doubts that a lone word is speech more often, so it is not asked again.
+            heard = self._decode(encoded, clip, language, sure, may_be_noise=False)
         if heard.ran_on:
             kept = max(len(clip.prefix), len(without_repeated_tail(heard.tokens)))
             heard = replace(heard, tokens=heard.tokens[:kept])
@@ -128,7 +129,9 @@ class WhisperModel:
             return (best, True) if sure else (likely, False)
         return language, sure
 
-    def _decode(self, encoded: Any, clip: Clip, language: str, sure: bool) -> Hypothesis:
+    def _decode(
+        self, encoded: Any, clip: Clip, language: str, sure: bool, *, may_be_noise: bool = True
+    ) -> Hypothesis:
         start = self._start_tokens(clip.prompt, language)
         tokens_per_s = 8 if language == "en" else 24
         sayable = 16 + tokens_per_s * len(clip.samples) // LISTEN_RATE_HZ
@@ -147,7 +150,7 @@ class WhisperModel:
         words = tuple(token for token in generated[len(clip.prefix) :] if token < self._end_id)
         avg_logprob, no_speech_prob = result.scores[0], result.no_speech_prob
         is_noise = no_speech_prob >= _NO_SPEECH_PROBABILITY and avg_logprob < _LOW_LOGPROB
-        tokens = () if is_noise and not clip.prefix else clip.prefix + words
+        tokens = () if is_noise and may_be_noise and not clip.prefix else clip.prefix + words
         ran_on = bool(tokens) and len(generated) >= cap
         return Hypothesis(tokens, language, sure, avg_logprob, no_speech_prob, ran_on)
 

@@ -1,5 +1,6 @@
 """Where a segment's speech is. Whisper invents words for silence, and skips some after a pause."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -85,7 +86,7 @@ class SpeechMap:
                 start_s = max(start_s, run[0] * _FRAME_S)
                 end_s = max(start_s, min(end_s, (run[-1] + 1) * _FRAME_S))
             placed.append(replace(piece, start_s=start_s, end_s=end_s))
-        return placed
+        return _with_tails([p for p in placed if any(map(str.isalnum, p.text))], voiced)
 
     def most_speech_between(self, edges_s: Sequence[float]) -> int:
         """The most voiced frames from one time to the next, or to the end, in the whole `clip`."""
@@ -99,6 +100,16 @@ class SpeechMap:
         for frame in np.flatnonzero(self._voiced[first : last + 1]).tolist():
             keep[max(0, frame - _MARGIN_FRAMES) : frame + _MARGIN_FRAMES + 1] = True
         return keep
+
+
+def _with_tails(pieces: list[Word], voiced: list[bool]) -> list[Word]:
+    """The alignment gives the end of a word's sound to the punctuation after it. Give it back."""
+    limits_s = [piece.start_s for piece in pieces[1:]] + [math.inf]
+    whole = []
+    for piece, limit_s in zip(pieces, limits_s, strict=False):
+        quiet_s = voiced.index(False, min(int(piece.end_s / _FRAME_S), len(voiced) - 1)) * _FRAME_S
+        whole.append(replace(piece, end_s=max(piece.end_s, min(quiet_s, limit_s))))
+    return whole
 
 
 def _unclipped_s(kept_frames: NDArray[np.intp], clip_s: float) -> float:

@@ -150,6 +150,27 @@ class TestCramped:
             assert await server.metric("antiphon_rollovers_total") >= 4 * len(long)
         assert cramped.link.counts["preemptions"] > 0
 
+    async def test_words_are_timed_on_the_sessions_clock_through_rollovers(
+        self, cramped, recordings
+    ):
+        said = [r for r in recordings if r.speaker == "jackson"][::2]
+        parts = [part for r in said for part in (np.zeros(3200, np.int16), voiced(r.samples))]
+        edges_s = 1 + np.cumsum([len(part) for part in parts]) / 16_000
+        async with (
+            serving(engine=Watched(cramped).cascade()) as server,
+            server.connect(turn_detection=None, rate_hz=16_000) as caller,
+        ):
+            await caller.update(audio={"input": {"transcription": {"word_times": True}}})
+            await caller.transcribe(np.zeros(16_000, np.int16))
+            await caller.transcribe(np.concatenate(parts))
+            assert await server.metric("antiphon_rollovers_total") >= 2
+        timed = caller.all(COMPLETED)[1]["words"]
+        assert len(timed) == len(said)
+        for edge, truth_s in (("start", edges_s[::2]), ("end", edges_s[1::2])):
+            errors_s = np.abs([word[edge] for word in timed] - truth_s)
+            print(f"{edge}: median {np.median(errors_s):.3f} s, worst {errors_s.max():.3f} s")
+            assert np.median(errors_s) <= (0.12 if edge == "end" else 0.2)
+
     async def test_the_delay_moves_the_words_and_not_their_times(self, ours, cramped, recordings):
         string = digit_strings(recordings, 3)[0]
         samples = np.concatenate([string.samples, np.zeros(20_000, np.int16)])

@@ -1,0 +1,153 @@
+"""What Whisper must get right besides ordinary words, through the socket."""
+
+import asyncio
+import re
+
+import numpy as np
+import pytest
+import pytest_asyncio
+from opencc import OpenCC
+
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
+from antiphon_engine.audio.vad import FRAME_SAMPLES, VadStream
+from antiphon_engine.contract.engine import Turn
+from antiphon_engine.whisper.doubts import has_number_or_repeat
+from antiphon_engine.whisper.writing import tidy
+from benchmarks import accuracy
+from benchmarks.spoken_digits import WORDS, read_recordings, voiced
+from tests.support.digits import lay_out_as_published
+from tests.support.hard_sounds import abroad, cough
+from tests.support.scripted_parts import detector
+from tests.support.server import COMPLETED, serving
+from tests.support.sim_speech import fixture_speech, silence
+
+MANUAL = {"intent": "transcription", "turn_detection": None, "rate_hz": LISTEN_RATE_HZ}
+MANDARIN = "我们今天下午开会。这个问题还没有解决。"
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def server():
+    async with serving(*accuracy.TRANSCRIBER) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    return read_recordings(lay_out_as_published(tmp_path_factory.mktemp("digits")))
+
+
+async def turns(server, clips, **transcription):
+    """The completed event of each clip, as the turns of one session."""
+    async with server.connect(**MANUAL) as caller:
+        await caller.update(audio={"input": {"transcription": transcription}})
+        for clip in clips:
+            await caller.transcribe(clip)
+        return caller.all(COMPLETED)
+
+
+def figures(text):
+    return re.sub(
+        r"\D", "", re.sub("|".join(WORDS), lambda m: str(WORDS.index(m[0])), text.lower())
+    )
+
+
+@pytest.mark.long
+@pytest.mark.asyncio(loop_scope="module")
+class TestRealModel:
+    async def test_a_cough_gives_no_words(self, server):
+        coughs = [cough(seed) for seed in (3, 8, 10, 13)]
+        for samples in coughs:
+            whole_frames = samples[: len(samples) // FRAME_SAMPLES * FRAME_SAMPLES]
+            scores = await detector().score(VadStream(), whole_frames)
+            assert sum(score > 0.5 for score in scores) >= 2, "It must get as far as Whisper."
+        assert [event["transcript"] for event in await turns(server, coughs)] == [""] * 4
+
+    async def test_a_lone_digit_is_neither_doubled_nor_taken_for_noise(self, server, digits):
+        clips = [join([silence(0.3), digit.samples, silence(0.2)]) for digit in digits[::25]]
+        heard = [event["transcript"] for event in await turns(server, clips, language="en")]
+        assert all(heard), heard
+        assert not [text for text in heard if re.search(r"\b(\w+)\W+\1\b", text.lower())]
+
+    async def test_repeated_digits_are_counted_as_in_the_full_window(self, server, digits):
+        own = [recording for recording in digits if recording.speaker == "jackson"]
+        four, seven = (next(r for r in own if r.digit == digit) for digit in (4, 7))
+        zeros = [r for r in own if r.digit == 0]
+        said = [four, *zeros, zeros[0], seven]
+        samples = join([part for r in said for part in (silence(0.2), r.samples)])
+        [live] = await turns(server, [samples], language="en")
+        [full] = await turns(server, [samples], language="en", from_file=True)
+        assert figures(live["transcript"]) == figures(full["transcript"])
+        assert "0007" in figures(live["transcript"])
+
+    async def test_a_session_remembers_its_language_until_another_is_plain(self, server):
+        """The accent is too strong for German to be detected, so the first turn names it."""
+        short = abroad("Am Montag.", "de")
+        [alone] = await turns(server, [short])
+        async with server.connect(**MANUAL) as caller:
+            for language, clip in ("de", short), (None, short), (None, fixture_speech("story.wav")):
+                await caller.update(audio={"input": {"transcription": {"language": language}}})
+                await caller.transcribe(clip)
+        codes = [event["languages"][0]["code"] for event in (alone, *caller.all(COMPLETED))]
+        assert codes == ["en", "de", "de", "en"]
+
+    @pytest.mark.parametrize(("language", "script"), [("zh-CN", "t2s"), ("zh-TW", "s2tw")])
+    async def test_chinese_keeps_the_script_of_its_region(self, server, language, script):
+        [event] = await turns(server, [abroad(MANDARIN, "cmn")], language=language, word_times=True)
+        text = event["transcript"]
+        assert OpenCC("t2s").convert(text) != OpenCC("s2tw").convert(text), "It shows no script."
+        assert OpenCC(script).convert(text) == text
+        assert not re.search(r"[\u3400-\u9fff]\W* [\u3400-\u9fff]", text)
+        assert "".join(word["word"] for word in event["words"]) == text
+
+    @pytest.mark.parametrize("from_file", [False, True])
+    async def test_words_are_timed_to_within_120_ms(self, server, from_file):
+        """The first word of a clip starts where its sound does, and likewise the last ends."""
+        names = "capital", "story", "five_words", "weather", "interrupt", "germany"
+        clips = [voiced(voiced(fixture_speech(f"{name}.wav"))[::-1])[::-1] for name in names]
+        gaps = [silence(seconds) for seconds in (1.5, 0.4, 4, 0.3, 1, 0.7)]
+        parts = [part for pair in zip(gaps, clips, strict=True) for part in pair]
+        edges_s = 1 + np.cumsum([len(part) for part in parts]) / LISTEN_RATE_HZ
+        _, event = await turns(
+            server, [silence(1), join([*parts, silence(0.3)])], word_times=True, from_file=from_file
+        )
+        timed = event["words"]
+        assert "".join(word["word"] for word in timed) == event["transcript"]
+        counts = np.cumsum([0, 6, 9, 5, 7, 6, 4])
+        assert len(timed) == counts[-1], event["transcript"]
+        starts_s, ends_s = ([word[edge] for word in timed] for edge in ("start", "end"))
+        assert starts_s == sorted(starts_s)
+        for errors_s in (
+            np.take(starts_s, counts[:-1]) - edges_s[::2],
+            np.take(ends_s, counts[1:] - 1) - edges_s[1::2],
+        ):
+            print(np.round(errors_s, 3))
+            assert np.median(np.abs(errors_s)) <= 0.12
+        assert 0.7 < np.mean([word["probability"] for word in timed]) < 1
+        assert -1 < event["avg_logprob"] < 0 < event["no_speech_prob"] < 0.5
+
+    async def test_a_file_never_waits_for_a_draft(self, server):
+        semantic = {"type": "semantic_vad", "eagerness": "high"}
+        options = {"intent": "transcription", "turn_detection": semantic, "rate_hz": LISTEN_RATE_HZ}
+        async with asyncio.timeout(120), server.connect(**options) as caller:
+            await caller.update(audio={"input": {"transcription": {"from_file": True}}})
+            await caller.say(join([fixture_speech("capital.wav"), silence(2)]))
+            assert "France" in (await caller.until(COMPLETED))["transcript"]
+
+
+@pytest.mark.parametrize(
+    ("turn", "written"),
+    [
+        ({}, "这个问题,还没有 GPU 解决"),
+        ({"language": "zh-CN", "prompt": "這個"}, "这个问题,还没有 GPU 解决"),
+        ({"language": "zh_Hant"}, "這個問題,還沒有 GPU 解決"),
+        ({"language": "zh", "prompt": "這個"}, "這個問題,還沒有 GPU 解決"),
+    ],
+)
+def test_mixed_chinese_becomes_one_script_without_stray_spaces(turn, written):
+    assert tidy(" 這個 问题, 還沒有 GPU 解决", "你好。", "zh", Turn("turn", **turn)) == written
+
+
+def test_only_numbers_and_repeats_cost_the_full_window():
+    unsafe = "4 4", "Yes, yes.", "room 12", "Forty.", "one", "ja ja", "四零七"
+    safe = "What is the capital of France?", "No one knows.", "one of them", "the theory", "一起"
+    assert [text for text in unsafe + safe if has_number_or_repeat(text)] == list(unsafe)
