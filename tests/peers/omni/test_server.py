@@ -12,6 +12,7 @@ from antiphon_engine.audio.pcm import join
 from antiphon_engine.minicpm.units import MAX_WAITING_UNITS
 from tests.peers.omni.omni import DEADLINE_S, loud, script, sounds
 from tests.support.images import picture
+from tests.support.live import dial
 from tests.support.server import COMPLETED, fixture, server_process
 from tests.support.sim_server import gauge_reaches
 from tests.support.sim_speech import silence, speech, words
@@ -59,6 +60,19 @@ async def test_the_openai_sdk_has_two_turns_with_no_settings_and_truncates(omni,
     (session,) = await omni.wait_until(lambda sessions: sessions[0]["closed"])
     assert len({ack["item_id"] for ack in session["acks"] if ack["played_ms"] == 1000}) == 2
     assert session["units"][0]["voice_samples"] > 16_000
+
+
+async def test_on_live_the_model_answers_unasked_and_tools_are_refused(omni, server):
+    async with dial(server) as caller:
+        await caller.until("session.started")
+        await caller.say(words(5))
+        await caller.hear("1.1 1.2")
+        while caller.text("input") != words(5):
+            await caller.until("session.input_transcript.delta")
+    assert caller.loud_frames()
+    delegation = {"type": "responses", "responses": {"tools": [{"name": "weather"}]}}
+    async with dial(server, session={"delegation": delegation}) as caller:
+        assert (await caller.next())["error"]["param"] == "session.delegation.responses.tools"
 
 
 @pytest.mark.parametrize("extensions", [0, 1])

@@ -17,6 +17,7 @@ from antiphon_server.session.limits import MAX_EVENT_BYTES, MIB
 from tests.peers.ray.cluster import RAY_TOKEN, ray_cluster
 from tests.support.collector import CALLER_SPAN_ID, TRACEPARENT, Collector
 from tests.support.keys import SALES, SUPPORT, toml
+from tests.support.live import dial
 from tests.support.paths import ROOT
 from tests.support.polling import until, until_gone
 from tests.support.server import COMPLETED, DEADLINE_S, Caller, Server
@@ -297,6 +298,18 @@ async def test_a_long_client_secret_works_on_every_replica(calls, replicas):
     for caller in callers:
         assert caller.socket.subprotocol == "realtime"
         assert caller.events[0]["session"]["instructions"] == session["instructions"]
+
+
+async def test_a_live_call_goes_through_the_gateway(calls, replicas):
+    async with dial(calls.server, "test-key") as caller:
+        await caller.until("session.started")
+        await caller.say(words(5))
+        await caller.hear(f"You said: {words(5)}")
+    # Only the gateway passes a caller on from a full replica.
+    async with contextlib.AsyncExitStack() as stack:
+        for _ in range(2 * SLOTS - 1):
+            caller = await stack.enter_async_context(dial(calls.server, "test-key"))
+            await caller.until("session.started")
 
 
 async def test_a_wrong_key_is_refused_at_the_handshake(calls):
