@@ -2,7 +2,7 @@
 
     arecord -qt raw -f S16_LE -r 24000 | python openai_sdk.py | aplay -qt raw -f S16_LE -r 24000
 
-Wear headphones, or the agent will interrupt itself. The one argument is the server's address.
+Wear headphones, or the agent may hear itself. The one argument is the server's address.
 """
 
 import asyncio
