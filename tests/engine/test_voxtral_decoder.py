@@ -18,6 +18,7 @@ PIECES = [b"", "€".encode()[:1], "€".encode()[1:], b"a", b""]
 class ScriptedEngine:
     batch_queue = None
     preemptions = 0
+    stepped_id = "7"
 
     def __init__(self, tokens):
         self.scheduler = self
@@ -37,7 +38,7 @@ class ScriptedEngine:
 
     def step_fn(self):
         self.all_token_ids.append(next(self._script))
-        return {0: SimpleNamespace(outputs=[SimpleNamespace(request_id="7")])}, True
+        return {0: SimpleNamespace(outputs=[SimpleNamespace(request_id=self.stepped_id)])}, True
 
 
 def scripted(tokens):
@@ -110,3 +111,14 @@ def test_in_a_crowd_partial_text_waits_briefly_and_a_final_does_not():
     for _ in range(17):
         decoder.step()
     assert decoder.report(CROWD_HOLD_S) == letters(17)
+
+
+def test_a_crowds_partial_text_leaves_together():
+    decoder = scripted([LETTER] * 2)
+    for stream_id in range(7, 8 + CROWD_STREAMS):
+        decoder.apply(VoxtralKind.AUDIO, stream_id, bytes(2 * PUBLISHED.samples_heard(1)))
+    for decoder.engine.stepped_id, now_s in (("7", 0), ("8", CROWD_HOLD_S / 2)):
+        decoder.step()
+        assert decoder.report(now_s) == []
+    assert sorted(stream_id for _, stream_id, _ in decoder.report(CROWD_HOLD_S)) == [7, 8]
+    assert not decoder.holds_output

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from antiphon_engine.audio.framing import Framing
@@ -14,9 +13,10 @@ from antiphon_engine.voxtral.messages import DRAFT_HEADER, STEP_SEPARATOR, Capac
 # A stream that is flushing or catching up reports this many steps at once, to spare the server.
 _CATCH_UP_STEPS = 25
 # In a crowd CPU time is the limit, and a delta costs the server as much as an append. So
-# partial text waits until there are three steps of it. Drafts and finals never wait.
+# partial text waits until there are three steps of it. All of it then leaves at once, or this
+# process would write to every worker after every step. Drafts and finals never wait.
 CROWD_STREAMS = 192
-CROWD_HOLD_S = 0.2
+CROWD_HOLD_S = 0.24
 
 
 class Vocabulary(NamedTuple):
@@ -52,7 +52,8 @@ class Decoder:
         self._framing = Framing.with_delay(capacity["delay_ms"])
         self._streams: dict[int, _OpenStream] = {}
         self._touched: set[int] = set()
-        self._held_until_s: dict[int, float] = {}
+        self._held: set[int] = set()
+        self._held_until_s = 0.0
         self._scheduler.open_silence(vocabulary.prompt, self._framing)
         while self.busy:
             self.step()
@@ -63,12 +64,12 @@ class Decoder:
 
     @property
     def holds_output(self) -> bool:
-        return bool(self._held_until_s)
+        return bool(self._held)
 
     def apply(self, kind: int, stream_id: int, payload: bytes = b"") -> None:
         if kind == HostKind.CLOSE:
             self._touched.discard(stream_id)
-            self._held_until_s.pop(stream_id, None)
+            self._held.discard(stream_id)
             if (closed := self._streams.pop(stream_id, None)) and closed.request:
                 self._scheduler.close(closed.request)
             return
@@ -98,16 +99,17 @@ class Decoder:
 
     def report(self, now_s: float) -> list[HostMessage]:
         news: list[HostMessage] = []
+        if not self._held:
+            self._held_until_s = now_s + CROWD_HOLD_S
         crowded = len(self._streams) > CROWD_STREAMS
         for stream_id in self._touched:
             if crowded and not self._streams[stream_id].audio.flushing:
-                self._held_until_s.setdefault(stream_id, now_s + CROWD_HOLD_S)
+                self._held.add(stream_id)
             else:
                 self._add_news(stream_id, news)
         self._touched.clear()
-        for stream_id, _ in list(takewhile(lambda h: h[1] <= now_s, self._held_until_s.items())):
-            del self._held_until_s[stream_id]
-            self._add_news(stream_id, news, least_steps=1)
+        while self._held and now_s >= self._held_until_s:
+            self._add_news(self._held.pop(), news, least_steps=1)
         if self._scheduler.preemptions:
             self.counts["preemptions"] += self._scheduler.preemptions
             self._scheduler.preemptions = 0
