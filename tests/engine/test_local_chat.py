@@ -113,7 +113,9 @@ async def test_closing_a_reply_stops_the_model(chat, monkeypatch):
 
 
 @pytest.mark.long
-async def test_a_short_question_is_answered_while_long_stories_go_on(chat):
+async def test_a_short_question_is_answered_while_long_stories_go_on(chat, monkeypatch):
+    # Where a story ends depends on a CPU's rounding, so here only the context ends one.
+    monkeypatch.setitem(chat._settings, "end_ids", [chat._tokenizer.control_ids["<repo_name>"]])
     asked = question("What is the capital of France?", max_output_tokens=8, out_of_band=True)
     alone = await reply(chat, asked)
     async with AsyncExitStack() as stack:

@@ -216,12 +216,11 @@ async def test_a_file_is_read_whole_with_its_context_and_loses_no_repeated_sente
     whisper, passes
 ):
     """In one window, Whisper gives this sentence only once."""
-    memory = Memory()
-    twice = await transcribe(
-        whisper, join([STORY, silence(1), STORY]), from_file=True, memory=memory
-    )
+    twice = await transcribe(whisper, join([STORY, silence(1), STORY]), from_file=True)
     assert twice.count("dragon") == 2
-    await transcribe(whisper, CAPITAL, from_file=True, memory=memory)
+    memory = Memory()
+    for turn in (STORY, CAPITAL):
+        await transcribe(whisper, turn, from_file=True, memory=memory)
     (first, _), *_, (last, _) = passes.started
     assert first.full_window and len(first.samples) > 2 * len(STORY)
     assert last.prompt.endswith("about a dragon.")

@@ -96,6 +96,9 @@ class LocalChat:
             await asyncio.wait([self._reading_ahead])
         await self._threads.aclose()
         await self._text_worker.aclose()
+        # CTranslate2's threads let go of a callback after their call has returned, and abort the
+        # process if it is ending by then. Dropping the model waits for them.
+        await asyncio.to_thread(vars(self).pop, "_cache", None)
 
     async def generate(self, request: ReplyRequest) -> AsyncGenerator[ModelOutput]:
         prompt = await self._text_worker.run(lambda _: self._prompt(request))
