@@ -1,7 +1,8 @@
 """What interrupts a reply: its own echo, sentences, backchannels and commands.
 
-    python -m benchmarks.interruptions [--half HALF] [--only TEXT] [FLAGS OF antiphon serve]
+    python -m benchmarks.interruptions LibriSpeech/test-other [--half HALF] [--only TEXT] [FLAGS]
 
+The folder is the one that benchmarks.accuracy takes, and the flags are those of `antiphon serve`.
 Each trial is a new call with one reply. It drives a real session and recogniser on the audio's
 clock, so a busy machine changes nothing, and the times leave out the recogniser's own.
 """
@@ -154,11 +155,12 @@ def summary(name: str, calls: list[Call], times_ms: list[int | None]) -> str:
     return f"{share}; median {np.median(stops_ms):.0f} ms" if stops_ms else share
 
 
-async def measure(half: str, only: str, cache: Path, flags: list[str]) -> None:
+async def measure(folder: Path, half: str, only: str, cache: Path, flags: list[str]) -> None:
+    recordings = map(read_audio, clips(folder, half))
     detector, source = VoiceDetector(), Calls(half, cache)
     sentences, backchannels, commands = [
         await asyncio.gather(*(from_first_word(sound, detector) for sound in sounds))
-        for sounds in (map(read_audio, clips(half)), *map(source.words, (BACKCHANNELS, COMMANDS)))
+        for sounds in (recordings, *map(source.words, (BACKCHANNELS, COMMANDS)))
     ]
     rows = {
         "Echo alone": ([None] * ECHO_CALLS, True),
@@ -191,13 +193,14 @@ async def measure(half: str, only: str, cache: Path, flags: list[str]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("folder", type=Path)
     parser.add_argument("--half", choices=HALVES, default="held-out")
     parser.add_argument("--only", default="", help="the rows whose name holds this text")
     takes = Path(tempfile.gettempdir(), "antiphon-takes")
     parser.add_argument("--cache", type=Path, default=takes, help="where Piper's takes are kept")
     options, flags = parser.parse_known_args()
-    asyncio.run(measure(options.half, options.only, options.cache, flags))
+    asyncio.run(measure(options.folder, options.half, options.only, options.cache, flags))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """False turn ends and the wait after the last word, for each kind of turn detection.
 
-    python -m benchmarks.turn_detection [--half HALF] [--only TEXT] [FLAGS OF antiphon serve]
+    python -m benchmarks.turn_detection LibriSpeech/test-other [--half HALF] [--only TEXT] [FLAGS]
 
-Each clip of ../shared/speech gets two pauses in mid-utterance. Every time here is audio time.
+The folder is the one that benchmarks.accuracy takes, and the flags are those of `antiphon serve`.
+Each clip gets two pauses in mid-utterance. Every time here is audio time.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, join
 from antiphon_engine.audio.vad import FRAME_MS, VadStream, VoiceDetector
 from antiphon_server.runtime import intake
-from tests.support.paths import librispeech
+from benchmarks.accuracy import read_librispeech
 from tests.support.server import FAILED, Server, serving
 
 MODES: dict[str, dict[str, object]] = {
@@ -43,12 +44,12 @@ class Trial:
     speech_end_ms: int
 
 
-def clips(half: str) -> list[Path]:
+def clips(folder: Path, half: str) -> list[Path]:
     """The halves have no speaker in common."""
-    paths = sorted(path for path, _ in librispeech())
-    speakers = sorted({path.name.split("-")[1] for path in paths})
+    paths = sorted(path for path, _ in read_librispeech(folder))
+    speakers = sorted({path.name.split("-")[0] for path in paths})
     chosen = speakers[half == "held-out" :: 2]
-    return [path for path in paths if path.name.split("-")[1] in chosen]
+    return [path for path in paths if path.name.split("-")[0] in chosen]
 
 
 def quietest_ms(samples: Pcm, from_ms: int, to_ms: int) -> int:
@@ -62,9 +63,9 @@ def silence(duration_ms: int) -> Pcm:
     return np.zeros(duration_ms * SAMPLES_PER_MS, np.int16)
 
 
-async def make_trials(half: str) -> list[Trial]:
+async def make_trials(paths: list[Path]) -> list[Trial]:
     detector, trials = VoiceDetector(), []
-    for index, path in enumerate(clips(half)):
+    for index, path in enumerate(paths):
         samples = read_audio(path)
         voiced = np.flatnonzero(np.array(await detector.score(VadStream(), samples)) >= 0.5)
         start_ms, end_ms = int(voiced[0]) * FRAME_MS, int(voiced[-1] + 1) * FRAME_MS
@@ -104,10 +105,10 @@ def row(name: str, trials: list[Trial], ends_ms: list[list[int]]) -> str:
     return f"| {' | '.join([name, *counts, *waits])} |"
 
 
-async def measure(half: str, only: str, flags: list[str]) -> None:
+async def measure(paths: list[Path], only: str, flags: list[str]) -> None:
     # On a busy machine, a late verdict would otherwise count as an unfinished sentence.
     intake._VERDICT_DEADLINE_S *= 10
-    trials = await make_trials(half)
+    trials = await make_trials(paths)
     pauses = [f"Ended in a {length_ms} ms pause" for length_ms in PAUSES_MS]
     heads = ["Mode", *pauses, "Clips kept whole", "Median wait", "Mean wait", "Longest wait"]
     print(f"| {' | '.join(heads)} |\n|{'---|' * len(heads)}")
@@ -118,11 +119,12 @@ async def measure(half: str, only: str, flags: list[str]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("folder", type=Path)
     parser.add_argument("--half", choices=("tuning", "held-out"), default="held-out")
     parser.add_argument("--only", default="", help="the modes whose name holds this text")
     options, flags = parser.parse_known_args()
-    asyncio.run(measure(options.half, options.only, flags))
+    asyncio.run(measure(clips(options.folder, options.half), options.only, flags))
 
 
 if __name__ == "__main__":
