@@ -32,6 +32,9 @@ _NEIGHBOURS = np.abs(np.subtract.outer(np.arange(_BINS), np.arange(_BINS))) <= 4
 _RIPPLE = (np.eye(_BINS) - _NEIGHBOURS / _NEIGHBOURS.sum(axis=0)).astype(np.float32)
 # Ripple this far below a frame's mean power is the line's noise.
 _FLOOR = 0.02
+# A voice rises above that floor in more bins than this. A plain tone does not, and its one peak
+# would match any voice that has a harmonic there.
+_TONE_BINS = 10
 
 # Likeness is a cosine, averaged over about 100 ms and about 600 ms.
 _BRIEF_RATE, _LASTING_RATE = 0.3, 0.05
@@ -155,7 +158,8 @@ def _describe(frames: Pcm) -> Floats:
     bands = power @ _BAND_SUMS
     floor = bands.sum(axis=-1, keepdims=True) * (_FLOOR / _BINS) + 1
     ripple = np.log(power + floor) @ _RIPPLE
-    ripple /= np.sqrt(np.square(ripple).sum(axis=-1, keepdims=True)) + 1e-3
+    has_harmonics = (power > floor).sum(axis=-1, keepdims=True) > _TONE_BINS
+    ripple *= has_harmonics / (np.sqrt(np.square(ripple).sum(axis=-1, keepdims=True)) + 1e-3)
     return np.concatenate((ripple, bands), axis=-1)
 
 

@@ -99,6 +99,8 @@ class TurnDetector:
         self._probabilities: deque[float] = deque()
         self._held: deque[Pcm] = deque()
         self._voiced_frames = 0
+        self._sounding_frames = 0
+        """The run of speech up to now, with what only resembled an echo that was never found."""
         self._silent_ms = 0
         self._paused = False
         self._finished: bool | None = None
@@ -108,7 +110,7 @@ class TurnDetector:
         vad = mode if isinstance(mode, ServerVad) else ServerVad()
         self._threshold = vad.threshold
         self._silence_threshold = max(vad.threshold - _HYSTERESIS, vad.threshold / 2)
-        self._pre_roll_frames = -(-vad.prefix_padding_ms // FRAME_MS) + _ONSET_FRAMES
+        self._pre_roll_frames = -(-vad.prefix_padding_ms // FRAME_MS)
         if isinstance(mode, ServerVad):
             waits_ms = (mode.silence_duration_ms,) * 2
         elif self._gets_verdicts:
@@ -199,10 +201,12 @@ class TurnDetector:
         frame, probability = self._frames.popleft(), self._probabilities.popleft()
         self._held.append(frame)
         self.position += FRAME_SAMPLES
+        self._sounding_frames = self._sounding_frames + 1 if probability >= self._threshold else 0
         if self._echo:
             discoveries, is_speech = self._echo.discoveries, probability >= self._silence_threshold
             if self._echo.hears_echo(frame, is_speech=is_speech):
                 probability = 0
+                self._sounding_frames *= not self._echo.discoveries
             if self._echo.discoveries > discoveries:
                 self._doubted_ms = self._callers_frames = 0
         self._callers_frames += probability >= self._threshold
@@ -224,7 +228,8 @@ class TurnDetector:
     def _examine_idle(self, probability: float) -> Began | None:
         self._voiced_frames = self._voiced_frames + 1 if probability >= self._threshold else 0
         self.in_turn = self._voiced_frames >= _ONSET_FRAMES
-        while len(self._held) > (self._pre_roll_frames if self.in_turn else _IDLE_FRAMES):
+        turn_frames = self._pre_roll_frames + self._sounding_frames
+        while len(self._held) > (turn_frames if self.in_turn else _IDLE_FRAMES):
             self._held.popleft()
         if not self.in_turn:
             return None
