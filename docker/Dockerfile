@@ -5,7 +5,7 @@ FROM vllm/vllm-openai:v0.32.0
 ARG EXTRAS=gpu
 # No constraints.txt here: the versions that vLLM's image came with stay as they are.
 RUN --mount=type=bind,target=/src \
-    uv pip install --python "$(command -v python3)" --no-cache --compile-bytecode "/src[${EXTRAS}]"
+    uv pip install --python "$(command -v python3)" --no-cache --compile-bytecode "/src[traces,${EXTRAS}]"
 # Fails, with the reason, if this vLLM lacks a fix or a hook that the decode path needs.
 RUN python3 -m antiphon_engine.voxtral.check
 

@@ -97,6 +97,7 @@ def test_the_cpu_images_install_step(venv, tmp_path):
     [install] = build_steps("Dockerfile.cpu", copy_build_context(tmp_path / "src"))
     run("sh", "-c", install)
     assert_installed(venv)
+    run(venv / "bin/python", "-c", "import opentelemetry.exporter.otlp.proto.http")
 
 
 def test_the_gpu_images_install_and_check_steps(venv, tmp_path):
@@ -118,7 +119,7 @@ def test_the_gpu_images_install_and_check_steps(venv, tmp_path):
 
 
 def test_the_extras_resolve_with_the_base_images_vllm():
-    pins = resolve(f"{ROOT}[gpu,ray]")
+    pins = resolve(f"{ROOT}[traces,gpu,ray]")
     assert instructions("Dockerfile", "FROM") == [f"vllm/vllm-openai:v{pins['vllm']}"]
     assert pins["vllm"] in TESTED_VLLM_VERSIONS
     assert Version(pins["fastapi"]) < Version("0.137")
