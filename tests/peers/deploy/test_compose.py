@@ -112,9 +112,8 @@ def test_the_example_shows_every_variable_and_the_true_defaults():
     text = "".join(path.read_text() for path in DOCKER.glob("*.yaml"))
     defaults = dict(re.findall(r"\$\{(\w+):-(.*?)\}", text))
     shown = example_settings()[24]
-    assert defaults == {
-        name: value for name, value in shown.items() if not name.startswith(("ANTIPHON_", "HF_"))
-    }
+    passed_on = {name for name in shown if name.startswith(("ANTIPHON_", "HF_"))} - set(defaults)
+    assert defaults == {name: value for name, value in shown.items() if name not in passed_on}
 
 
 def test_vllms_parsers_take_every_memory_split(tmp_path, monkeypatch):

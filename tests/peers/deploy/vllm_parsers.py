@@ -4,14 +4,15 @@ import json
 import sys
 from pathlib import Path
 
-from antiphon_engine.voxtral.link import Settings
 from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from antiphon_engine.audio.framing import PUBLISHED
 from antiphon_engine.voxtral.decode.boot import engine_args
+from antiphon_engine.voxtral.messages import VoxtralOptions
 
 
 def main():
@@ -23,8 +24,8 @@ def main():
         chat = parser.parse_args(card["chat"])
         serve.validate(chat)
         ToolParserManager.get_tool_parser(chat.tool_call_parser)
-        settings = Settings("voxtral", 1024, None, card["voxtral"])
-        voxtral = AsyncEngineArgs(**engine_args(settings, Path.cwd()))
+        options = VoxtralOptions("voxtral", 1024, None, card["voxtral"])
+        voxtral = AsyncEngineArgs(**engine_args(options, Path.cwd(), PUBLISHED))
         kv_bytes.append([voxtral.kv_cache_memory_bytes, chat.kv_cache_memory_bytes])
     unknown = [name for name in given["variables"] if name not in envs.environment_variables]
     print(json.dumps({"kv_bytes": kv_bytes, "unknown_variables": unknown}))
