@@ -200,7 +200,7 @@ async def test_audio_past_the_longest_duration_is_refused(server, monkeypatch):
 async def test_a_body_that_stalls_is_given_up():
     headers, body = form_of(TWO_TURNS)
     async with (
-        serving(*sim(), unread_s=0.1) as server,
+        serving(*sim(), http_s=0.1) as server,
         raw_request(server, headers | {"Content-Length": len(body)}, body[:1000]) as reader,
     ):
         assert b"upload_stalled" in await reader.readuntil(b"}}")

@@ -118,7 +118,7 @@ class Timeouts:
     unread_s: float = 30
     """How long a client may leave an event unread."""
     http_s: float = 30
-    """How long a client may take over a request's headers, or leave its answer unread."""
+    """How long a client may stall in sending a request, or in reading its answer."""
     ping_s: float = 10
     """The time between pings, and also how long an answer may take."""
     connect_s: float = 15

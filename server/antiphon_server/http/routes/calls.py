@@ -45,7 +45,7 @@ async def create_call(request: Request, service: ServiceDep, access: AccessDep) 
     if not request.app.state.serves_webrtc:
         message = "WebRTC is not served behind Ray. Connect a WebSocket to /v1/realtime."
         raise Refused("unsupported_transport", message)
-    offer, session = await _read_offer(request, service.config.timeouts.unread_s)
+    offer, session = await _read_offer(request, service.config.timeouts.http_s)
     query = request.query_params
     transcription = query.get("intent") == "transcription"
     settings = initial_settings(service, query.get("model"), transcription=transcription)

@@ -34,7 +34,7 @@ class _SecretRequest(Frozen):
 async def create_client_secret(
     request: Request, service: ServiceDep, access: AccessDep, key: KeyDep
 ) -> Json:
-    body = await read_body(request, service.config.timeouts.unread_s)
+    body = await read_body(request, service.config.timeouts.http_s)
     wanted = validate(_SecretRequest, await parse_object(body.decode(errors="replace") or "{}"))
     expires_at_s = int(time.time()) + (wanted.expires_after or _Expiry()).seconds
     grant = Grant(expires_at_s, wanted.session or {})

@@ -32,10 +32,10 @@ _NO_TOKENS = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 
 @router.post("/v1/audio/speech")
 async def create_speech(request: Request, service: ServiceDep, key: KeyDep) -> Response:
-    body = await read_body(request, service.config.timeouts.unread_s)
+    body = await read_body(request, service.config.timeouts.http_s)
     wanted = validate(SpeechRequest, await parse_object(body.decode(errors="replace")))
     audio = speak(service, request.app.state.speech_allowance, wanted, key.name)
-    return _Answer(audio, wanted, service.config.timeouts.unread_s)
+    return _Answer(audio, wanted, service.config.timeouts.http_s)
 
 
 class _Answer(Response):

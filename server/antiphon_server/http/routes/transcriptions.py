@@ -50,7 +50,7 @@ class _Answer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         queue: UploadQueue = request.app.state.uploads
-        stall_s = self._service.config.timeouts.unread_s
+        stall_s = self._service.config.timeouts.http_s
 
         async def read_and_answer() -> None:
             charge = functools.partial(queue.charge, ticket)
