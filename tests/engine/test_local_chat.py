@@ -44,18 +44,19 @@ async def prompt_tokens(chat, text):
 
 
 async def test_a_conversation_reuses_what_was_read_and_says_the_same(chat, monkeypatch):
-    # These words leave the model in no doubt, so the answers do not depend on a CPU's rounding.
+    # For one sentence these words leave the model in no doubt, whatever a CPU's rounding.
     instructions = "You name the capitals of countries."
-    first = question("What is the capital of France?", instructions=instructions)
+    first = question(
+        "What is the capital of France?", instructions=instructions, max_output_tokens=7
+    )
     answer, finished = await reply(chat, first)
-    assert "Paris" in answer
-    assert not finished.hit_limit
+    assert answer == "The capital of France is Paris."
     history = (
         *first.history,
         Message("assistant", answer),
         Message("user", "And what about Germany?"),
     )
-    second = ReplyRequest(first.instructions, history, max_output_tokens=8)
+    second = ReplyRequest(first.instructions, history, max_output_tokens=7)
     await chat._reading_ahead
     reused, run = [], PrefixCache._run
     monkeypatch.setattr(PrefixCache, "_run", lambda *a: (reused.append(a[3]), run(*a)))

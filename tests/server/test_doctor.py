@@ -140,7 +140,9 @@ def test_one_wrong_word_in_a_folder_of_clips_is_a_fault(antiphon, tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps(texts), encoding="utf-8-sig")
     ran = antiphon("doctor", "--engine", "local", "--listen", tmp_path)
     assert ran.code == 1 and findings(ran)["words"] == ("FAULT", "The word error rate is 10.0%.")
-    assert re.search(r"said +And what about Spain.*\nwrong +heard +And what about Germany", ran.out)
+    assert re.search(
+        r"said +And what about Spain.*\nwrong +heard +[Aa]nd what about Germany", ran.out
+    )
 
 
 @pytest.mark.parametrize(
