@@ -224,6 +224,8 @@ def test_talk(antiphon, sim_url, recording, tmp_path):
         ("bench --url CLOSED", "connection refused"),
         ("bench --url CLOSED --dialect vllm", "Is the server running?"),
         ("bench --url URL --dialect vllm --replies", "has neither"),
+        ("bench --url URL --dialect vllm --conversations", "has no replies"),
+        ("bench --url URL --seconds 5 --ramp-seconds 6", "cannot be longer"),
         ("bench --url URL --audio notes.wav", "is not audio"),
         ("bench --url URL --plot plot.gif", "must end in .png"),
         ("bench --from-json notes.wav", "was not saved by"),

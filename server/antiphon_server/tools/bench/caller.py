@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -30,6 +31,21 @@ class Workload:
     dialect: DialectName = "openai"
     model: str = ""
     """The name that a server in vLLM's dialect wants to be told."""
+    sentences: tuple[bytes, ...] = field(default=(), repr=False)
+    """Given these, callers hold conversations with them, and `speech` is not used."""
+    ramp_s: float | None = None
+
+    @property
+    def arrivals_s(self) -> float:
+        """Callers arrive at random within this time, so that their turns do not end together."""
+        default_s = min(10, self.seconds / 3) if self.sentences else min(4, self.seconds / 6)
+        return self.ramp_s or default_s
+
+    @property
+    def longest_call_s(self) -> float:
+        """A conversation's last turn may begin as the time runs out."""
+        sentence_s = max(map(len, self.sentences), default=0) / 2 / RATES_HZ[self.dialect]
+        return self.seconds + sentence_s + 3 * TURN_TIMEOUT_S
 
 
 def chunk_bytes(dialect: DialectName) -> int:
@@ -43,6 +59,10 @@ class Timings:
     send_lag_ms: list[float] = field(default_factory=list)
     """For each turn, how late its last chunk left: the load generator's share of the wait."""
     failure: str | None = None
+    refused: bool = False
+    reply_ms: list[float] = field(default_factory=list)
+    """In a conversation, the length of each reply."""
+    stalled_replies: int = 0
 
 
 class Caller(ABC):
@@ -65,15 +85,21 @@ class Caller(ABC):
 
     async def _say(self, seconds: float) -> None:
         speech, size = self._load.speech, chunk_bytes(self._load.dialect)
-        for index in range(max(1, int(seconds / CHUNK_S))):
-            start = index * size % len(speech)
-            await self._send_when_due(speech[start : start + size])
+        starts = (index * size % len(speech) for index in range(max(1, int(seconds / CHUNK_S))))
+        await self._send_speech(speech[start : start + size] for start in starts)
+
+    async def _send_speech(self, chunks: Iterable[bytes]) -> None:
+        for chunk in chunks:
+            await self._send_when_due(chunk)
         self._timings.send_lag_ms.append(max(0, time.monotonic() - self._due_s) * 1000)
 
     async def _send_when_due(self, chunk: bytes) -> None:
-        self._due_s += CHUNK_S
-        await asyncio.sleep(self._due_s - time.monotonic())
+        await self._let_pass(len(chunk) / 2 / RATES_HZ[self._load.dialect])
         await self._append(chunk)
+
+    async def _let_pass(self, seconds: float) -> None:
+        self._due_s += seconds
+        await asyncio.sleep(self._due_s - time.monotonic())
 
     @abstractmethod
     async def listen(self) -> None:

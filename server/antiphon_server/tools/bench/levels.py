@@ -14,12 +14,12 @@ import uvloop
 
 from antiphon_server.client import ClientError, connect
 from antiphon_server.client_socket.endpoint import Endpoint
-from antiphon_server.tools.bench import openai_caller, vllm_caller
+from antiphon_server.tools.bench import conversation_caller, openai_caller, vllm_caller
 from antiphon_server.tools.bench.caller import TURN_TIMEOUT_S, Timings, Workload
 
 STREAMS_PER_PROCESS = 64
 _START_DEADLINE_S = 120
-_RAMP_S = 4.0
+_REFUSALS = ("server_full", "key_limit_reached")
 _OPENERS = {"openai": openai_caller.open_caller, "vllm": vllm_caller.open_caller}
 
 _all_ready: Barrier | None = None
@@ -50,7 +50,7 @@ def run_level(load: Workload, streams: int) -> list[Timings]:
         shares = [(load, range(first, streams, processes)) for first in range(processes)]
         try:
             parts = pool.starmap_async(_run_callers, shares, chunksize=1).get(
-                _START_DEADLINE_S + load.seconds + 6 * TURN_TIMEOUT_S
+                _START_DEADLINE_S + load.longest_call_s + 3 * TURN_TIMEOUT_S
             )
         except multiprocessing.TimeoutError:
             raise ClientError("timeout", "A load process died. Is memory short?") from None
@@ -75,18 +75,21 @@ def _run_callers(load: Workload, seeds: range) -> list[Timings]:
 async def _call(load: Workload, seed: int) -> Timings:
     timings, rng = Timings(), random.Random(seed)
     end_s = time.monotonic() + load.seconds
-    await asyncio.sleep(rng.uniform(0, min(_RAMP_S, load.seconds / 6)))
+    await asyncio.sleep(rng.uniform(0, load.arrivals_s))
+    open_caller = conversation_caller.open_caller if load.sentences else _OPENERS[load.dialect]
     try:
         async with (
-            _OPENERS[load.dialect](load, timings, rng) as caller,
-            asyncio.timeout(load.seconds + 3 * TURN_TIMEOUT_S),
+            open_caller(load, timings, rng) as caller,
+            asyncio.timeout(load.longest_call_s),
             asyncio.TaskGroup() as tasks,
         ):
             listening = tasks.create_task(caller.listen())
             await caller.talk(end_s)
             listening.cancel()
     except* ClientError as errors:
-        timings.failure = str(errors.exceptions[0])
+        error = errors.exceptions[0]
+        timings.failure = str(error)
+        timings.refused = isinstance(error, ClientError) and error.code in _REFUSALS
     except* TimeoutError:
         timings.failure = "The server fell far behind the audio."
     return timings

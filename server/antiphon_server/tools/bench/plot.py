@@ -31,7 +31,9 @@ def draw(reports: Mapping[str, Report], image_format: str) -> bytes:
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_ylim(bottom=0)
     ends = sorted({"first audio" if r.replies else "final transcript" for r in reports.values()})
-    axes.set(xlabel="Concurrent streams", ylabel=f"End of turn to {' or '.join(ends)} (ms)")
+    starts = sorted({"speech" if r.conversations else "turn" for r in reports.values()})
+    wait_label = f"End of {' or '.join(starts)} to {' or '.join(ends)} (ms)"
+    axes.set(xlabel="Concurrent streams", ylabel=wait_label)
     axes.grid(alpha=0.25)
     axes.legend()
     image = io.BytesIO()

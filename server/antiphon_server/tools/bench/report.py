@@ -10,6 +10,8 @@ from antiphon_server.tools.bench.caller import DialectName, Timings
 
 # Past this, the load generator's own lateness is a visible part of the figures.
 _NOTABLE_LAG_MS = 20
+_STALLED_SHARE_LIMIT = 0.02
+_CONVERSATION_FIELDS = {"refused_streams", "stalled_share", "reply_ms"}
 
 
 class Spread(BaseModel):
@@ -27,6 +29,10 @@ class Level(BaseModel):
     first_audio_ms: Spread | None
     send_lag_ms: Spread | None
     holds: bool
+    refused_streams: int = 0
+    """These count as failed too."""
+    stalled_share: float = 0.0
+    reply_ms: Spread | None = None
 
 
 class Report(BaseModel):
@@ -35,6 +41,7 @@ class Report(BaseModel):
     turn_detection: Literal["manual", "server_vad"]
     silence_wait_ms: int
     replies: bool
+    conversations: bool = False
     seconds: float
     limit_ms: float
     levels: list[Level] = []
@@ -52,24 +59,38 @@ class Report(BaseModel):
 
     def add(self, callers: Sequence[Timings]) -> Level:
         failures = [caller.failure for caller in callers if caller.failure]
+        replies_ms = [ms for caller in callers for ms in caller.reply_ms]
+        transcripts_ms = [ms for caller in callers for ms in caller.transcript_ms]
         level = Level(
             streams=len(callers),
-            turns=sum(len(caller.transcript_ms) for caller in callers),
+            turns=len(replies_ms if self.conversations else transcripts_ms),
             failed_streams=len(failures),
             first_failure=failures[0] if failures else None,
-            transcript_ms=_spread([ms for caller in callers for ms in caller.transcript_ms]),
+            transcript_ms=_spread(transcripts_ms),
             first_audio_ms=_spread([ms for caller in callers for ms in caller.first_audio_ms]),
             send_lag_ms=_spread([ms for caller in callers for ms in caller.send_lag_ms]),
             holds=False,
+            refused_streams=sum(caller.refused for caller in callers),
+            stalled_share=sum(c.stalled_replies for c in callers) / max(1, len(replies_ms)),
+            reply_ms=_spread(replies_ms),
         )
         wait = self.headline(level)
-        level.holds = not failures and wait is not None and wait.p95 <= self.limit_ms
+        in_time = wait is not None and wait.p95 <= self.limit_ms
+        level.holds = in_time and not failures and level.stalled_share < _STALLED_SHARE_LIMIT
         self.levels.append(level)
         return level
 
     def is_overloaded(self, level: Level) -> bool:
         wait = self.headline(level)
         return bool(level.failed_streams) or wait is None or wait.p95 > 2 * self.limit_ms
+
+    def as_json(self) -> str:
+        """Only a run of conversations has their fields."""
+        if self.conversations:
+            return self.model_dump_json(indent=2)
+        return self.model_dump_json(
+            indent=2, exclude={"conversations": True, "levels": {"__all__": _CONVERSATION_FIELDS}}
+        )
 
 
 def _spread(values_ms: Sequence[float]) -> Spread | None:
@@ -80,14 +101,16 @@ def _spread(values_ms: Sequence[float]) -> Spread | None:
 
 
 def heading(report: Report) -> str:
-    start = (
-        f"the end of a turn's {report.silence_wait_ms} ms silence wait (not counted)"
-        if report.turn_detection == "server_vad"
-        else "a turn's last sample"
-    )
+    if report.turn_detection == "manual":
+        start = "a turn's last sample"
+    elif report.conversations:
+        start = f"the end of speech ({report.silence_wait_ms} ms silence wait included)"
+    else:
+        start = f"the end of a turn's {report.silence_wait_ms} ms silence wait (not counted)"
     ends = "its final transcript" + (" and to the reply's first audio" if report.replies else "")
     audio = ["audio p50", "audio p95"] if report.replies else []
-    columns = ["streams", "turns", "failed", "text p50", "text p95", *audio, "holds"]
+    talk = ["stalled", "refused"] if report.conversations else []
+    columns = ["streams", "turns", "failed", "text p50", "text p95", *audio, *talk, "holds"]
     return f"Milliseconds from {start} to {ends}.\n{_cells(columns)}"
 
 
@@ -95,6 +118,8 @@ def row(report: Report, level: Level) -> str:
     cells: list[object] = [level.streams, level.turns, level.failed_streams]
     for spread in (level.transcript_ms, level.first_audio_ms)[: 1 + report.replies]:
         cells += [round(spread.p50), round(spread.p95)] if spread else ["-", "-"]
+    if report.conversations:
+        cells += [f"{level.stalled_share:.1%}", level.refused_streams]
     lines = [_cells([*cells, "yes" if level.holds else "no"])]
     if level.first_failure:
         lines.append(f"  First failure: {level.first_failure}")
@@ -105,11 +130,14 @@ def row(report: Report, level: Level) -> str:
 
 def verdict(report: Report) -> str:
     limit = f"p95 {report.limit_ms:g} ms"
+    if report.conversations:
+        limit += f", with under {_STALLED_SHARE_LIMIT:.0%} of replies stalling"
     if not report.capacity_streams:
         return f"No level held within {limit}."
     at_least = "at least " if all(level.holds for level in report.levels) else ""
-    streams = "stream" if report.capacity_streams == 1 else "streams"
-    return f"Capacity: {at_least}{report.capacity_streams} {streams} within {limit}."
+    unit = "conversation" if report.conversations else "stream"
+    plural = "" if report.capacity_streams == 1 else "s"
+    return f"Capacity: {at_least}{report.capacity_streams} {unit}{plural} within {limit}."
 
 
 def _cells(cells: Sequence[object]) -> str:

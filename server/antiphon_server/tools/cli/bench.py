@@ -17,9 +17,11 @@ from antiphon_server.tools.cli.common import (
 )
 
 if TYPE_CHECKING:
+    from antiphon_server.tools.bench.caller import Workload
     from antiphon_server.tools.bench.report import Report
 
 _IMAGE_FORMATS = ("png", "svg", "pdf")
+_SENTENCES = ("capital.flac", "five_words.flac", "story.flac", "weather.flac")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,14 +55,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="how long each level runs (default: 30)",
     )
-    add("--audio", type=Path, metavar="FILE", help="speech to loop (default: a synthetic sample)")
+    add(
+        "--ramp-seconds",
+        type=positive(float, 86_400),
+        metavar="S",
+        help="callers arrive within this part of a level (default: 4, or 10 with --conversations)",
+    )
+    add(
+        "--audio",
+        type=Path,
+        nargs="+",
+        default=[],
+        metavar="FILE",
+        help="speech to loop, or with --conversations a sentence in each (default: synthetic)",
+    )
     add("--server-vad", action="store_true", help="let the server end turns, instead of commits")
     add("--replies", action="store_true", help="voice to voice: also time each reply's first audio")
+    add(
+        "--conversations",
+        action="store_true",
+        help="callers say a sentence, play the whole reply in real time, and speak again",
+    )
     add(
         "--limit-ms",
         type=positive(float, 600_000),
         metavar="MS",
-        help="on p95 to the transcript (default: 500), or with --replies to first audio (2000)",
+        help="on p95 to the transcript (default: 500), or to first audio with --replies (2000) "
+        "or --conversations (800)",
     )
     add("--json", type=Path, metavar="FILE", help="save the figures")
     add("--plot", type=Path, metavar="FILE", help="draw latency against streams: .png, .svg, .pdf")
@@ -78,8 +99,12 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError("--from-json measures nothing, so there is nothing for --json to save.")
     if args.dialect == "vllm" and (args.server_vad or args.replies):
         raise CommandError("vLLM's dialect has neither --server-vad nor --replies.")
+    if args.dialect == "vllm" and args.conversations:
+        raise CommandError("vLLM's dialect has no replies, so it cannot hold --conversations.")
+    if args.ramp_seconds and args.ramp_seconds > args.seconds:
+        raise CommandError("--ramp-seconds is a part of --seconds, so it cannot be longer.")
     image_format = _check_plot(args.plot) if args.plot else ""
-    check_writable(args.json, args.audio)
+    check_writable(args.json, *args.audio)
     if args.from_json:
         reports = {str(path.with_suffix("")): _show_saved(path) for path in args.from_json}
         if len({Path(name).name for name in reports}) == len(reports):
@@ -121,22 +146,47 @@ def _show_saved(path: Path) -> "Report":
     return report
 
 
+def _workload(args: argparse.Namespace) -> "Workload":
+    from antiphon_server.tools.bench.caller import RATES_HZ, Workload, chunk_bytes
+
+    if args.conversations:
+        paths = args.audio or [SPEECH_FOLDER / name for name in _SENTENCES]
+        speech, sentences = b"", tuple(_read_sentence(path) for path in paths)
+    else:
+        paths = args.audio or [SPEECH_FOLDER / "greeting.flac"]
+        speech = b"".join(read_speech(path, RATES_HZ[args.dialect]).tobytes() for path in paths)
+        speech, sentences = speech + bytes(-len(speech) % chunk_bytes(args.dialect)), ()
+    return Workload(
+        args.url,
+        args.api_key or os.environ.get("ANTIPHON_API_KEY"),
+        speech,
+        args.seconds,
+        args.server_vad,
+        args.replies or args.conversations,
+        args.dialect,
+        sentences=sentences,
+        ramp_s=args.ramp_seconds,
+    )
+
+
+def _read_sentence(path: Path) -> bytes:
+    from antiphon_server.tools.bench.caller import RATES_HZ
+    from antiphon_server.tools.bench.conversation_caller import as_sentence
+
+    if sentence := as_sentence(read_speech(path, RATES_HZ["openai"])):
+        return sentence
+    raise CommandError(f"{path} is silent.")
+
+
 def _measure(args: argparse.Namespace) -> "Report":
     import asyncio
 
     from antiphon_server.setup.open_files import allow_many_sockets
-    from antiphon_server.tools.bench.caller import RATES_HZ, Workload, chunk_bytes
     from antiphon_server.tools.bench.levels import prepare, run_level
     from antiphon_server.tools.bench.openai_caller import SILENCE_WAIT_MS
     from antiphon_server.tools.bench.report import Report, heading, row, verdict
 
-    audio = args.audio or SPEECH_FOLDER / "greeting.flac"
-    speech = read_speech(audio, RATES_HZ[args.dialect]).tobytes()
-    speech += bytes(-len(speech) % chunk_bytes(args.dialect))
-    api_key = args.api_key or os.environ.get("ANTIPHON_API_KEY")
-    load = Workload(
-        args.url, api_key, speech, args.seconds, args.server_vad, args.replies, args.dialect
-    )
+    load = _workload(args)
     allow_many_sockets()
     load = asyncio.run(prepare(load))
     report = Report(
@@ -144,15 +194,16 @@ def _measure(args: argparse.Namespace) -> "Report":
         turn_detection="server_vad" if load.server_vad else "manual",
         silence_wait_ms=SILENCE_WAIT_MS if load.server_vad else 0,
         replies=load.replies,
+        conversations=args.conversations,
         seconds=load.seconds,
-        limit_ms=args.limit_ms or (2000 if load.replies else 500),
+        limit_ms=args.limit_ms or (800 if args.conversations else 2000 if load.replies else 500),
     )
     print(heading(report), flush=True)
     for streams in sorted(set(args.streams)):
         level = report.add(run_level(load, streams))
         # After every level, so that an interrupted run keeps what it measured.
         if args.json:
-            write_file(args.json, f"{report.model_dump_json(indent=2)}\n".encode())
+            write_file(args.json, f"{report.as_json()}\n".encode())
         print(printable(row(report, level)), flush=True)
         if report.is_overloaded(level):
             break
