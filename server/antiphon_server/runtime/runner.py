@@ -15,7 +15,7 @@ from antiphon_engine.contract.engine import (
     ReplyText,
     ToolCall,
 )
-from antiphon_server.runtime.engine_calls import EngineCalls
+from antiphon_server.runtime.engine_calls import EngineCalls, ReplyTimer
 from antiphon_server.runtime.intake import Intake
 from antiphon_server.runtime.transport import Transport
 from antiphon_server.runtime.usage import UsageMeter
@@ -49,6 +49,7 @@ class Runner:
         any_speech_interrupts: bool,
         observers: Sequence[Callable[[SessionEvent], None]],
         meter: UsageMeter,
+        time_reply: ReplyTimer,
         on_ending: Callable[[], None],
     ) -> None:
         self.id = session_id
@@ -61,6 +62,7 @@ class Runner:
         self._any_speech_interrupts = any_speech_interrupts
         self._observers = observers
         self._meter = meter
+        self._time_reply = time_reply
         self._on_ending = on_ending
         self._now_s = asyncio.get_running_loop().time
         self._active_at_s = self._now_s()
@@ -120,7 +122,8 @@ class Runner:
                 self._engine.open_session(self._on_engine_event) as engine,
                 asyncio.TaskGroup() as tasks,
             ):
-                self._build(EngineCalls(engine, tasks, self._on_engine_event, self._meter))
+                emit = self._on_engine_event
+                self._build(EngineCalls(engine, tasks, emit, self._meter, self._time_reply))
                 await self._wind_up(await self._supervise(tasks))
         except Exception:
             log.exception("Session failed")

@@ -13,6 +13,7 @@ from antiphon_engine.contract.ids import new_id
 from antiphon_engine.contract.tracing import session_trace_var
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.runtime.metrics import Metrics, SessionMeter
+from antiphon_server.runtime.reply_waits import ReplyWaits
 from antiphon_server.runtime.runner import SHUTDOWN, Runner
 from antiphon_server.runtime.strain import LoopStrain
 from antiphon_server.runtime.tracing import caller_trace_var, tracing_from_environment
@@ -70,6 +71,7 @@ class Service:
         self._sessions: dict[str, Runner] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._strain = LoopStrain()
+        self._reply_waits = ReplyWaits(self._reply_waits_elsewhere)
         self.started = False
         self._draining = False
 
@@ -166,6 +168,7 @@ class Service:
             observers=observers,
             any_speech_interrupts=self.config.interrupt_on == "speech",
             meter=meter,
+            time_reply=lambda: self._reply_waits.begin(session_id),
             on_ending=lambda: self._add_sessions(key, -1, upload),
         )
         self._key_of_session[runner.id] = key
@@ -230,7 +233,12 @@ class Service:
             return None
         if self._strain.is_high:
             return "CPU"
-        return "model" if self.engine.stats().strained else None
+        if self.engine.stats().strained:
+            return "model"
+        return "language model or voice" if self._reply_waits.are_late else None
+
+    def _reply_waits_elsewhere(self) -> list[bytes]:
+        return []
 
     async def _load(self) -> None:
         await self.engine.start()

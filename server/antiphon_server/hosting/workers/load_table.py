@@ -7,8 +7,9 @@ import time
 from typing import NamedTuple
 
 from antiphon_server.hosting.workers.control import HEARTBEAT_S
+from antiphon_server.runtime.reply_waits import COUNTS_BYTES
 
-_ROW = struct.Struct("qqd?7x")
+_ROW = struct.Struct(f"qqd?7x{COUNTS_BYTES}s")
 _COUNT = struct.Struct("i")
 
 
@@ -17,6 +18,7 @@ class Load(NamedTuple):
     sockets_closed: int = 0
     posted_at_s: float = 0.0
     short_of_cpu: bool = False
+    reply_waits: bytes = bytes(COUNTS_BYTES)
 
     @property
     def is_stale(self) -> bool:
