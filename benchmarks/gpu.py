@@ -16,8 +16,9 @@ import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import gpu_conversations
 import gpu_equality
-from gpu_rig import ROOT, VLLM_ENV, Rig, random_weights
+from gpu_rig import ROOT, VLLM_ENV, Rig, narrow_down, random_weights
 
 from antiphon_server.tools.cli.common import SPEECH_FOLDER
 
@@ -36,14 +37,6 @@ def capacity(rig, args, ours):
     narrow_down(
         args.vad_streams, lambda streams: rig.load(ours, streams, args.seconds, server_vad=True)
     )
-
-
-def narrow_down(levels, load):
-    """Leaves out a level below one that has held, or above one that has not."""
-    held, missed = 0, float("inf")
-    for streams in levels:
-        if held < streams < missed:
-            held, missed = (streams, missed) if load(streams)["holds"] else (held, streams)
 
 
 def overload(rig, args, ours):
@@ -136,7 +129,7 @@ def compose(rig, args, ours):
 PARTS = {
     part.__name__: part
     for part in (baseline, capacity, graphs, long_stream, overload, steps, equality, compose)
-}
+} | {"conversations": gpu_conversations.conversations}
 
 
 def parse_args(argv=None):
@@ -148,14 +141,17 @@ def parse_args(argv=None):
     parser.add_argument("--streams", type=int, nargs="*", default=[1, 64, 320, 512, 640, 704, 576])
     parser.add_argument("--vad-streams", type=int, nargs="*", default=[512, 640, 432, 384])
     parser.add_argument("--stock-streams", type=int, nargs="*", default=[1, 8, 12, 16, 4, 6])
-    parser.add_argument("--workers", type=int, default=8)
+    parser.add_argument("--workers", type=int, default=8, help="for `conversations`, 0 passes none")
     parser.add_argument("--places", type=int, help="--max-sessions; 0 leaves it to the server")
     parser.add_argument("--overload-places", type=int, default=352)
     parser.add_argument("--kv-gib", type=float, default=98)
     parser.add_argument("--stock-kv-gib", type=float, default=12)
     parser.add_argument("--vllm-args", type=json.loads, default={})
     parser.add_argument("--checkout", default=ROOT, help="of another commit, to serve `capacity`")
-    parser.add_argument("--chat-model", help="for `compose`: a folder with a chat model's config")
+    parser.add_argument(
+        "--chat-model", help="a folder with a chat model's config. `compose` needs it"
+    )
+    gpu_conversations.add_arguments(parser)
     return parser.parse_args(argv)
 
 
@@ -177,10 +173,13 @@ def main():
         flags = ("--workers", args.workers, *(("--max-sessions", places) if places else ()))
         paths = [f"{args.checkout}/server", f"{args.checkout}/engine", os.getenv("PYTHONPATH", "")]
         env = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-        ours = rig.antiphon("antiphon", rig.checkpoint("full"), vllm_args, *flags, env=env)
+        ours = None
+        if set(args.parts) != {"conversations"}:
+            ours = rig.antiphon("antiphon", rig.checkpoint("full"), vllm_args, *flags, env=env)
         running = {name: PARTS[name](rig, args, ours) for name in args.parts}
         advance(rig, running)
-        ours.wait()
+        if ours:
+            ours.wait()
         advance(rig, running)
         rig.warm()
         advance(rig, running)

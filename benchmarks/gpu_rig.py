@@ -22,6 +22,7 @@ from antiphon_engine.audio.files import read_audio
 ROOT = Path(__file__).resolve().parents[1]
 GIB = 1 << 30
 BOOT_TIMEOUT_S = 900
+VLLM_SERVER = "vllm.entrypoints.launchers.api_server.entry"
 VLLM_ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
@@ -37,6 +38,29 @@ def random_weights(kv_gib, **more):
     """Engine arguments for one of several full-size engines on a card."""
     memory = {"kv_cache_memory_bytes": int(kv_gib * GIB), "gpu_memory_utilization": 0.05}
     return {"load_format": "dummy", **memory, **more}
+
+
+def vllm_flags(engine_args):
+    flags = []
+    for key, value in {"disable_log_stats": True, **engine_args}.items():
+        flags.append("--" + key.replace("_", "-"))
+        if value is not True:
+            flags.append(json.dumps(value) if isinstance(value, dict) else value)
+    return flags
+
+
+def narrow_down(levels, load):
+    """Leaves out a level below one that has held, or above one that has not."""
+    held, missed = 0, float("inf")
+    for streams in levels:
+        if held < streams < missed:
+            held, missed = (streams, missed) if load(streams)["holds"] else (held, streams)
+
+
+def gpu_use():
+    return subprocess.getoutput(
+        "nvidia-smi --query-gpu=utilization.gpu,memory.used --format=csv,noheader"
+    )
 
 
 def cpu_seconds(server_process):
@@ -85,6 +109,10 @@ class Server:
             except OSError:
                 time.sleep(0.5)
         raise RuntimeError(f"{self.name} did not start:\n{self.log_path.read_text()[-5000:]}")
+
+    def require_running(self):
+        if self.process.poll() is not None:
+            raise RuntimeError(f"{self.log_path.read_text()[-5000:]}\n{self.name} has stopped")
 
     def metric(self, name):
         lines = self.get("/metrics").splitlines()
@@ -149,15 +177,11 @@ class Rig:
         return self.start(name, command, "openai", env)
 
     def stock(self, name, model, engine_args, env=None):
-        command = ["vllm.entrypoints.launchers.api_server.entry", "--model", model]
+        command = [VLLM_SERVER, "--model", model]
         command += ["--host", "127.0.0.1", "--served-model-name", "voxtral"]
         command += ["--tokenizer-mode", "mistral", "--config-format", "mistral"]
         command += ["--no-enable-prefix-caching", "--mm-processor-cache-gb", "0"]
-        for key, value in {"disable_log_stats": True, **engine_args}.items():
-            command.append("--" + key.replace("_", "-"))
-            if value is not True:
-                command.append(json.dumps(value) if isinstance(value, dict) else value)
-        return self.start(name, command, "vllm", env)
+        return self.start(name, command + vllm_flags(engine_args), "vllm", env)
 
     def baseline(self, model, kv_gib):
         engine_args = random_weights(
@@ -184,7 +208,7 @@ class Rig:
         return bench, figures
 
     def warm(self):
-        running = [server for server in self.servers if server.process.poll() is None]
+        running = [each for each in self.servers if each.dialect and each.process.poll() is None]
         for bench, _ in [self.begin_load(server, 4, 8.2) for server in running]:
             bench.wait()
 
@@ -227,8 +251,7 @@ def _busy_cores(server, seconds):
     names = ("socket_cores", "worker_cores", "engine_cores")
     spent = zip(names, before, cpu_seconds(server.process), strict=True)
     cores = {name: round((end - start) / window_s, 2) for name, start, end in spent}
-    query = "nvidia-smi --query-gpu=utilization.gpu,memory.used --format=csv,noheader"
-    return cores | {"gpu": subprocess.getoutput(query)}
+    return cores | {"gpu": gpu_use()}
 
 
 async def _send_fast(url, pcm):

@@ -1,0 +1,221 @@
+"""The `conversations` part of benchmarks/gpu.py: Voxtral, a chat model and a voice on one card."""
+
+import contextlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import gpu_chat_model
+import psutil
+from gpu_rig import STOCK_GRAPH_SIZES, VLLM_SERVER, gpu_use, narrow_down, random_weights, vllm_flags
+
+from antiphon_engine.contract.delays import STRAIN_MEMORY_S
+
+# Enough replies for admission to learn the usual wait, and too few to count as a crowd.
+_WARM_UP_CALLS = 24
+_WARM_UP_S = 10
+# For the load's start and its last replies. The bench gives up on a reply well before this.
+_OVERRUN_S = 120
+
+
+def add_arguments(parser):
+    add = parser.add_argument_group("conversations").add_argument
+    add("--tts-model", help="the voice, such as kokoro (default: the server's own)")
+    add("--calls", type=int, nargs="*", default=[64, 128, 192, 256, 224, 160, 96, 16, 32, 8])
+    add("--sentences", nargs="+", default=[], help="files of one sentence each")
+    add("--talk-kv-gib", type=float, default=90, help="Voxtral's KV cache")
+    add("--chat-kv-gib", type=float, default=12)
+    add("--chat-args", type=json.loads, default={}, help="more arguments for the chat engine")
+    add("--serve-flags", type=shlex.split, default=[], help="more flags for `antiphon serve`")
+    add("--overload-ramp-s", type=float, default=30, help="0 leaves the overload out")
+    add("--beside", metavar="CHECKOUT", help="another commit to measure first, with its own voice")
+    add("--beside-calls", type=int, nargs="*", default=[16, 32, 24, 8, 12, 4])
+    add("--beside-kv-gib", type=float, default=6)
+
+
+def conversations(rig, args, ours):
+    chat = start_chat(rig, args)
+    voxtral = rig.checkpoint("full")
+    yield
+    # Antiphon does not start without its chat server.
+    shared = ["--engine", "voxtral", "--model", voxtral, "--llm-url", f"{chat.wait().url}/v1"]
+
+    def start(name, checkout, kv_gib, *flags):
+        vllm_args = json.dumps(random_weights(kv_gib) | args.vllm_args)
+        command = ["antiphon_server", "serve", *shared, "--vllm-args", vllm_args, *flags]
+        return rig.start(name, command, "openai", _running_from(checkout))
+
+    flags = _given(tts_model=args.tts_model, workers=args.workers, max_sessions=args.places)
+    server = start("talk", args.checkout, args.talk_kv_gib, *flags, *args.serve_flags)
+    beside = None
+    if args.beside:
+        # The release chooses neither from the machine.
+        flags = _given(workers=args.workers or 8, max_sessions=max(args.beside_calls))
+        beside = start("talk-beside", args.beside, args.beside_kv_gib, *flags)
+    server.wait()
+    if beside:
+        with _recording_failure(rig, beside):
+            beside.wait()
+    yield
+    if beside:
+        with _recording_failure(rig, beside):
+            Calls(rig, args, beside, chat).find_capacity(args.beside_calls)
+        beside.stop()
+    calls = Calls(rig, args, server, chat)
+    held = calls.find_capacity(args.calls)
+    if held and args.overload_ramp_s:
+        calls.overload(held)
+    server.stop()
+    chat.stop()
+
+
+def start_chat(rig, args):
+    model = args.chat_model or gpu_chat_model.write(rig.out / "chat-model")
+    engine_args = random_weights(
+        args.chat_kv_gib,
+        max_model_len=4096,
+        max_num_seqs=256,
+        max_num_batched_tokens=2048,
+        compilation_config={"cudagraph_capture_sizes": STOCK_GRAPH_SIZES},
+    )
+    command = [VLLM_SERVER, "--model", model, "--host", "127.0.0.1"]
+    return rig.start("chat", command + vllm_flags(engine_args | args.chat_args), None)
+
+
+class Calls:
+    """Loads one server with conversations, and records each level."""
+
+    def __init__(self, rig, args, server, chat):
+        self._rig, self._args, self._server, self._chat = rig, args, server, chat
+        self._rested_at_s = 0.0
+
+    def find_capacity(self, levels):
+        """Returns the figures of the highest level that held, if any did."""
+        rig, server, held = self._rig, self._server, {}
+        places = int(server.metric("antiphon_max_sessions"))
+        memory = {"gpu_mib": server.gpu_mib(), "chat_gpu_mib": self._chat.gpu_mib()}
+        rig.record(server=server.name, places=places, **memory)
+        self._load("warm-up", min(_WARM_UP_CALLS, places, max(levels, default=1)), _WARM_UP_S)
+        self._load("manual", 1, self._args.seconds, server_vad=False)
+
+        def load(calls):
+            row = self._load("level", calls, self._args.seconds)
+            if row["holds"]:
+                held[calls] = row
+            return row
+
+        # Not among the others, where one slow reply of its few would rule them all out.
+        load(1)
+        narrow_down([min(calls, places) for calls in levels], load)
+        rig.record(server=server.name, conversations_held=max(held, default=0))
+        return held[max(held)] if held else None
+
+    def overload(self, held):
+        """Half as many again. They come gradually, as admission must hear replies to judge."""
+        ramp_s = self._args.overload_ramp_s
+        seconds = ramp_s + self._args.seconds * 2 / 3
+        row = self._load("overload", (held["streams"] * 3 + 1) // 2, seconds, ramp_s=ramp_s)
+        if wait := row.get("first_audio_ms"):
+            self._rig.record(
+                server=self._server.name,
+                admitted=row["streams"] - row["refused_streams"],
+                p95_over_held=round(wait["p95"] / held["first_audio_ms"]["p95"], 2),
+            )
+
+    def _load(self, run, calls, seconds, *, server_vad=True, ramp_s=None):
+        """A load that gives no figures is recorded as one that did not hold."""
+        rig, server = self._rig, self._server
+        for needed in (server, self._chat):
+            needed.require_running()
+        time.sleep(max(0, self._rested_at_s - time.monotonic()))
+        report = rig.out / f"{server.name}-{run}-{calls}.json"
+        report.unlink(missing_ok=True)
+        command = [sys.executable, "-m", "antiphon_server", "bench", "--conversations"]
+        command += _given(url=server.url, streams=calls, seconds=seconds, ramp_seconds=ramp_s)
+        command += ["--json", report] + ["--server-vad"] * server_vad
+        command += ["--audio", *self._args.sentences] if self._args.sentences else []
+        bench = psutil.Popen(
+            list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        )
+        try:
+            families = {"antiphon": server.process, "chat": self._chat.process, "load": bench}
+            busy = _busy_cores(families, bench, ramp_s or seconds / 3, seconds)
+            complaint = bench.communicate(timeout=_OVERRUN_S)[1]
+        except subprocess.TimeoutExpired:
+            complaint = "The load did not end."
+        finally:
+            _kill_if_running(bench)
+        if report.exists():
+            row = json.loads(report.read_text())["levels"][0]
+        else:
+            row = {"streams": calls, "holds": False, "error": complaint[-1500:]}
+        rig.record(server=server.name, run=run, server_vad=server_vad, **row, **busy)
+        if not row["holds"] and run == "level":
+            # Or the next level's callers would be refused for this one's lateness.
+            self._rested_at_s = time.monotonic() + STRAIN_MEMORY_S
+        return row
+
+
+def _given(**values):
+    """As flags, leaving to the program each that is 0 or absent."""
+    given = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value}
+    return [word for flag in given.items() for word in flag]
+
+
+def _running_from(checkout):
+    folders = [Path(checkout).resolve() / name for name in ("server", "engine")]
+    # Python would pass over a wrong path, and the figures would be another commit's.
+    if not all(folder.is_dir() for folder in folders):
+        raise FileNotFoundError(f"{checkout} is not a checkout of Antiphon")
+    paths = [*map(str, folders), os.getenv("PYTHONPATH", "")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+@contextlib.contextmanager
+def _recording_failure(rig, server):
+    try:
+        yield
+    except Exception as error:
+        rig.record(server=server.name, error=str(error)[-1500:] or repr(error))
+
+
+def _kill_if_running(process):
+    if process.poll() is None:
+        for member in [*process.children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+
+
+def _busy_cores(families, bench, from_s, until_s):
+    """By kind of process, from when all the callers are in. Nothing if the load ends early."""
+    readings = []
+    for wait_s in (from_s, until_s - from_s):
+        with contextlib.suppress(psutil.TimeoutExpired):
+            bench.wait(wait_s)
+            return {}
+        readings.append(_cpu_seconds(families))
+    before, after = readings
+    cores = Counter()
+    for (kind, pid), spent_s in after.items():
+        cores[kind] += (spent_s - before.get((kind, pid), 0)) / (until_s - from_s)
+    busy = {kind: round(share, 2) for kind, share in cores.most_common() if share >= 0.01}
+    return {"cores": busy, "gpu": gpu_use()}
+
+
+def _cpu_seconds(families):
+    spent = {}
+    for family, parent in families.items():
+        with contextlib.suppress(psutil.Error):
+            for process in [parent, *parent.children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    words = process.cmdline()
+                    name = words[words.index("-m") + 1] if "-m" in words else process.name()
+                    kind = family if process is parent else f"{family}: {name}"
+                    spent[kind, process.pid] = sum(process.cpu_times()[:2])
+    return spent
