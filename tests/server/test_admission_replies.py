@@ -130,7 +130,18 @@ async def test_what_counts_as_late(quiet_s, recent_s, late):
         await reply(waits, "early", wait_s)
     await asyncio.sleep(11)
     await crowd(waits, recent_s)
-    assert waits.are_late == late
+    assert waits.is_full_at(200) == late
+
+
+@on_virtual_time
+async def test_a_lull_lets_in_only_as_many_as_have_left():
+    waits = ReplyWaits(list)
+    await crowd(waits, [0.1] * 40 + [1] * 40)
+    assert waits.is_full_at(80)
+    for full in (True, True, False):
+        await asyncio.sleep(11)
+        await crowd(waits, [0.1] * 80)
+        assert (waits.is_full_at(79), waits.is_full_at(80)) == (False, full)
 
 
 @on_virtual_time
@@ -138,7 +149,7 @@ async def test_one_caller_cannot_shut_the_others_out():
     waits = ReplyWaits(list)
     await crowd(waits, [0.1] * 40)
     await asyncio.gather(*(reply(waits, "laborious", 5) for _ in range(100)))
-    assert not waits.are_late
+    assert not waits.is_full_at(200)
 
 
 @on_virtual_time
@@ -146,4 +157,4 @@ async def test_an_erratic_back_end_is_not_taken_for_an_overloaded_one():
     rng, waits = random.Random(0), ReplyWaits(list)
     for _ in range(5):
         await crowd(waits, [rng.uniform(0.2, 4) for _ in range(200)])
-        assert not waits.are_late
+        assert not waits.is_full_at(200)

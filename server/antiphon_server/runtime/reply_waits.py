@@ -28,6 +28,8 @@ _LATE_FACTOR = 1.5
 _NEVER_LATE_S = 0.25
 _LATE_SHARE = 0.1
 _FEWEST_LATE_CALLERS = 8
+# Near capacity, lateness comes in waves that outlast the recent waits.
+_CEILING_MEMORY_S = 30.0
 
 
 class _Noted(NamedTuple):
@@ -65,6 +67,8 @@ class ReplyWaits:
         self._quiet_steps: deque[int] = deque(maxlen=_MOST_QUIET_REPLIES)
         self._asked = _Recent()
         self._answered = _Recent()
+        self._ceiling_callers = 0
+        self._ceiling_until_s = 0.0
 
     def begin(self, session_id: str) -> Callable[[], None]:
         """A reply has been asked for. Call the result at its first audio, if it has any."""
@@ -88,20 +92,27 @@ class ReplyWaits:
         )
         return np.array((len(self._asked.steps()), quiet, recent), _COUNTS).tobytes()
 
-    @property
-    def are_late(self) -> bool:
+    def is_full_at(self, callers: int) -> bool:
+        """Replies are late, or lately were with no more callers than this."""
         counts = self._all_counts()
-        quiet, recent = counts["quiet"].sum(axis=0), counts["recent"].sum(axis=0)
-        if counts["askers"].sum() < _BUSY_CALLERS or quiet.sum() < _FEWEST_QUIET_REPLIES:
+        if counts["askers"].sum() < _BUSY_CALLERS:
             return False
-        quiet_p95_s = _STEPS_S[quiet.cumsum().searchsorted(0.95 * quiet.sum())]
-        limit_s = max(_LATE_FACTOR * quiet_p95_s, _NEVER_LATE_S)
-        # The step that holds the limit has waits on both sides of it.
-        late = recent[_STEPS_S.searchsorted(limit_s) + 1 :].sum()
-        return bool(late >= max(_LATE_SHARE * recent.sum(), _FEWEST_LATE_CALLERS))
+        if _are_late(counts["quiet"].sum(axis=0), counts["recent"].sum(axis=0)):
+            self._ceiling_callers, self._ceiling_until_s = callers, _now_s() + _CEILING_MEMORY_S
+        return callers >= self._ceiling_callers and _now_s() < self._ceiling_until_s
 
     def _all_counts(self) -> np.ndarray:
         return np.frombuffer(b"".join([self.counts(), *self._counts_elsewhere()]), _COUNTS)
+
+
+def _are_late(quiet: np.ndarray, recent: np.ndarray) -> bool:
+    if quiet.sum() < _FEWEST_QUIET_REPLIES:
+        return False
+    quiet_p95_s = _STEPS_S[quiet.cumsum().searchsorted(0.95 * quiet.sum())]
+    limit_s = max(_LATE_FACTOR * quiet_p95_s, _NEVER_LATE_S)
+    # The step that holds the limit has waits on both sides of it.
+    late = recent[_STEPS_S.searchsorted(limit_s) + 1 :].sum()
+    return bool(late >= max(_LATE_SHARE * recent.sum(), _FEWEST_LATE_CALLERS))
 
 
 def _now_s() -> float:

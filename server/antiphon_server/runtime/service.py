@@ -235,7 +235,7 @@ class Service:
             return "CPU"
         if self.engine.stats().strained:
             return "model"
-        return "language model or voice" if self._reply_waits.are_late else None
+        return "language model or voice" if self._reply_waits.is_full_at(callers) else None
 
     def _reply_waits_elsewhere(self) -> list[bytes]:
         return []
