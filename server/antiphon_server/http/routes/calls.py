@@ -69,7 +69,7 @@ async def hang_up(call_id: str, service: ServiceDep, key: KeyDep) -> Response:
 async def refuse_sip() -> None:
     message = (
         "SIP is not supported, so a call can only be hung up. "
-        "Bring telephone calls in through LiveKit, Pipecat or Twilio: see docs/webrtc.md."
+        "Bring telephone calls in through LiveKit, Pipecat or Twilio: see docs/phone.md."
     )
     raise Refused("unsupported_transport", message)
 
