@@ -126,8 +126,12 @@ async def test_a_spoken_reply_a_tool_call_and_a_barge_in(browser):
             arg=[cut["item_id"], cut["audio_end_ms"] // 200],
         )
         await check_heard(words(4, start=8))
+        await caller.until("output_audio_buffer.stopped")
 
+        # A long reply, since the client's cancel is an error if it crosses the reply's end.
+        await page.evaluate("session.sendMessage('sim:words=600')")
         await caller.until("output_audio_buffer.started")
+        await page.wait_for_function("isSounding()", polling=20)
         await page.evaluate("session.interrupt()")
         await caller.until("output_audio_buffer.cleared")
         await page.wait_for_function("!isSounding()", polling=20)
