@@ -2,11 +2,18 @@
 
 import asyncio
 
+import numpy as np
 import pytest
+from aiortc import RTCDtlsTransport
+from aiortc.rtp import RtpPacket, is_rtcp
 from openai import AsyncOpenAI
 
-from tests.support.server import COMPLETED, Caller
-from tests.support.sim_server import gauge_reaches, reply_text, simulating
+from antiphon_server.session.events import SessionEnded, SpeechStarted
+from antiphon_server.transports import pacer
+from antiphon_server.transports.webrtc.opus import Decoder
+from tests.support.polling import until
+from tests.support.server import COMPLETED, DEADLINE_S, Caller
+from tests.support.sim_server import gauge_reaches, hear_no_echo, reply_text, simulating
 from tests.support.sim_speech import speech, words
 from tests.support.webrtc import CALLS, RATE_HZ, calling, post_offer, unconnected
 
@@ -16,7 +23,8 @@ WORD_MS = 200
 
 
 @pytest.fixture
-async def server():
+async def server(monkeypatch):
+    hear_no_echo(monkeypatch)
     async with simulating() as server:
         yield server
 
@@ -59,6 +67,59 @@ async def test_speech_cuts_a_reply_and_the_history_keeps_what_was_played(server)
         assert 0 < caller.sound_s() <= played_ms / 1000 + 0.1
         assert len(await remembered_words(caller)) == pytest.approx(played_ms / WORD_MS, abs=1)
         assert not caller.all(STOPPED)
+
+
+class Wire:
+    """Keeps the sound of each packet that the server sends. As a transport, it sees a barge-in."""
+
+    quiet_since_s = None
+
+    def __init__(self, monkeypatch, caller):
+        self.frames, self.barged_in, self._ended = [], asyncio.Event(), asyncio.Event()
+        decoder, send = Decoder(), RTCDtlsTransport._send_rtp
+
+        async def tapped(transport, data):
+            if transport is not caller.sender.transport and not is_rtcp(data):
+                self.frames.append(decoder.decode(RtpPacket.parse(data).payload))
+            await send(transport, data)
+
+        monkeypatch.setattr(RTCDtlsTransport, "_send_rtp", tapped)
+
+    async def run(self):
+        await self._ended.wait()
+
+    def on_event(self, event):
+        if isinstance(event, SpeechStarted):
+            self.barged_in.set()
+        elif isinstance(event, SessionEnded):
+            self._ended.set()
+
+    async def wait_for_room(self, *, for_reply):
+        pass
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("made_in_full", [False, True])
+async def test_a_barge_in_empties_the_output_within_100_ms(server, monkeypatch, made_in_full):
+    if made_in_full:
+        monkeypatch.setattr(pacer, "_MAX_AHEAD_S", 600)
+    vad = {"type": "server_vad", "create_response": False}
+    async with calling(server, session={"audio": {"input": {"turn_detection": vad}}}) as caller:
+        wire = Wire(monkeypatch, caller)
+        server.service.find_session(caller.events[0]["session"]["id"]).attach(wire)
+        await start_reply(caller, 200)
+        if made_in_full and not caller.all("response.done"):
+            await caller.until("response.done")
+        assert bool(caller.all("response.done")) == made_in_full
+        caller.speak(speech(words(3), RATE_HZ))
+        async with asyncio.timeout(DEADLINE_S):
+            await wire.barged_in.wait()
+        sent_before = len(wire.frames)
+        await until(lambda: asyncio.sleep(0, len(wire.frames) > sent_before + 25), DEADLINE_S)
+    loud = np.flatnonzero(np.abs(np.concatenate(wire.frames).astype(int)) > 200)
+    overrun_ms = (loud[-1] - sum(map(len, wire.frames[:sent_before]))) * 1000 / RATE_HZ
+    assert overrun_ms > -500, "the reply had fallen silent before the barge-in"
+    assert overrun_ms <= 100
 
 
 @pytest.mark.long
