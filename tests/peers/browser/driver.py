@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import contextlib
+import io
+import itertools
 import json
 import os
 import re
@@ -11,6 +13,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import soundfile
 
 from tests.support.paths import peer_env
 from tests.support.server import DEADLINE_S
@@ -18,7 +21,14 @@ from tests.support.sim_speech import speech
 
 RATE_HZ = 24_000
 INSECURE_HOST = "antiphon.test"
+OPEN_DEVICES = "instruments.tracks.filter((track) => track.readyState === 'live').length"
 _INSTRUMENTS = (Path(__file__).parent / "instruments.js").read_text()
+
+
+def audio_file(samples, rate_hz=RATE_HZ, form="WAV"):
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate_hz, format=form)
+    return file.getvalue()
 
 
 @contextlib.asynccontextmanager
@@ -48,7 +58,7 @@ async def chromium(microphone_wav=None):
 
 
 class Visitor:
-    """`sent` and `received` hold the events that crossed the page's sockets."""
+    """`sent` and `received` hold the events that crossed the page's sockets, or came on a call."""
 
     def __init__(self, page):
         self.page = page
@@ -63,12 +73,15 @@ class Visitor:
             self.faults.append(message.text)
 
     def _watch(self, socket):
-        def keep(events, frame):
-            events.append(json.loads(frame))
-            self._changed.set()
+        socket.on("framesent", lambda frame: self._keep(self.sent, frame))
+        socket.on("framereceived", self.receive)
 
-        socket.on("framesent", lambda frame: keep(self.sent, frame))
-        socket.on("framereceived", lambda frame: keep(self.received, frame))
+    def receive(self, frame):
+        self._keep(self.received, frame)
+
+    def _keep(self, events, frame):
+        events.append(json.loads(frame))
+        self._changed.set()
 
     def all(self, kind):
         return [event for event in (*self.sent, *self.received) if event["type"] == kind]
@@ -91,6 +104,11 @@ class Visitor:
         notice = self.page.get_by_role("alert").filter(has_text=text)
         await notice.wait_for()
         return await notice.inner_text()
+
+    async def use_key(self, key):
+        await self.page.get_by_label("API key").fill(key)
+        await self.button("Use key").click()
+        await self.page.get_by_label("API key").wait_for(state="hidden")
 
     async def start(self, status="Listening"):
         await self.button("Start").click()
@@ -148,27 +166,33 @@ class Visitor:
 
 
 @contextlib.asynccontextmanager
-async def visiting(browser, url, *, record=False, device=False, **options):
+async def visiting(browser, url, *, record=False, device=False, webrtc=False, **options):
     """Open the page. A script error or a breach of its security policy fails the test.
 
     `device` keeps Chromium's own microphone in place of `say`. `record` enables `loudspeaker`,
-    whose recorder is a script that the policy would refuse.
+    whose recorder is a script that the policy would refuse. `webrtc` turns that setting on.
     """
     options = {"permissions": ["microphone", "camera"], "bypass_csp": record} | options
     async with await browser.new_context(**options) as context:
         context.set_default_timeout(DEADLINE_S * 1000)
         script = [
             _INSTRUMENTS,
-            "" if device else "instruments.replaceMicrophone();",
+            "" if device or webrtc else "instruments.replaceMicrophone();",
+            "instruments.watchCalls();" if webrtc else "",
             "instruments.recordLoudspeaker();" if record else "",
         ]
         await context.add_init_script("\n".join(script))
         visitor = Visitor(await context.new_page())
+        await context.expose_function("channelReceived", lambda frame: visitor.receive(frame))
         await visitor.page.goto(url)
+        if webrtc:
+            await visitor.page.get_by_label("WebRTC").check()
         try:
             yield visitor
         except Exception as error:
             shown = await visitor.page.inner_text("body")
             error.add_note(f"The page showed {shown!r}, with the faults {visitor.faults}")
+            kinds = itertools.groupby(event["type"] for event in visitor.received)
+            error.add_note(f"It last received {[kind for kind, _ in kinds][-40:]}")
             raise
         assert not visitor.faults

@@ -28,6 +28,41 @@ window.instruments = {
     };
   },
 
+  // A call sends the device's own track, so here the whole device is replaced.
+  watchCalls() {
+    const getUserMedia = navigator.mediaDevices.getUserMedia;
+    navigator.mediaDevices.getUserMedia = async (constraints) => {
+      if (!constraints.audio) return getUserMedia(constraints);
+      const context = new AudioContext({ latencyHint: "playback" });
+      const device = context.createMediaStreamDestination();
+      const node = (this.microphone = new GainNode(context));
+      const hum = new ConstantSourceNode(context, { offset: 1e-6 });
+      hum.connect(node).connect(device);
+      hum.start();
+      this.tracks.push(...device.stream.getTracks());
+      return device.stream;
+    };
+    const { createDataChannel } = RTCPeerConnection.prototype;
+    RTCPeerConnection.prototype.createDataChannel = function (label) {
+      instruments.connection = this;
+      const channel = createDataChannel.call(this, label);
+      channel.addEventListener("message", ({ data }) => channelReceived(data));
+      return channel;
+    };
+    const { play } = HTMLAudioElement.prototype;
+    HTMLAudioElement.prototype.play = function () {
+      instruments.loudspeaker = this;
+      return play.call(this);
+    };
+  },
+
+  /** Whether a call's sound has come out of an element that can be heard. */
+  async callHasSounded() {
+    const reports = [...(await this.connection.getStats()).values()];
+    const energy = reports.find(({ type }) => type === "inbound-rtp")?.totalAudioEnergy;
+    return energy > 0.001 && !this.loudspeaker.paused && !this.loudspeaker.muted;
+  },
+
   async say(base64, sampleRate) {
     const microphone = await this.microphone;
     const pcm = new Int16Array(Uint8Array.from(atob(base64), (char) => char.charCodeAt(0)).buffer);

@@ -9,7 +9,10 @@ _PREFIX = "/voice/"
 class Proxy:
     def __init__(self, upstream_port):
         self.url = None
-        self._upstream_port = upstream_port
+        self.upstream_port = upstream_port
+        self.flowing = asyncio.Event()
+        """While it is clear, everything is held up and nothing is lost."""
+        self.flowing.set()
         self._writers = set()
         self._dead = set()
 
@@ -22,7 +25,7 @@ class Proxy:
             writer.transport.abort()
 
     async def relay(self, reader, writer):
-        up_reader, up_writer = await asyncio.open_connection("127.0.0.1", self._upstream_port)
+        up_reader, up_writer = await asyncio.open_connection("127.0.0.1", self.upstream_port)
         self._writers |= {writer, up_writer}
         await asyncio.gather(self._pump(reader, up_writer), self._pump(up_reader, writer))
 
@@ -34,6 +37,7 @@ class Proxy:
                     if not path.startswith(_PREFIX.encode()):
                         return
                     data = method + b" /" + path.removeprefix(_PREFIX.encode())
+                await self.flowing.wait()
                 if writer not in self._dead:
                     writer.write(data)
                     await writer.drain()
@@ -47,4 +51,5 @@ async def proxying(server):
         try:
             yield proxy
         finally:
+            proxy.flowing.set()
             proxy.cut()

@@ -1,32 +1,22 @@
 """The page's controls, and what it says when something is wrong."""
 
-import io
 import re
 
 import numpy as np
 import pytest
-import soundfile
 
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade import Cascade
 from antiphon_engine.sim.options import SimOptions
 from antiphon_engine.sim.recogniser import SimRecogniser
 from antiphon_server.session.events import SessionEnded
-from tests.peers.browser.driver import INSECURE_HOST, RATE_HZ, visiting
+from tests.peers.browser.driver import INSECURE_HOST, OPEN_DEVICES, RATE_HZ, audio_file, visiting
 from tests.peers.browser.proxy import proxying
 from tests.support.backends import Backend
 from tests.support.server import DELTA, serving
 from tests.support.sim_speech import silence, speech, words
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-
-OPEN_DEVICES = "instruments.tracks.filter((track) => track.readyState === 'live').length"
-
-
-def audio_file(samples, rate_hz=RATE_HZ, form="WAV"):
-    file = io.BytesIO()
-    soundfile.write(file, samples, rate_hz, format=form)
-    return file.getvalue()
 
 
 async def test_mute_keeps_speech_from_the_server_and_the_meter_shows_the_rest(browser):

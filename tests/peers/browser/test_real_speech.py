@@ -18,3 +18,5 @@ async def test_a_spoken_question_is_transcribed_and_answered_aloud():
             microphone = await visitor.page.evaluate("instruments.tracks[0].getSettings()")
             assert microphone["echoCancellation"] is True
             assert await visitor.page.get_by_text("This engine is a simulator").is_hidden()
+            voices = visitor.page.get_by_role("combobox", name="Voice").get_by_role("option")
+            assert "en_US-ljspeech-medium (en-US)" in await voices.all_text_contents()

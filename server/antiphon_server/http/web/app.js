@@ -35,6 +35,10 @@ export class App {
     return this.#starting || Boolean(this.conversation && !this.conversation.ending);
   }
 
+  get pushToTalk() {
+    return this.#settings.values.pushToTalk;
+  }
+
   /** Learns what the engine can do, and keeps asking while the server is loading. */
   async probe() {
     clearTimeout(this.#probeTimer);
@@ -61,9 +65,11 @@ export class App {
     await retry?.();
   }
 
+  /** Does nothing while the last conversation is finishing. */
   async start() {
+    if (this.conversation) return;
     await this.#connect({ withMicrophone: true, retry: () => this.start() });
-    if (this.#settings.values.pushToTalk) byId("talk").focus();
+    if (this.pushToTalk) byId("talk").focus();
   }
 
   stop() {
@@ -76,12 +82,22 @@ export class App {
     if (this.#busyWithFile || this.#starting) {
       throw new Problem(`${file.name} was not sent`, "The page is still busy. Try again in a moment.");
     }
+    const wasLive = this.isLive;
+    if (wasLive && this.conversation.isCall) {
+      throw new Problem(`${file.name} was not sent`, "A WebRTC call carries only the microphone. Press Stop, and send it again.");
+    }
     this.#busyWithFile = true;
     try {
       const samples = await readAudioFile(file);
       view.clearProblem();
-      if (!this.isLive) await this.#connect({ withMicrophone: false, retry: () => this.sendFile(file) });
-      if (this.isLive) await this.conversation?.sendFile(samples);
+      if (this.conversation?.ending) await this.conversation.end();
+      if (!wasLive && !this.isLive) await this.#connect({ withMicrophone: false, retry: () => this.sendFile(file) });
+      const { conversation } = this;
+      if (!conversation || conversation.ending || conversation.isCall) {
+        throw new Problem(`${file.name} was not sent`, "Start or Stop was pressed before it was ready.");
+      }
+      this.#settings.show(false);
+      await conversation.sendFile(file.name, samples);
     } finally {
       this.#busyWithFile = false;
     }
@@ -109,18 +125,20 @@ export class App {
   }
 
   async #connect({ withMicrophone, retry }) {
-    this.conversation?.end();
     const { signal } = (this.#run = new AbortController());
     this.#starting = true;
+    this.#settings.show(false);
     view.clearProblem();
     this.#render();
     try {
       await this.probe();
       if (withMicrophone && !signal.aborted) await this.#openMicrophone(signal);
-      const address = await this.#api.socketAddress();
+      // A track would carry a file no faster than it plays.
+      const byCall = withMicrophone && this.#settings.values.webrtc;
+      const route = byCall ? { api: this.#api } : { address: await this.#api.socketAddress() };
       if (signal.aborted) return;
       this.captions.beginConversation();
-      this.conversation = new Conversation(address, this.#settings.values, this.captions, {
+      this.conversation = new Conversation(route, this.#settings.values, this.captions, {
         onChange: () => this.#render(),
         onProblem: view.showProblem,
         onClosed: () => {
@@ -128,6 +146,7 @@ export class App {
           this.stop();
         },
       });
+      if (this.#microphone) this.conversation.useMicrophone(this.#microphone);
       this.#starting = false;
     } catch (problem) {
       if (signal.aborted) return;
@@ -153,8 +172,9 @@ export class App {
         this.#render();
       },
     );
-    if (signal.aborted || this.#microphone) microphone.close();
-    else this.#microphone = microphone;
+    if (signal.aborted || this.#microphone) return microphone.close();
+    this.#microphone = microphone;
+    this.conversation?.useMicrophone(microphone);
   }
 
   #closeMicrophone() {
@@ -175,7 +195,7 @@ export class App {
       conversation: this.conversation,
       starting: this.#starting,
       muted: this.#microphone?.muted ?? true,
-      pushToTalk: this.#settings.values.pushToTalk,
+      pushToTalk: this.pushToTalk,
       cameraOn: this.#camera.isOn,
       hasCaptions: !this.captions.isEmpty,
     });

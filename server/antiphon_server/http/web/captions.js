@@ -10,8 +10,8 @@ class Caption {
   #speaker;
   #onChange;
   #text = "";
-  #unheard = "";
-  #fault = "";
+  #heardChars = Infinity;
+  #faults = [];
   #notes = element("span", { className: "notes" });
   #words = element("p", { dir: "auto" });
 
@@ -39,27 +39,38 @@ class Caption {
     this.note(`${verb} in ${(delayMs / 1000).toFixed(2)} s`);
   }
 
-  /** Strikes through what follows `heard`, with which the text begins. */
+  /** Strikes through what follows `heard`, with which the text begins. A later call corrects it. */
   strikeAfter(heard) {
-    this.#unheard = this.#text.slice(heard.trimStart().length).trim();
-    if (!this.#unheard) return;
-    this.#text = this.#text.trimEnd().slice(0, -this.#unheard.length);
-    this.#words.replaceChildren(this.#text, element("s", { title: "Never heard" }, this.#unheard));
+    this.#heardChars = heard.trimStart().length;
+    const unheard = this.#unheard;
+    if (!unheard) return this.#words.replaceChildren(this.#text);
+    const standing = this.#text.trimEnd().slice(0, -unheard.length);
+    this.#words.replaceChildren(standing, element("s", { title: "Never heard" }, unheard));
+  }
+
+  addFault(fault) {
+    this.#faults.push(fault);
+    this.node.append(element("small", { className: "fault" }, fault));
+    this.#onChange();
   }
 
   /** A caption that ends with nothing to show, such as a cough's, goes away. */
   finish(fault = "") {
-    this.#fault ||= fault;
+    if (fault) this.addFault(fault);
     this.node.setAttribute("aria-busy", "false");
     this.#words.normalize();
-    if (fault) this.node.append(element("small", { className: "fault" }, fault));
-    else if (!this.#text) this.node.remove();
+    if (!this.#text && !this.#faults.length) this.node.remove();
     this.#onChange();
   }
 
   toString() {
-    const parts = [this.#text.trim(), this.#unheard && `[not heard: ${this.#unheard}]`, this.#fault && `[${this.#fault}]`];
+    const remarks = [this.#unheard && `not heard: ${this.#unheard}`, ...this.#faults].filter(Boolean);
+    const parts = [this.#text.slice(0, this.#heardChars).trim(), ...remarks.map((remark) => `[${remark}]`)];
     return `${this.#speaker}: ${parts.filter(Boolean).join(" ")}`;
+  }
+
+  get #unheard() {
+    return this.#text.slice(this.#heardChars).trim();
   }
 }
 

@@ -1,5 +1,7 @@
 // One session with the server: its settings, the audio that goes in, and its orderly end.
 
+import { Call } from "./call.js";
+import { CallReplies } from "./call-replies.js";
 import { Link } from "./link.js";
 import { encode, RATE_HZ, samplesToMs } from "./pcm.js";
 import { serverProblem } from "./problems.js";
@@ -10,9 +12,15 @@ const DEFAULT_VOICE = "alloy";
 const SILENCE_MS = 500;
 // People let go of the button on their last syllable, so a little more is sent.
 const RELEASE_TAIL_SAMPLES = 0.2 * RATE_HZ;
+// A call's sound travels apart from its events, so a commit waits this long for it to arrive.
+const CALL_LAG_SAMPLES = 0.2 * RATE_HZ;
 const FILE_CHUNK_SAMPLES = RATE_HZ;
 const FILE_CHUNKS_IN_FLIGHT = 4;
 const LAST_WORDS_DEADLINE_MS = 15_000;
+// Stop becomes Start when the end has come, which must be too late for a second tap.
+const SHORTEST_END_MS = 500;
+// The problems that say only that the session is gone.
+const ENDINGS = ["session_resume_expired", "call_ended"];
 
 export class Conversation {
   /** The share of a file that has been sent, or null when none is being sent. */
@@ -21,6 +29,8 @@ export class Conversation {
   /** The push-to-talk button is down. */
   held = false;
   #link;
+  #lagSamples;
+  #microphone = null;
   #turns;
   #replies;
   #listener;
@@ -31,17 +41,24 @@ export class Conversation {
   #tailSamples = 0;
   #releasedAtMs = null;
   #reportedError = false;
+  #ended = null;
 
-  /** `listener` has `onChange()`, `onProblem(problem)` and `onClosed()`. */
-  constructor(address, settings, captions, listener) {
+  /**
+   * Over the socket at `address`, or with none, over WebRTC through `api`.
+   * `listener` has `onChange()`, `onProblem(problem)` and `onClosed()`.
+   */
+  constructor({ address, api }, settings, captions, listener) {
     this.#listener = listener;
-    this.#link = new Link(address, {
+    const linkListener = {
       onEvent: (event) => this.#onEvent(event),
       onState: listener.onChange,
       onClosed: (problem) => this.#onClosed(problem),
-    });
+    };
+    this.isCall = !address;
+    this.#link = this.isCall ? new Call(api, linkListener) : new Link(address, linkListener);
+    this.#replies = new (this.isCall ? CallReplies : Replies)(this.#link, captions, listener.onChange);
+    this.#lagSamples = this.isCall ? CALL_LAG_SAMPLES : 0;
     this.#turns = new Turns(captions);
-    this.#replies = new Replies(this.#link, captions, listener.onChange);
     this.configure(settings);
   }
 
@@ -63,8 +80,17 @@ export class Conversation {
     if (settings.transcribeOnly && before && !before.transcribeOnly) this.interrupt();
     if (this.fileProgress !== null) return;
     if (before?.pushToTalk && !settings.pushToTalk) this.#commit();
-    this.#sendSettings(settings.pushToTalk);
+    this.#sendSettings();
+    this.#gateMicrophone();
     if (settings.pushToTalk && before && !before.pushToTalk) this.finishTurn();
+  }
+
+  /** A call sends the microphone's own track. A socket sends the chunks that `hear` is given. */
+  useMicrophone(microphone) {
+    if (!this.isCall) return;
+    this.#microphone = microphone;
+    this.#gateMicrophone();
+    this.#link.transmit(microphone.track);
   }
 
   /** Takes a chunk from the microphone. `takeFrame` gives a picture to go with it, or null. */
@@ -76,6 +102,7 @@ export class Conversation {
     this.#ownsTurn = pushToTalk;
     if (pushToTalk && !this.held) {
       this.#tailSamples -= samples.length;
+      this.#gateMicrophone();
       if (this.#tailSamples <= 0) this.#commit();
     }
   }
@@ -83,9 +110,11 @@ export class Conversation {
   hold(held) {
     if (held === this.held || (held && (!this.#settings.pushToTalk || this.fileProgress !== null))) return;
     this.held = held;
-    this.#tailSamples = RELEASE_TAIL_SAMPLES;
+    this.#tailSamples = RELEASE_TAIL_SAMPLES + this.#lagSamples;
     this.#releasedAtMs = held ? null : performance.now();
     if (held) this.interrupt();
+    if (held && this.isCall) this.#sendSettings();
+    this.#gateMicrophone();
     this.#listener.onChange();
   }
 
@@ -93,6 +122,7 @@ export class Conversation {
   async finishTurn() {
     if (this.fileProgress !== null) return;
     this.#commit();
+    if (this.isCall) return; // The server hears silence, and ends the turn itself.
     const sentSamples = this.#sentSamples;
     await this.#link.sync();
     if (this.#sentSamples !== sentSamples || this.ending) return;
@@ -106,35 +136,47 @@ export class Conversation {
   }
 
   /** Sends a recording as one turn, as fast as the server takes it. The microphone waits. */
-  async sendFile(samples) {
+  async sendFile(name, samples) {
     this.fileProgress = 0;
     await this.#endOpenTurn();
-    this.#sendSettings(true);
+    this.#sendSettings();
     this.#link.send("input_audio_buffer.clear");
-    for (let chunk = 0; chunk * FILE_CHUNK_SAMPLES < samples.length && !this.ending; chunk++) {
-      const start = chunk * FILE_CHUNK_SAMPLES;
-      this.#append(samples.subarray(start, start + FILE_CHUNK_SAMPLES));
+    // Every earlier turn has its id after this, so the next new one is the file's.
+    await this.#link.sync();
+    const caption = this.ending ? null : this.#turns.expectFile(name);
+    let sent = 0;
+    for (let chunk = 0; sent < samples.length && !this.ending; chunk++) {
+      this.#append(samples.subarray(sent, sent + FILE_CHUNK_SAMPLES));
       this.#ownsTurn = true;
+      sent += FILE_CHUNK_SAMPLES;
       if (chunk % FILE_CHUNKS_IN_FLIGHT === 0) {
-        this.fileProgress = start / samples.length;
+        this.fileProgress = (chunk * FILE_CHUNK_SAMPLES) / samples.length;
         this.#listener.onChange();
         await this.#link.sync();
       }
     }
+    if (sent < samples.length) caption?.addFault(`Only ${clock(sent)} of ${name}'s ${clock(samples.length)} was sent.`);
     this.#commit();
-    this.#sendSettings(this.#settings.pushToTalk);
     this.fileProgress = null;
+    this.#sendSettings();
     this.#listener.onChange();
   }
 
-  /** Falls silent at once, and closes when the last words have their captions. */
-  async end() {
-    if (this.ending || this.#link.state !== "open") return this.#link.close();
+  /** Falls silent at once, and closes when the last words have their captions. Resolves then. */
+  end() {
+    return (this.#ended ??= this.#end());
+  }
+
+  async #end() {
+    if (this.#link.state !== "open") return this.#link.close();
     this.ending = true;
+    if (this.isCall) this.#link.silence();
     const deadline = setTimeout(() => this.#link.close(), LAST_WORDS_DEADLINE_MS);
+    const lateEnough = pause(SHORTEST_END_MS);
     await this.#endOpenTurn();
     await this.#link.sync();
     await this.#turns.settled();
+    await lateEnough;
     await this.#link.sync();
     clearTimeout(deadline);
     this.#link.close();
@@ -142,26 +184,40 @@ export class Conversation {
 
   // Leaves no turn open and no reply on its way.
   async #endOpenTurn() {
-    this.#commit({ answer: false });
+    // A call is not told of speech over a reply until the server has judged it.
+    const mayOverlap = this.isCall && this.replying;
     this.interrupt();
+    if (this.isCall) await pause(samplesToMs(this.#lagSamples));
+    this.#commit({ answer: false });
     await this.#link.sync();
-    if (this.#turns.speaking) this.#link.send("input_audio_buffer.commit");
+    if (this.#turns.speaking || mayOverlap) this.#link.send("input_audio_buffer.commit");
     this.interrupt();
   }
 
   #commit({ answer = !this.ending } = {}) {
+    const wasPressed = this.#tailSamples > 0 || this.#ownsTurn;
     if (this.#ownsTurn) this.#link.send("input_audio_buffer.commit", { response_create: answer });
     this.#ownsTurn = this.held = false;
     this.#tailSamples = 0;
+    if (this.isCall && wasPressed) this.#sendSettings();
+    this.#gateMicrophone();
   }
 
   #append(samples, frame = null) {
+    if (this.isCall && !frame) return;
     this.#sentSamples += samples.length;
-    this.#link.send("input_audio_buffer.append", { audio: encode(samples), ...(frame && { video_frames: [frame] }) });
+    const audio = this.isCall ? "" : encode(samples);
+    this.#link.send("input_audio_buffer.append", { audio, ...(frame && { video_frames: [frame] }) });
   }
 
-  #sendSettings(manualTurns) {
-    const { transcribeOnly, instructions, voice } = this.#settings;
+  #gateMicrophone() {
+    if (this.#microphone) this.#microphone.paused = this.#settings.pushToTalk && this.#tailSamples <= this.#lagSamples;
+  }
+
+  #sendSettings() {
+    const { transcribeOnly, instructions, voice, pushToTalk } = this.#settings;
+    // A call's track never stops. Between presses, detection keeps its silence from the recogniser.
+    const manualTurns = this.fileProgress !== null || (pushToTalk && (!this.isCall || this.#tailSamples > 0));
     const turn_detection = manualTurns ? null : { type: "server_vad", silence_duration_ms: SILENCE_MS };
     const audio = { input: { turn_detection }, output: { voice: voice || DEFAULT_VOICE } };
     const type = transcribeOnly ? "transcription" : "realtime";
@@ -176,7 +232,7 @@ export class Conversation {
         break;
       case "input_audio_buffer.speech_stopped": {
         // The turn's audio includes the silence that ended it, and more has been sent since.
-        const agoMs = samplesToMs(this.#sentSamples) - event.audio_end_ms + SILENCE_MS;
+        const agoMs = SILENCE_MS + (this.isCall ? 0 : samplesToMs(this.#sentSamples) - event.audio_end_ms);
         const detected = !this.ending && this.fileProgress === null && !this.#settings.pushToTalk;
         if (detected) this.#turns.endedAt(event.item_id, performance.now() - agoMs);
         break;
@@ -190,6 +246,8 @@ export class Conversation {
         if (this.ending || this.held) this.interrupt();
         break;
       case "error":
+        // A call cannot know whether any of its sound came before a commit.
+        if (this.isCall && event.error.code === "input_audio_buffer_commit_empty") break;
         this.#listener.onProblem(serverProblem(event.error));
         break;
     }
@@ -201,10 +259,18 @@ export class Conversation {
     this.ending = true;
     this.#turns.close();
     this.#replies.close();
-    // An error that came last is the cause, and says more than the failure to resume after it.
-    if (problem && !(this.#reportedError && problem.code === "session_resume_expired")) {
-      this.#listener.onProblem(problem);
-    }
+    // An error that came last is the cause, and says more than the ending after it.
+    if (problem && !(this.#reportedError && ENDINGS.includes(problem.code))) this.#listener.onProblem(problem);
     this.#listener.onClosed();
   }
+}
+
+function pause(ms) {
+  return new Promise((resolve) => setTimeout(resolve, ms));
+}
+
+/** A length in minutes and seconds, such as 3:05. */
+function clock(samples) {
+  const seconds = Math.ceil(samples / RATE_HZ);
+  return `${Math.floor(seconds / 60)}:${String(seconds % 60).padStart(2, "0")}`;
 }

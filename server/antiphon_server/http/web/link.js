@@ -80,12 +80,22 @@ export class Link {
     const socket = (this.#socket = new WebSocket(resuming ? `${url}&resume=1` : url, protocols));
     this.#waitingSinceMs = performance.now();
     socket.onmessage = ({ data }) => this.#receive(JSON.parse(data));
-    socket.onclose = ({ code, reason }) => this.#lost(code, reason);
+    let accepted = false;
+    socket.onclose = ({ code, reason }) => {
+      this.#lost(code, reason);
+      if (resuming && !accepted) this.#closeIfShutOut();
+    };
     socket.onopen = () => {
+      accepted = true;
       if (!resuming) return;
       const position = { last_received_server_event_seq: this.#lastSeq };
       socket.send(JSON.stringify({ type: "session.resume", ...this.#credentials, ...position }));
     };
+  }
+
+  async #closeIfShutOut() {
+    const problem = await this.#address.refusal();
+    if (problem && this.state === "resuming") this.close(problem);
   }
 
   #hangUp(code) {

@@ -5,6 +5,8 @@ import { byId } from "./dom.js";
 import { insecureOrigin, Problem } from "./problems.js";
 import { clearProblem, showProblem } from "./view.js";
 
+const TEXT_FIELDS = "textarea, input:not([type=checkbox])";
+
 const app = new App();
 
 /** Whatever a handler throws is shown to the user. */
@@ -24,7 +26,10 @@ function hold(held) {
 }
 
 function bindButtons() {
-  on(byId("start"), "click", () => (app.isLive ? app.stop() : app.start()));
+  // The second click of a double click, or a held key, would undo the first.
+  on(byId("start"), "click", ({ detail }) => detail < 2 && (app.isLive ? app.stop() : app.start()));
+  on(byId("start"), "keydown", (event) => event.repeat && event.key === "Enter" && event.preventDefault());
+  on(byId("interrupt"), "click", () => app.conversation?.interrupt());
   on(byId("mute"), "click", () => app.toggleMute());
   on(byId("camera"), "click", () => app.toggleCamera());
   on(byId("download"), "click", () => app.captions.download());
@@ -47,22 +52,33 @@ function bindButtons() {
 }
 
 function bindKeys() {
+  // Space works a control that was reached with Tab. One that was clicked only happens to have the focus.
+  let tabbed = true;
+  const talks = ({ key, target }) => {
+    if (target === byId("talk")) return [" ", "Enter"].includes(key);
+    const isTaken = target.matches(TEXT_FIELDS) || (tabbed && target.matches("button, input, select"));
+    return key === " " && app.pushToTalk && !isTaken;
+  };
+  on(document, "pointerdown", () => (tabbed = false));
   on(document, "keydown", (event) => {
     const { key, target } = event;
-    if (event.ctrlKey || event.metaKey || event.altKey) return;
-    if (target.matches("textarea, input:not([type=checkbox])")) return;
-    // Space keeps its usual meaning on any other control.
-    const talks = target === byId("talk") ? [" ", "Enter"].includes(key) : key === " " && !target.matches("button, input");
-    if (talks && !byId("talk").hidden) {
-      event.preventDefault();
-      hold(true);
+    if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
+    if (key === "Tab") {
+      tabbed = true;
     } else if (key === "Escape") {
       app.conversation?.interrupt();
-    } else if (key.toLowerCase() === "m" && !event.repeat) {
+    } else if (talks(event)) {
+      event.preventDefault();
+      hold(true);
+    } else if (["m", "M"].includes(key) && !event.repeat && !target.matches(`${TEXT_FIELDS}, select`)) {
       return app.toggleMute();
     }
   });
-  on(document, "keyup", ({ key }) => [" ", "Enter"].includes(key) && hold(false));
+  on(document, "keyup", (event) => {
+    // Some browsers press a control when Space comes up, whatever happened when it went down.
+    if (talks(event)) event.preventDefault();
+    if ([" ", "Enter"].includes(event.key)) hold(false);
+  });
   on(window, "blur", () => hold(false));
 }
 

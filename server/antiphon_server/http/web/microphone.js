@@ -11,6 +11,8 @@ const CONSTRAINTS = { channelCount: 1, echoCancellation: true, noiseSuppression:
 export class Microphone {
   #context = null;
   #track = null;
+  #muted = false;
+  #paused = false;
 
   /** `onLost(problem)` is called if the device goes away. */
   async open(onChunk, onLost) {
@@ -27,7 +29,7 @@ export class Microphone {
         channelCountMode: "explicit",
         processorOptions: { rateHz: RATE_HZ, chunkSamples: CHUNK_SAMPLES },
       });
-      capture.port.onmessage = ({ data }) => this.#track && onChunk(this.muted ? data.fill(0) : data);
+      capture.port.onmessage = ({ data }) => this.#track && onChunk(this.#track.enabled ? data : data.fill(0));
       // Its output is silent, but a node that leads nowhere may not be run.
       context.createMediaStreamSource(stream).connect(capture).connect(context.destination);
     } catch (error) {
@@ -36,19 +38,34 @@ export class Microphone {
     }
   }
 
+  get track() {
+    return this.#track;
+  }
+
   /** A muted microphone gives silence, so that the server can end the turn under way. */
   get muted() {
-    return !this.#track?.enabled;
+    return this.#muted;
   }
 
   set muted(muted) {
-    this.#track.enabled = !muted;
+    this.#muted = muted;
+    this.#enable();
+  }
+
+  /** Silent too, but by the page's choice and not the user's. */
+  set paused(paused) {
+    this.#paused = paused;
+    this.#enable();
   }
 
   close() {
     this.#track?.stop();
     this.#context?.close();
     this.#track = this.#context = null;
+  }
+
+  #enable() {
+    if (this.#track) this.#track.enabled = !this.#muted && !this.#paused;
   }
 }
 

@@ -5,6 +5,7 @@ const SERVER_ADVICE = {
   server_starting: ["The server is still loading", "The first run downloads its models. This message goes away when it is ready."],
   server_shutting_down: ["The server is shutting down", "Press Start when it is back."],
   engine_unavailable: ["The engine is down", "Press Start again in a moment. The server's log gives the cause."],
+  unsupported_transport: ["This server takes no WebRTC calls", "Turn WebRTC off in the settings, and press Start."],
   session_resume_expired: ["The conversation could not be resumed", "It had ended on the server. Press Start to begin a new one."],
 };
 

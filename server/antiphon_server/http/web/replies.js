@@ -1,10 +1,19 @@
-// The assistant's side: plays each reply, tells the server what was played, and captions it.
+// The assistant's side on a socket: plays each reply, tells the server what was played, and captions it.
 
-import { decode } from "./pcm.js";
+import { decode, samplesToMs } from "./pcm.js";
 import { Player } from "./player.js";
+import { Reply } from "./reply.js";
 
 const TICK_MS = 100;
 const ACK_INTERVAL_MS = 500;
+
+class PlayedReply extends Reply {
+  /** Null once it has fallen silent. */
+  track = null;
+  audioMs = 0;
+  ackedMs = 0;
+  wasCut = false;
+}
 
 export class Replies {
   #link;
@@ -14,7 +23,7 @@ export class Replies {
   #ticker = setInterval(() => this.#tick(), TICK_MS);
   // By response id, until the reply has both ended on the server and fallen silent here.
   #replies = new Map();
-  // Captions by item id, until the server has said which of their words were heard.
+  // By item id, until the server has said which of their words were heard.
   #inDoubt = new Map();
 
   constructor(link, captions, onChange) {
@@ -32,11 +41,10 @@ export class Replies {
     return [...this.#replies.values()].some(({ track }) => track);
   }
 
-  /** `askedAtMs` is when the user last finished speaking, if that turn is unanswered. */
   begin(id, askedAtMs) {
-    const caption = this.#captions.add("assistant");
-    const track = this.#player.add();
-    this.#replies.set(id, { id, caption, track, askedAtMs, itemId: null, status: null, ackedMs: 0, cutAtMs: null });
+    const reply = new PlayedReply(id, this.#captions.add("assistant"), askedAtMs);
+    reply.track = this.#player.add();
+    this.#replies.set(id, reply);
     this.#onChange();
   }
 
@@ -55,16 +63,19 @@ export class Replies {
         reply.itemId = event.item_id;
         break;
       case "response.output_audio_transcript.delta":
-        reply.caption.append(event.delta);
+        reply.addText(event.delta, reply.audioMs);
         break;
-      case "response.output_audio.delta":
-        if (reply.track) this.#player.push(reply.track, decode(event.delta));
+      case "response.output_audio.delta": {
+        const samples = decode(event.delta);
+        reply.audioMs += samplesToMs(samples.length);
+        if (reply.track) this.#player.push(reply.track, samples);
         break;
+      }
       case "response.done":
         this.#onDone(reply, event.response);
         break;
       case "conversation.item.retrieved":
-        this.#inDoubt.get(event.item.id)?.strikeAfter(event.item.content[0].transcript);
+        this.#inDoubt.get(event.item.id)?.caption.strikeAfter(event.item.content[0].transcript);
         this.#inDoubt.delete(event.item.id);
         break;
     }
@@ -80,20 +91,17 @@ export class Replies {
   close() {
     clearInterval(this.#ticker);
     this.interrupt();
-    const unsettled = [...this.#replies.values()].map(({ caption }) => caption);
-    for (const caption of [...unsettled, ...this.#inDoubt.values()]) {
-      caption.finish("The conversation ended before all of this was played.");
+    for (const reply of [...this.#replies.values(), ...this.#inDoubt.values()]) {
+      reply.abandon(reply.ackedMs, reply.audioMs);
     }
     this.#player.close();
   }
 
-  #onDone(reply, { status, status_details: details }) {
-    reply.status = status;
-    reply.caption.finish(status === "failed" ? `The reply failed: ${details.error.message}` : "");
-    if (status === "incomplete") reply.caption.note("reached its length limit");
+  #onDone(reply, response) {
+    reply.finish(response);
     if (!reply.track) {
       this.#settle(reply);
-    } else if (status === "cancelled") {
+    } else if (reply.status === "cancelled") {
       this.#silence(reply);
     } else {
       reply.track.complete = true;
@@ -104,13 +112,10 @@ export class Replies {
   #tick() {
     this.#player.advance();
     for (const reply of this.#replies.values()) {
-      const { track, askedAtMs } = reply;
+      const { track } = reply;
       if (!track) continue;
       const playedMs = this.#player.playedMs(track);
-      if (playedMs && askedAtMs !== null) {
-        reply.caption.noteDelay("answered", track.soundsAtMs - askedAtMs);
-        reply.askedAtMs = null;
-      }
+      if (playedMs) reply.sounded(track.soundsAtMs);
       if (this.#player.hasFinished(track)) this.#silence(reply);
       else if (playedMs - reply.ackedMs >= ACK_INTERVAL_MS) this.#acknowledge(reply, playedMs);
     }
@@ -126,21 +131,22 @@ export class Replies {
     const playedMs = this.#player.playedMs(reply.track);
     this.#player.remove(reply.track);
     reply.track = null;
-    if (!finished) reply.cutAtMs = playedMs;
+    reply.wasCut = !finished;
     this.#acknowledge(reply, playedMs);
     if (reply.status) this.#settle(reply);
     this.#onChange();
   }
 
   // The server decides which words were heard, so the caption shows what the model will remember.
-  #settle({ id, itemId, caption, status, cutAtMs }) {
+  #settle(reply) {
+    const { id, itemId, caption, status, wasCut, ackedMs } = reply;
     this.#replies.delete(id);
-    if (!itemId || (cutAtMs === null && status === "completed")) return;
-    if (cutAtMs !== null) {
+    if (!itemId || (!wasCut && status === "completed")) return;
+    if (wasCut) {
       caption.note("interrupted");
-      this.#link.send("conversation.item.truncate", { item_id: itemId, content_index: 0, audio_end_ms: cutAtMs });
+      this.#link.send("conversation.item.truncate", { item_id: itemId, content_index: 0, audio_end_ms: ackedMs });
     }
-    this.#inDoubt.set(itemId, caption);
+    this.#inDoubt.set(itemId, reply);
     this.#link.send("conversation.item.retrieve", { item_id: itemId });
   }
 }

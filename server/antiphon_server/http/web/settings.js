@@ -3,40 +3,40 @@
 import { byId, element } from "./dom.js";
 
 const STORAGE_KEY = "antiphon.settings";
+// What was changed in this tab comes last, so that no other tab can take it away.
+const STORES = ["localStorage", "sessionStorage"];
 const TYPING_PAUSE_MS = 1000;
-const FIELDS = { instructions: "instructions", voice: "voice", pushToTalk: "push-to-talk", transcribeOnly: "transcribe-only" };
+const DEFAULTS = { instructions: "", voice: "", pushToTalk: false, transcribeOnly: false, webrtc: false };
 const ROLES = { listening: "Listens", language: "Thinks", voice: "Speaks", duplex: "Duplex" };
 
 export class Settings {
-  #values = { instructions: "", voice: "", pushToTalk: false, transcribeOnly: false, ...stored() };
+  #values = Object.assign({}, DEFAULTS, ...STORES.map(stored));
   #engineReplies = true;
+  #voiceInput = byId("voice");
+  #voiceList = element("select", { id: "voice", name: "voice" });
 
   constructor(onChange) {
-    for (const [name, id] of Object.entries(FIELDS)) {
-      const input = byId(id);
-      const property = input.type === "checkbox" ? "checked" : "value";
-      input[property] = this.#values[name];
-      this.#values[name] = input[property];
-      let typing;
-      const apply = () => {
-        clearTimeout(typing);
-        this.#values[name] = input[property];
-        store(this.#values);
-        this.#disableUnused();
-        onChange();
-      };
-      input.addEventListener("change", apply);
-      // The user may start to speak without leaving the field.
-      input.addEventListener("input", () => {
-        clearTimeout(typing);
-        typing = setTimeout(apply, TYPING_PAUSE_MS);
-      });
+    for (const input of byId("settings").querySelectorAll("[name]")) {
+      input[propertyOf(input)] = this.#values[input.name];
+      this.#values[input.name] = input[propertyOf(input)];
     }
-    this.#disableUnused();
-    byId("show-settings").addEventListener("click", ({ currentTarget }) => {
-      const open = document.body.classList.toggle("settings-open");
-      currentTarget.setAttribute("aria-expanded", open);
+    let typing;
+    const apply = () => {
+      clearTimeout(typing);
+      this.#disableUnused();
+      onChange();
+    };
+    byId("settings").addEventListener("change", apply);
+    byId("settings").addEventListener("input", ({ target }) => {
+      this.#values[target.name] = target[propertyOf(target)];
+      for (const name of STORES) store(name, { [target.name]: this.#values[target.name] });
+      // The user may start to speak without leaving the field.
+      clearTimeout(typing);
+      typing = setTimeout(apply, TYPING_PAUSE_MS);
     });
+    this.#voiceList.setAttribute("aria-describedby", "voice-help");
+    this.#disableUnused();
+    byId("show-settings").addEventListener("click", () => this.show(!document.body.classList.contains("settings-open")));
   }
 
   get values() {
@@ -44,13 +44,33 @@ export class Settings {
     return { ...this.#values, voice: voice.trim(), transcribeOnly: transcribeOnly || !this.#engineReplies };
   }
 
-  showEngine({ models, replies }) {
+  /** Opens or closes the panel on a narrow screen. A wide one always shows it. */
+  show(open) {
+    document.body.classList.toggle("settings-open", open);
+    byId("show-settings").setAttribute("aria-expanded", open);
+  }
+
+  showEngine({ models, replies, voices }) {
     this.#engineReplies = replies;
     Object.assign(byId("transcribe-only"), { checked: this.values.transcribeOnly, disabled: !replies });
+    this.#showVoices(voices);
     this.#disableUnused();
     const rows = models.flatMap(({ role, id }) => [element("dt", {}, ROLES[role] ?? role), element("dd", {}, id)]);
     byId("models").replaceChildren(...rows);
     byId("engine").hidden = false;
+  }
+
+  // Where the server cannot list its voices, a name is typed.
+  #showVoices(voices) {
+    const { voice } = this.#values;
+    const options = voices.map(({ name, language }) => new Option(`${name} (${language})`, name, false, name === voice));
+    this.#voiceList.replaceChildren(new Option("Automatic", ""), ...options);
+    this.#voiceInput.value = voice;
+    const field = voices.length ? this.#voiceList : this.#voiceInput;
+    if (!field.isConnected) byId("voice").replaceWith(field);
+    byId("voice-help").textContent = voices.length
+      ? "Automatic follows the reply's language."
+      : "A speaker that the voice model knows.";
   }
 
   #disableUnused() {
@@ -58,17 +78,21 @@ export class Settings {
   }
 }
 
-function stored() {
+function propertyOf(input) {
+  return input.type === "checkbox" ? "checked" : "value";
+}
+
+function stored(name) {
   try {
-    return JSON.parse(localStorage.getItem(STORAGE_KEY));
+    return JSON.parse(window[name].getItem(STORAGE_KEY));
   } catch {
     return null;
   }
 }
 
-function store(values) {
+function store(name, change) {
   try {
-    localStorage.setItem(STORAGE_KEY, JSON.stringify(values));
+    window[name].setItem(STORAGE_KEY, JSON.stringify({ ...stored(name), ...change }));
   } catch {
     // Storage is forbidden or full, so the settings last as long as the page.
   }

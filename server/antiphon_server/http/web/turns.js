@@ -7,6 +7,8 @@ export class Turns {
   speaking = false;
   #captions;
   #open = new Map();
+  // A file's turn, until the server gives it an id.
+  #expected = null;
   #unansweredAtMs = null;
   #onSettled = null;
 
@@ -38,15 +40,21 @@ export class Turns {
         this.#turn(event.item_id).caption.append(event.delta);
         break;
       case `${TRANSCRIPTION}.completed`: {
-        const { caption, endedAtMs } = this.#turn(event.item_id);
+        const { caption, endedAtMs, fileName } = this.#turn(event.item_id);
         caption.noteDelay("transcribed", performance.now() - endedAtMs);
-        this.#finish(event.item_id);
+        this.#finish(event.item_id, fileName && !event.transcript.trim() ? `No speech was found in ${fileName}.` : "");
         break;
       }
       case `${TRANSCRIPTION}.failed`:
         this.#finish(event.item_id, `Not transcribed: ${event.error.message}`);
         break;
     }
+  }
+
+  /** The next turn is this file. Returns its caption. */
+  expectFile(fileName) {
+    this.#expected = { ...this.#newTurn(), fileName };
+    return this.#expected.caption;
   }
 
   /** The user fell silent at this time, which is before the server could be sure of it. */
@@ -67,14 +75,21 @@ export class Turns {
   }
 
   close() {
-    for (const itemId of this.#open.keys()) {
-      this.#finish(itemId, "The conversation ended before this was transcribed.");
-    }
+    const fault = "The conversation ended before this was transcribed.";
+    for (const itemId of this.#open.keys()) this.#finish(itemId, fault);
+    this.#expected?.caption.finish(fault);
   }
 
   #turn(itemId) {
-    if (!this.#open.has(itemId)) this.#open.set(itemId, { caption: this.#captions.add("user"), endedAtMs: null });
+    if (!this.#open.has(itemId)) {
+      this.#open.set(itemId, this.#expected ?? this.#newTurn());
+      this.#expected = null;
+    }
     return this.#open.get(itemId);
+  }
+
+  #newTurn() {
+    return { caption: this.#captions.add("user"), endedAtMs: null };
   }
 
   #finish(itemId, fault = "") {

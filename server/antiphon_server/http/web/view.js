@@ -42,8 +42,11 @@ export function render(state) {
   const [text, tone] = statusOf(state);
   setText(byId("status"), text);
   byId("status").dataset.state = tone;
-  setText(byId("start"), live || starting ? "Stop" : "Start");
-  byId("start").className = live || starting ? "danger" : "primary";
+  setText(byId("start"), conversation || starting ? "Stop" : "Start");
+  byId("start").className = conversation || starting ? "danger" : "primary";
+  // Not `disabled`, which would take the focus away.
+  byId("start").setAttribute("aria-disabled", Boolean(conversation?.ending));
+  byId("interrupt").disabled = !(live && conversation.replying);
   byId("mute").disabled = byId("camera").disabled = !live;
   byId("mute").setAttribute("aria-pressed", live && muted);
   byId("camera").setAttribute("aria-pressed", cameraOn);
