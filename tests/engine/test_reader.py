@@ -17,8 +17,8 @@ class NamedVoices(ScriptedVoice):
         super().__init__()
         self.info = ModelInfo("scripted", "voice", voices=voices)
 
-    def speak(self, text, voice, speed):
-        return super().speak(f"{voice}: {text}", voice, speed)
+    def speak(self, text, voice, speed, need):
+        return super().speak(f"{voice}: {text}", voice, speed, need)
 
 
 def engine_of(tokens, voice, reader):
@@ -73,6 +73,15 @@ async def test_a_voice_that_is_named_speaks_whatever_the_language():
 async def test_the_default_voice_gives_way_to_the_language():
     reply = "Das ist nicht schön."
     assert await said(reply, voice="amy", default_voice="amy") == [f"eva: {reply}"]
+
+
+async def test_an_alias_picks_its_voice_for_replies_in_that_language():
+    voices = (*VOICES, VoiceInfo("george", "en-GB", alias="ballad"))
+    assert await said("On 03/04", voice="ballad", voices=voices) == [
+        "george: On the third of April"
+    ]
+    reply = "Das ist nicht schön."
+    assert await said(reply, voice="ballad", voices=voices) == [f"eva: {reply}"]
 
 
 async def test_what_no_voice_can_say_is_shown_and_not_said():

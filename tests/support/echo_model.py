@@ -12,6 +12,7 @@ ECHO = HostKind.FIRST_OF_MODEL
 class Echo:
     busy = holds_output = False
     strained_step_s = 1
+    late_s = 0
 
     def __init__(self, options):
         if "fault" in options:

@@ -128,13 +128,17 @@ class ScriptedVoice(ScriptedPart):
     """Each clause plays the next script, or else gets half a second of audio."""
 
     rate_hz = 22_050
+    restarts = 0
+    strained = False
 
     def __init__(self, *scripts):
         self.scripts = list(scripts)
         self.said = []
+        self.needs = []
         self.has_spoken = asyncio.Event()
 
-    async def speak(self, text, voice, speed):
+    async def speak(self, text, voice, speed, need):
+        self.needs.append(need)
         self.said.append(text)
         self.has_spoken.set()
         for step in self.scripts.pop(0) if self.scripts else [np.ones(11_025, np.int16)]:

@@ -46,8 +46,12 @@ class Cascade:
         simulated: bool = False,
         deadlines: Deadlines | None = None,
         reader: Reader | None = None,
+        voice_starts_first: bool = False,
     ) -> None:
-        """Without a reader, the voice is given the text as it was written."""
+        """Without a reader, the voice is given the text as it was written.
+
+        A voice must start first if it shares a GPU with a recogniser that takes what is free.
+        """
         self._name = name
         self._recogniser = recogniser
         self._model = language_model
@@ -56,6 +60,7 @@ class Cascade:
         self._parts: list[CascadePart] = [
             part for part in (recogniser, language_model, voice) if part
         ]
+        self._first_part = voice if voice_starts_first else None
         self._simulated = simulated
         self._listener = Listener(recogniser, detector, deadlines or Deadlines())
         self._is_started = False
@@ -80,22 +85,25 @@ class Cascade:
         return self._is_started and self._recogniser.healthy
 
     def stats(self) -> EngineStats:
-        listener = self._listener
+        listener, voice = self._listener, self._voice
         return EngineStats(
             rollovers=listener.rollovers,
             blank_restarts=listener.blank_restarts,
-            engine_restarts=self._recogniser.restarts,
+            engine_restarts=self._recogniser.restarts + (voice.restarts if voice else 0),
             end_tokens=self._recogniser.end_tokens,
             open_requests=listener.open_segments,
             lag_s=max((turn.lag_samples for turn in listener.turns), default=0) / LISTEN_RATE_HZ,
-            strained=self._recogniser.strained,
+            strained=self._recogniser.strained or bool(voice and voice.strained),
         )
 
     async def start(self) -> None:
+        if self._first_part:
+            await self._first_part.start()
         try:
             async with asyncio.TaskGroup() as group:
                 for part in self._parts:
-                    group.create_task(part.start())
+                    if part is not self._first_part:
+                        group.create_task(part.start())
         except ExceptionGroup as errors:
             error = sole_error(errors)
             raise error from error.__cause__

@@ -1,6 +1,7 @@
 """Produces one reply: the language model writes on while the voice says each clause."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -25,6 +26,7 @@ from antiphon_engine.contract.engine import (
     Usage,
 )
 from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded
+from antiphon_engine.contract.need import Need
 from antiphon_engine.contract.parts import (
     Finished,
     Generated,
@@ -83,6 +85,7 @@ class ReplyPipeline:
         self._speaker = speaker
         self._script: asyncio.Queue[ModelOutput] = asyncio.Queue(_CLAUSES_AHEAD)
         self._pieces: asyncio.Queue[_Piece] = asyncio.Queue(_PIECES_AHEAD)
+        self._need = Need(is_background=bool(request.recite) and request.out_of_band)
         self._is_stopped = False
         self.has_failed = False
         self.task = asyncio.create_task(self._produce())
@@ -207,12 +210,13 @@ class ReplyPipeline:
             return
         chunk_samples = voice.rate_hz // _CHUNKS_PER_SECOND
         stall_s = self._speaker.deadlines.stall_s
-        speech = voice.speak(utterance.text, utterance.voice, self.request.speed)
+        speech = voice.speak(utterance.text, utterance.voice, self.request.speed, self._need)
         async with aclosing(traced("voice", speech)) as speech:
             # The words wait for their audio, so that a barge-in leaves none that were never said.
             samples = await _next(speech, stall_s, "voice")
             await self._pieces.put(said)
             while samples is not None:
+                self._need = self._need.after(len(samples) / voice.rate_hz, time.monotonic())
                 for start in range(0, len(samples), chunk_samples):
                     await self._pieces.put(samples[start : start + chunk_samples])
                 samples = await _next(speech, stall_s, "voice")

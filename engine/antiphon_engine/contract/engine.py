@@ -18,6 +18,8 @@ class VoiceInfo:
     name: str
     locale: str
     """Such as `en-GB`."""
+    alias: str | None = None
+    """One of OpenAI's names. It picks this voice for replies in this voice's language."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from typing import Protocol, TypeAlias
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.details import Details
 from antiphon_engine.contract.engine import ModelInfo, ReplyRequest, Turn, Usage
+from antiphon_engine.contract.need import AT_ONCE, Need
 
 
 class CascadePart(Protocol):
@@ -151,5 +152,14 @@ class Voice(CascadePart, Protocol):
     @property
     def rate_hz(self) -> int: ...
 
-    def speak(self, text: str, voice: str, speed: float) -> AsyncGenerator[Pcm]:
+    @property
+    def restarts(self) -> int: ...
+
+    @property
+    def strained(self) -> bool:
+        """Another session would make replies late. False where that cannot be known."""
+
+    def speak(
+        self, text: str, voice: str, speed: float, need: Need = AT_ONCE
+    ) -> AsyncGenerator[Pcm]:
         """Say one clause. Any voice name is accepted, and mapped to a voice that it has."""

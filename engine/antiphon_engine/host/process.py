@@ -44,6 +44,8 @@ class HostedModel(Protocol):
     """How many streams it can have open."""
     strained_step_s: float
     """Steps that keep taking longer than this leave no room for another stream."""
+    late_s: float
+    """How far behind its deadlines the last step left it. That counts as a step's time does."""
     counts: Counter[str]
     """Events for the server's metrics. The host empties it."""
 
@@ -147,7 +149,8 @@ class _Host:
             stepped = model.busy and model.step()
             now_s = time.monotonic()
             messages = model.report(now_s)
-            strained = pace.is_strained(now_s, back_to_back=stepped and not wait_s)
+            late_s = model.late_s if stepped else 0
+            strained = pace.is_strained(now_s, back_to_back=stepped and not wait_s, late_s=late_s)
             if model.counts or now_s - status_at_s >= (
                 _STRAIN_NOTICE_S if strained else HEARTBEAT_S
             ):

@@ -11,6 +11,7 @@ import onnxruntime
 from antiphon_engine.audio.pcm import Pcm, resample
 from antiphon_engine.contract.engine import ModelInfo, VoiceInfo
 from antiphon_engine.contract.errors import StartupError
+from antiphon_engine.contract.need import AT_ONCE, Need
 from antiphon_engine.local import store
 from antiphon_engine.local.threads import ModelThreads, detached, usable_cores
 from antiphon_engine.piper.model import PiperModel
@@ -21,6 +22,9 @@ _VOICE_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(\w+)")
 
 
 class PiperVoice:
+    restarts = 0
+    strained = False
+
     def __init__(self, models: str | None, default_voice: str | None = None) -> None:
         """`models` holds names, files or folders, with commas between them."""
         self.info = ModelInfo(models or DEFAULT_MODEL, "voice")
@@ -50,7 +54,9 @@ class PiperVoice:
     async def aclose(self) -> None:
         await self._threads.aclose()
 
-    async def speak(self, text: str, voice: str, speed: float) -> AsyncGenerator[Pcm]:
+    async def speak(
+        self, text: str, voice: str, speed: float, need: Need = AT_ONCE
+    ) -> AsyncGenerator[Pcm]:
         name = voice if voice in self._model_of_voice else self.info.voices[0].name
         model = self._model_of_voice[name]
         run = onnxruntime.RunOptions()

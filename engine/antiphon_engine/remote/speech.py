@@ -10,6 +10,7 @@ from contextlib import aclosing
 from antiphon_engine.audio.files import AudioFileError, read_audio
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.engine import ModelInfo
+from antiphon_engine.contract.need import AT_ONCE, Need
 from antiphon_engine.remote.http import (
     DEFAULT_TIMEOUTS,
     Answer,
@@ -36,6 +37,9 @@ _ABOUT_FORMAT = re.compile(r"response_format|\bpcm\b|\bwav\b", re.IGNORECASE)
 
 class RemoteSpeech:
     rate_hz = 24_000
+
+    restarts = 0
+    strained = False
 
     def __init__(
         self,
@@ -64,7 +68,9 @@ class RemoteSpeech:
     async def aclose(self) -> None:
         await self._api.aclose()
 
-    async def speak(self, text: str, voice: str, speed: float) -> AsyncGenerator[Pcm]:
+    async def speak(
+        self, text: str, voice: str, speed: float, need: Need = AT_ONCE
+    ) -> AsyncGenerator[Pcm]:
         if not any(character.isalnum() for character in text):
             return
         is_refused = self._refused_until_s.get(voice, 0) > asyncio.get_running_loop().time()

@@ -9,6 +9,7 @@ import numpy as np
 
 from antiphon_engine.audio.pcm import Pcm, from_float
 from antiphon_engine.contract.engine import ModelInfo
+from antiphon_engine.contract.need import AT_ONCE, Need
 
 RATE_HZ = 24_000
 WORD_MS = 200
@@ -19,6 +20,8 @@ _FADE_SAMPLES = RATE_HZ // 100
 class SimVoice:
     info = ModelInfo("sim-voice", "voice")
     rate_hz = RATE_HZ
+    restarts = 0
+    strained = False
 
     def __init__(self, pace: float = 0) -> None:
         self._pace = pace
@@ -29,7 +32,9 @@ class SimVoice:
     async def aclose(self) -> None:
         pass
 
-    async def speak(self, text: str, voice: str, speed: float) -> AsyncGenerator[Pcm]:
+    async def speak(
+        self, text: str, voice: str, speed: float, need: Need = AT_ONCE
+    ) -> AsyncGenerator[Pcm]:
         samples = round(RATE_HZ * WORD_MS / 1000 / speed)
         for word in text.split():
             await asyncio.sleep(self._pace * samples / RATE_HZ)

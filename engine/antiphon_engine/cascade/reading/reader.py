@@ -81,6 +81,10 @@ class Reader:
         is_other_script = not re.search("[A-Za-z]", written) and re.search(r"[^\W\d]", written)
         recent = written if is_other_script else max(written, reply.before, key=len)
         reply.locale = self._locale_of(recent, reply.locale)
+        for voice in self._voices:
+            is_meant = voice.alias == name and name != self._default_voice
+            if is_meant and _language(voice.locale) == _language(reply.locale):
+                return self._utterance(written, before, voice.name, voice.locale)
         name = next((voice.name for voice in self._voices if voice.locale == reply.locale), name)
         return self._utterance(written, before, name, reply.locale)
 

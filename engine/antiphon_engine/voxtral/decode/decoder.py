@@ -41,6 +41,7 @@ class Decoder:
 
     # A final waits for 17 steps, so at this pace it is near 500 ms by the time it arrives.
     strained_step_s = 0.021
+    late_s = 0.0
 
     def __init__(self, engine: Any, vocabulary: Vocabulary, capacity: Capacity) -> None:
         self.engine = engine
