@@ -192,8 +192,12 @@ class Config:
         str | None, _replying("URL", "an OpenAI-compatible speech API (.../v1)", _url)
     ] = None
     tts_model: Annotated[
-        str | None, _replying("NAME", "the speech model there, or Piper voices: A,B,...")
+        str | None, _replying("NAME", "the speech model there, kokoro, or Piper voices: A,B,...")
     ] = None
+    tts_runtime: Annotated[
+        Literal["auto", "torch", "onnxruntime"],
+        _replying("auto|torch|onnxruntime", "what runs Kokoro; auto: torch on a GPU", str.lower),
+    ] = "auto"
     tts_voice: Annotated[
         str | None, _replying("NAME", "the default voice, which also stands in for an unknown one")
     ] = None

@@ -68,6 +68,7 @@ def choose_models(config: Config) -> dict[Part, Model]:
 def build_engine(config: Config, shared: Shared) -> Engine:
     name, reason = choose_engine(config)
     log.info("Engine: %s, because %s", name, reason)
+    runs_vllm = any(model.runs_vllm for model in choose_models(config).values())
     return _build("models", config, shared) or Cascade(
         name,
         _build("listening model", config, shared),
@@ -75,6 +76,7 @@ def build_engine(config: Config, shared: Shared) -> Engine:
         _build("voice", config, shared),
         shared.detector,
         reader=_reader(config),
+        voice_starts_first=runs_vllm and _wants_kokoro(config),
     )
 
 
@@ -191,6 +193,25 @@ def _remote_voice(config: Config, _: Shared) -> Voice:
     )
 
 
+def _wants_kokoro(config: Config) -> bool:
+    """With --tts-url, the name is that of a model on the speech server."""
+    return not config.tts_url and (config.tts_model or "").partition(":")[0].lower() == "kokoro"
+
+
+def _kokoro(config: Config, shared: Shared) -> Voice | None:
+    if find_spec("piper") is None:
+        log.warning("There will be no spoken replies: install piper-tts, or give --tts-url")
+        return None
+    from antiphon_engine.kokoro.voice import KokoroVoice
+
+    return KokoroVoice(
+        model=(config.tts_model or "").partition(":")[2],
+        default_voice=config.tts_voice,
+        runtime=config.tts_runtime,
+        hosts=shared.hosts,
+    )
+
+
 def _piper(config: Config, _: Shared) -> Voice | None:
     if find_spec("piper") is None:
         log.warning("There will be no spoken replies: install piper-tts, or give --tts-url")
@@ -211,5 +232,6 @@ MODELS = (
     Model("language model", (*_CASCADES, "sim"), _remote_chat, lambda c: c.llm_url),
     Model("language model", _CASCADES, _local_chat),
     Model("voice", (*_CASCADES, "sim"), _remote_voice, lambda c: c.tts_url),
+    Model("voice", (*_CASCADES, "sim"), _kokoro, _wants_kokoro),
     Model("voice", _CASCADES, _piper),
 )

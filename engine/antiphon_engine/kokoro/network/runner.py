@@ -1,0 +1,158 @@
+"""Runs the network: on a GPU in half precision, with a CUDA graph for each padded length."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from antiphon_engine.kokoro.network import layers
+from antiphon_engine.kokoro.network.sound import SoundModel
+from antiphon_engine.kokoro.network.text import TextModel
+from antiphon_engine.kokoro.network.vocoder import FRAME_SAMPLES
+from antiphon_engine.kokoro.network.weights import Weights
+from antiphon_engine.kokoro.phrase import CPU_MAX_PHONEMES, CPU_STRAINED_S, STYLE_SIZE, Phrase, Wave
+
+logger = logging.getLogger(__name__)
+
+ID_LENGTHS = (16, 32, 48, 64, 96, 128, 176, 224)
+FRAME_LENGTHS = (64, 96, 128, 160, 192, 240, 304, 384, 480, 608, 768)
+_MAX_IDS = ID_LENGTHS[-1]
+# A phrase goes to the device as one row of floats: its style, speed, length and ids.
+_SPEED, _COUNT, _IDS = STYLE_SIZE, STYLE_SIZE + 1, STYLE_SIZE + 2
+
+Half: TypeAlias = Callable[..., tuple[Tensor, ...]]
+"""Half of the network. It takes a padded length, and then tensors whose shapes never change."""
+
+
+class TorchRunner:
+    def __init__(self, path: Path, device: torch.device, dtype: torch.dtype) -> None:
+        weights = Weights(path, device, dtype)
+        is_gpu = device.type == "cuda"
+        self.apply_norm = _quickest_norm(weights) if is_gpu else layers.apply_norm
+        self.text = TextModel(weights)
+        self.sound = SoundModel(weights, self.apply_norm)
+        self.name = f"torch on {torch.cuda.get_device_name(device) if is_gpu else 'the CPU'}"
+        if is_gpu and self.apply_norm is layers.apply_norm:
+            self.name += ", without Triton"
+        self.max_phonemes = _MAX_IDS - 2 if is_gpu else CPU_MAX_PHONEMES
+        self.strained_s = 0.1 if is_gpu else CPU_STRAINED_S
+        # A process that shares a card waits for its turn after each result that it fetches.
+        self.group_phonemes = 256 if is_gpu else 0
+        self.read: Half = self._read
+        self.voice: Half = self._voice
+        self._device = device
+
+    @classmethod
+    def for_this_machine(cls, path: Path) -> "TorchRunner":
+        if not torch.cuda.is_available():
+            return cls(path, torch.device("cpu"), torch.float32)
+        runner = cls(path, torch.device("cuda"), torch.float16)
+        runner.capture()
+        return runner
+
+    @torch.no_grad()
+    def capture(self) -> None:
+        (request,) = self.upload([Phrase([0, 0], np.zeros(STYLE_SIZE, np.float32), 4.0)])
+        phonemes, ends = self._read(ID_LENGTHS[0], request)
+        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self.voice = Graphs(self._voice, FRAME_LENGTHS, (request, phonemes, ends), stream, pool)
+        self.read = Graphs(self._read, ID_LENGTHS, (request,), stream, pool)
+        torch.cuda.empty_cache()
+
+    @torch.no_grad()
+    def say(self, phrases: Sequence[Phrase]) -> list[Wave]:
+        requests = self.upload(phrases)
+        readings = [
+            self.read(padded(len(phrase.ids), ID_LENGTHS), request)
+            for phrase, request in zip(phrases, requests, strict=True)
+        ]
+        frame_counts = torch.stack([ends[-1] for _, ends in readings]).tolist()
+        waves = [
+            self.voice(padded(count, FRAME_LENGTHS), request, *reading)[0][: count * FRAME_SAMPLES]
+            for count, request, reading in zip(frame_counts, requests, readings, strict=True)
+        ]
+        return [wave.numpy() for wave in torch.cat(waves).cpu().split([len(w) for w in waves])]
+
+    def upload(self, phrases: Sequence[Phrase]) -> list[Tensor]:
+        requests = []
+        for phrase in phrases:
+            row = np.zeros(_IDS + _MAX_IDS, np.float32)
+            row[:_SPEED] = phrase.style
+            row[_SPEED : _IDS + len(phrase.ids)] = phrase.speed, len(phrase.ids), *phrase.ids
+            requests.append(torch.from_numpy(row).to(self._device, non_blocking=True))
+        return requests
+
+    def _read(self, rows: int, request: Tensor) -> tuple[Tensor, ...]:
+        ids, span = request[_IDS : _IDS + rows].long(), layers.Span(rows, request[_COUNT].int())
+        phonemes, ends = self.text(ids, span, request[:STYLE_SIZE], request[_SPEED])
+        spare = _MAX_IDS - rows
+        return functional.pad(phonemes, (0, 0, 0, spare)), torch.cat([ends, ends[-1].expand(spare)])
+
+    def _voice(self, rows: int, request: Tensor, *reading: Tensor) -> tuple[Tensor, ...]:
+        phonemes, ends = reading
+        return (self.sound(phonemes, ends, request[:STYLE_SIZE], rows),)
+
+
+def padded(length: int, lengths: Sequence[int]) -> int:
+    """Past the last there is no graph, but cuDNN is still quicker on a length that it has met."""
+    return next((fit for fit in lengths if fit >= length), length + -length % 256)
+
+
+class Graphs:
+    """A `Half` that replays. All graphs share their memory, so a result is copied out at once."""
+
+    def __init__(
+        self,
+        half: Half,
+        lengths: Sequence[int],
+        examples: Sequence[Tensor],
+        stream: torch.cuda.Stream,
+        pool: tuple[int, int],
+    ) -> None:
+        self._half = half
+        self._inputs = [example.clone() for example in examples]
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
+        stream.wait_stream(torch.cuda.current_stream())
+        # The longest goes first, so that the others fit in its memory.
+        for length in sorted(lengths, reverse=True):
+            with torch.cuda.stream(stream):
+                # Libraries choose and load their kernels on first use, which cannot be captured.
+                half(length, *self._inputs)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool, stream=stream):
+                self._graphs[length] = graph, half(length, *self._inputs)
+            # A first replay uploads the graph, and no caller should wait for that.
+            graph.replay()
+            torch.cuda.synchronize()
+
+    def __call__(self, length: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        if length not in self._graphs:
+            return self._half(length, *inputs)
+        for fixed, given in zip(self._inputs, inputs, strict=True):
+            fixed.copy_(given)
+        graph, outputs = self._graphs[length]
+        graph.replay()
+        return tuple(output.clone() for output in outputs)
+
+
+def _quickest_norm(weights: Weights) -> layers.ApplyNorm:
+    """Triton needs a C compiler and a card that it knows. Without it, the voice is slower."""
+    norm = layers.Norm.load(weights, "/encoder/F0.0/norm1")
+    x = torch.randn(40, norm.bias.shape[1], device=weights.device, dtype=weights.dtype)
+    span = layers.Span(len(x), torch.tensor(33, dtype=torch.int32, device=weights.device))
+    trial = (norm, x, x[0, : STYLE_SIZE // 2].float() / 8, span)
+    try:
+        from antiphon_engine.kokoro.network.kernels import apply_norm
+
+        torch.testing.assert_close(
+            apply_norm(*trial), layers.apply_norm(*trial), atol=0.01, rtol=0.01
+        )
+    except Exception:
+        logger.exception("Kokoro runs without its Triton kernels")
+        return layers.apply_norm
+    return apply_norm
