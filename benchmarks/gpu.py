@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import gpu_conversations
 import gpu_equality
-from gpu_rig import ROOT, VLLM_ENV, Rig, narrow_down, random_weights
+from gpu_rig import ROOT, VLLM_ENV, Rig, checkout_env, narrow_down, random_weights
 
 from antiphon_server.tools.cli.common import SPEECH_FOLDER
 
@@ -171,8 +171,7 @@ def main():
         vllm_args = random_weights(args.kv_gib) | args.vllm_args
         places = max(*args.streams, *args.vad_streams) if args.places is None else args.places
         flags = ("--workers", args.workers, *(("--max-sessions", places) if places else ()))
-        paths = [f"{args.checkout}/server", f"{args.checkout}/engine", os.getenv("PYTHONPATH", "")]
-        env = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        env = checkout_env(args.checkout)
         ours = None
         if set(args.parts) != {"conversations"}:
             ours = rig.antiphon("antiphon", rig.checkpoint("full"), vllm_args, *flags, env=env)

@@ -2,17 +2,23 @@
 
 import contextlib
 import json
-import os
 import shlex
 import subprocess
 import sys
 import time
 from collections import Counter
-from pathlib import Path
 
 import gpu_chat_model
 import psutil
-from gpu_rig import STOCK_GRAPH_SIZES, VLLM_SERVER, gpu_use, narrow_down, random_weights, vllm_flags
+from gpu_rig import (
+    STOCK_GRAPH_SIZES,
+    VLLM_SERVER,
+    checkout_env,
+    gpu_use,
+    narrow_down,
+    random_weights,
+    vllm_flags,
+)
 
 from antiphon_engine.contract.delays import STRAIN_MEMORY_S
 
@@ -48,7 +54,7 @@ def conversations(rig, args, ours):
     def start(name, checkout, kv_gib, *flags):
         vllm_args = json.dumps(random_weights(kv_gib) | args.vllm_args)
         command = ["antiphon_server", "serve", *shared, "--vllm-args", vllm_args, *flags]
-        return rig.start(name, command, "openai", _running_from(checkout))
+        return rig.start(name, command, "openai", checkout_env(checkout))
 
     flags = _given(tts_model=args.tts_model, workers=args.workers, max_sessions=args.places)
     server = start("talk", args.checkout, args.talk_kv_gib, *flags, *args.serve_flags)
@@ -165,15 +171,6 @@ def _given(**values):
     """As flags, leaving to the program each that is 0 or absent."""
     given = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value}
     return [word for flag in given.items() for word in flag]
-
-
-def _running_from(checkout):
-    folders = [Path(checkout).resolve() / name for name in ("server", "engine")]
-    # Python would pass over a wrong path, and the figures would be another commit's.
-    if not all(folder.is_dir() for folder in folders):
-        raise FileNotFoundError(f"{checkout} is not a checkout of Antiphon")
-    paths = [*map(str, folders), os.getenv("PYTHONPATH", "")]
-    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 @contextlib.contextmanager

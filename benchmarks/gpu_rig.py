@@ -63,6 +63,15 @@ def gpu_use():
     )
 
 
+def checkout_env(checkout):
+    """Makes a server run the code in that folder."""
+    folders = [Path(checkout).resolve() / name for name in ("server", "engine")]
+    if not all(folder.is_dir() for folder in folders):
+        raise FileNotFoundError(f"{checkout} is not a checkout of Antiphon")
+    paths = [*map(str, folders), os.getenv("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 def cpu_seconds(server_process):
     """Of the process that owns the port, of its workers, and of its other children."""
     children = server_process.children(recursive=True)

@@ -1,37 +1,51 @@
-"""Time from the end of speech to the first reply audio, with the local engine.
+"""Time from the end of speech to the first reply audio, with the local engine on two cores.
 
-    python -m benchmarks.voice_to_voice [--rounds 3]
+    git worktree add ../released 89e6ac2
+    python -m benchmarks.voice_to_voice [--checkout ../released] [--rounds 3]
 
-Each question is spoken in real time to a server with server_vad. In the same run the same models
-answer it in series after the VAD's wait, with the same history and no reuse of the prompt. Use a
-quiet machine.
+Each question is spoken in real time to this checkout's server, with server_vad, and then to the
+other checkout's. The same models also answer it in series after the VAD's wait, on both cores, with
+the same history and no reuse of the prompt. They take turns, so use a quiet machine.
 """
 
 import argparse
 import asyncio
+import os
 import time
 from collections import defaultdict
-from contextlib import aclosing
+from contextlib import AsyncExitStack, ExitStack, aclosing
+from pathlib import Path
 from statistics import median
 
 import numpy as np
+import psutil
 
 from antiphon_engine.audio.pcm import Pcm, join, resample
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade.clauses import ClauseSplitter
 from antiphon_engine.contract.engine import Message, ReplyRequest, Turn
 from antiphon_engine.contract.parts import Generated
+from antiphon_engine.local.threads import threads_per_call, usable_cores
 from antiphon_engine.piper.voice import PiperVoice
 from antiphon_engine.smollm.chat import LocalChat
 from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from benchmarks.accuracy import RATE_HZ, say_live
+from benchmarks.gpu_rig import ROOT, checkout_env
 from tests.support.server import COMPLETED, Caller, Server, fixture, server_process
 
 QUESTIONS = ("capital.wav", "germany.wav", "weather.wav", "five_words.wav", "story.wav")
 INSTRUCTIONS = "You are a voice assistant. Answer in one or two short sentences."
 MAX_OUTPUT_TOKENS = 48
 AUDIO = "response.output_audio.delta"
-SILENCE = np.zeros(30 * RATE_HZ, np.int16)
+SILENCE = np.zeros(60 * RATE_HZ, np.int16)
+OURS, THEIRS = "this checkout", "the other checkout"
+SERIES = ("in series, after the first clause", "in series, after the whole reply")
+STAGES = {
+    "input_audio_buffer.speech_stopped": "VAD",
+    COMPLETED: "transcript",
+    "response.created": "1st token",
+    AUDIO: "audio",
+}
 
 
 def speech(name: str) -> Pcm:
@@ -51,7 +65,7 @@ class Series:
         )
 
     async def answer_s(self, said: Pcm, history: list[Message]) -> tuple[float, float]:
-        """Speaking after the whole reply is written, and after only its first clause."""
+        """Speaking after the reply's first clause is written, and after all of it."""
         clip = resample(join([said, SILENCE[: RATE_HZ // 5]]), RATE_HZ, 16_000)
         began = time.perf_counter()
         async with self.whisper.open_segment(Turn("series")) as segment:
@@ -70,26 +84,55 @@ class Series:
         async with aclosing(self.voice.speak(clauses[0], "alloy", 1.0)) as audio:
             await anext(audio)
         whole_s = time.perf_counter() - began
-        return whole_s, whole_s - (written_at - first_clause_at)
+        return whole_s - (written_at - first_clause_at), whole_s
 
 
-async def answer_s(caller: Caller, said: Pcm, history: list[Message]) -> tuple[float, float]:
-    """The VAD's wait and the wait for audio, in one turn. Adds the turn to `history`."""
-    await say_live(caller, said)
-    ended = time.perf_counter()
-    microphone = asyncio.create_task(say_live(caller, SILENCE))
-    await caller.until("input_audio_buffer.speech_stopped")
-    vad_s = time.perf_counter() - ended
-    await caller.until(AUDIO)
-    waited_s = time.perf_counter() - ended
-    reply = (await caller.until("response.done"))["response"]
-    # A caller listens to the reply before speaking again.
-    duration_s = len(caller.reply_audio(reply["id"])) / 2 / RATE_HZ
-    await asyncio.sleep(ended + waited_s + duration_s + 0.2 - time.perf_counter())
-    microphone.cancel()
-    history.append(Message("user", caller.all(COMPLETED)[-1]["transcript"]))
-    history.append(Message("assistant", reply["output"][0]["content"][0]["transcript"]))
-    return vad_s, waited_s
+class Conversation:
+    def __init__(self, server: Server, caller: Caller) -> None:
+        self.history: list[Message] = []
+        self._caller = caller
+        self._process = psutil.Process(server.process.pid)
+        self._played_at = 0.0
+
+    async def turn(self, said: Pcm) -> dict[str, float]:
+        """Seconds from the end of speech to each stage, and the CPU seconds until the audio."""
+        caller = self._caller
+        await asyncio.sleep(self._played_at + 0.2 - time.perf_counter())
+        await say_live(caller, said)
+        ended, cpu_before_s = time.perf_counter(), self._cpu_s()
+        microphone = asyncio.create_task(say_live(caller, SILENCE))
+        times: dict[str, float] = {}
+        while "audio" not in times:
+            event = await caller.until(*STAGES)
+            times[STAGES[event["type"]]] = time.perf_counter() - ended
+        times["CPU"] = self._cpu_s() - cpu_before_s
+        reply, times["stalled"] = await self._play()
+        microphone.cancel()
+        self.history.append(Message("user", caller.all(COMPLETED)[-1]["transcript"]))
+        self.history.append(Message("assistant", reply["output"][0]["content"][0]["transcript"]))
+        await self._until_idle()
+        return times
+
+    async def _play(self) -> tuple[dict, float]:
+        """The finished reply, and how long its player ran dry."""
+        event, stalled_s, self._played_at = self._caller.events[-1], 0.0, time.perf_counter()
+        while event["type"] == AUDIO:
+            late_s = max(0, time.perf_counter() - self._played_at)
+            stalled_s += late_s
+            self._played_at += late_s + len(event["delta"]) * 3 / 8 / RATE_HZ
+            event = await self._caller.until(AUDIO, "response.done")
+        return event["response"], stalled_s
+
+    async def _until_idle(self) -> None:
+        """A server reads the history while its reply plays, which must not slow the other."""
+        while True:
+            before_s = self._cpu_s()
+            await asyncio.sleep(0.15)
+            if self._cpu_s() - before_s < 0.015:
+                return
+
+    def _cpu_s(self) -> float:
+        return sum(self._process.cpu_times()[:2])
 
 
 async def barge_in_s(server: Server) -> tuple[float, float]:
@@ -107,44 +150,66 @@ async def barge_in_s(server: Server) -> tuple[float, float]:
         return last_audio - started, time.perf_counter() - started
 
 
-async def measure(server: Server, series: Series, rounds: int) -> dict[str, list[float]]:
-    times: dict[str, list[float]] = defaultdict(list)
-    for _ in range(rounds):
-        history: list[Message] = []
-        async with server.connect(turn_detection={"type": "server_vad"}) as caller:
+async def converse(servers: dict[str, Server], series: Series, times: dict) -> dict[str, list]:
+    """One conversation with each server. Adds to `times`, and returns what each heard."""
+    async with AsyncExitStack() as stack:
+        calls = {}
+        for name, server in servers.items():
+            connecting = server.connect(turn_detection={"type": "server_vad"})
+            caller = await stack.enter_async_context(connecting)
             await caller.update(instructions=INSTRUCTIONS, max_output_tokens=MAX_OUTPUT_TOKENS)
-            for name in QUESTIONS:
-                whole_s, clause_s = await series.answer_s(speech(name), history)
-                vad_s, server_s = await answer_s(caller, speech(name), history)
-                times["the VAD's wait"].append(vad_s)
-                times["in series"].append(vad_s + whole_s)
-                times["in series, first clause only"].append(vad_s + clause_s)
-                times["through the server"].append(server_s)
-        last_audio_s, done_s = await barge_in_s(server)
-        times["speech_started to last audio"].append(last_audio_s)
-        times["speech_started to response.done"].append(done_s)
-    return times
+            calls[name] = Conversation(server, caller)
+        for said in map(speech, QUESTIONS):
+            answers_s = await series.answer_s(said, calls[OURS].history)
+            for name, call in calls.items():
+                for stage, seconds in (await call.turn(said)).items():
+                    times[name][stage].append(seconds)
+            for name, seconds in zip(SERIES, answers_s, strict=True):
+                times[name]["audio"].append(times[OURS]["VAD"][-1] + seconds)
+    return {name: [message.text for message in call.history[::2]] for name, call in calls.items()}
 
 
-async def main(rounds: int) -> None:
+def show(times: dict) -> None:
+    columns = (*STAGES.values(), "CPU")
+    print("Median seconds from the end of speech to each stage, and CPU seconds until the audio.")
+    print(" " * 34, *(f"{column:>10}" for column in (*columns, "worst", "stalled", "our share")))
+    for name, stages in times.items():
+        cells = [f"{median(stages[column]):.2f}" if column in stages else "" for column in columns]
+        cells.append(f"{max(stages['audio']):.2f}")
+        stalls = [seconds > 0.1 for seconds in stages.get("stalled", ())]
+        cells.append(f"{sum(stalls)} of {len(stalls)}" if stalls else "")
+        cells.append(f"{median(times[OURS]['audio']) / median(stages['audio']):.2f}")
+        print(f"{name:<34}", *(f"{cell:>10}" for cell in cells))
+
+
+async def main(args: argparse.Namespace) -> None:
     series = Series()
-    try:
+    times: dict = defaultdict(lambda: defaultdict(list))
+    checkouts = {OURS: ROOT} | ({THEIRS: args.checkout} if args.checkout else {})
+    async with AsyncExitStack() as parts:
         for part in series.parts:
+            parts.push_async_callback(part.aclose)
             await part.start()
-        with server_process("--engine", "local") as server:
-            times = await measure(server, series, rounds)
-    finally:
-        for part in series.parts:
-            await part.aclose()
-    print(f"{'':<34}{'median':>9}{'worst':>9}{'count':>7}")
-    for name, values in times.items():
-        print(f"{name:<34}{median(values):>7.3f} s{max(values):>7.3f} s{len(values):>7}")
-    for baseline in ("in series", "in series, first clause only"):
-        ratio = median(times["through the server"]) / median(times[baseline])
-        print(f"through the server / {baseline}: {ratio:.2f}")
+        with ExitStack() as running:
+            servers = {
+                name: running.enter_context(
+                    server_process("--engine=local", env=checkout_env(path))
+                )
+                for name, path in checkouts.items()
+            }
+            for _ in range(args.rounds):
+                heard = await converse(servers, series, times)
+                if any(words != heard[OURS] for words in heard.values()):
+                    print("The transcripts differ:", heard)
+            last_audio_s, done_s = await barge_in_s(servers[OURS])
+    show(times)
+    print(f"At a barge-in, audio ended after {last_audio_s:.3f} s, the reply after {done_s:.3f} s.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    asyncio.run(main(parser.parse_args().rounds))
+    parser.add_argument("--checkout", type=Path, help="of another commit, to compare with")
+    parser.add_argument("--rounds", type=int, default=3, help="conversations of five turns")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    assert threads_per_call() == usable_cores(), "the series must have every core"
+    asyncio.run(main(parser.parse_args()))

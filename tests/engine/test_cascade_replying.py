@@ -280,3 +280,19 @@ async def test_the_text_before_the_limit_is_spoken():
         events = await caller.ask("r", question("one two three four"))
     assert events[-1] == ReplyEnded("r", Usage(4, 4), hit_limit=True)
     assert voice.said == ["You said:", "one two"]
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "The weather in Paris today is mostly sunny| with a high of 25 degrees and a low of 10,|"
+        " and it will stay dry for the rest of the week,| with some wind in the evening.",
+        "The capital of France is Paris.| It lies on the Seine in the north| and is very old.",
+        "We are open on weekdays from 9 to 5 and between 10 and 12 on Saturdays.",
+    ],
+)
+@pytest.mark.parametrize("size", [1, 3, 1000])
+def test_in_a_hurry_the_first_clauses_end_between_phrases_and_never_beside_a_number(marked, size):
+    text, splitter = marked.replace("|", ""), ClauseSplitter(hurried=True)
+    clauses = [c for at in range(0, len(text), size) for c in splitter.push(text[at : at + size])]
+    assert clauses + splitter.flush() == marked.split("|")

@@ -14,6 +14,9 @@ from antiphon_engine.contract.engine import (
 )
 from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
 from antiphon_engine.contract.parts import Finished
+from antiphon_engine.local import threads as threads_module
+from antiphon_engine.local.right_of_way import SPEAKING
+from antiphon_engine.smollm import chat as chat_module
 from antiphon_engine.smollm.chat import LocalChat
 from antiphon_engine.smollm.prefix_cache import PrefixCache
 from antiphon_engine.smollm.round_robin import RoundRobin
@@ -174,3 +177,15 @@ def test_the_prefix_cache_stays_within_its_budget():
         cache.remember(prompt[:40])
         assert cache.known_tokens(prompt) == 40
     assert all(sum(map(len, generator.kept)) <= 100 for generator in generators)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("cores", "waits"), [(2, True), (8, False)])
+async def test_on_few_cores_a_reply_waits_a_bounded_time_for_the_voice(monkeypatch, cores, waits):
+    for module in (chat_module, threads_module):
+        monkeypatch.setattr(module, "usable_cores", lambda: cores)
+    allowed_s = []
+    monkeypatch.setattr(SPEAKING, "give", lambda s: (allowed_s.append(s), min(s, 0.5))[1])
+    async with started(LocalChat(MODEL, LIMIT)) as chat:
+        await reply(chat, question(STORY, max_output_tokens=4, out_of_band=True))
+    assert allowed_s == ([1, 0.5, 0, 0] if waits else [0] * 4)

@@ -45,30 +45,47 @@ _GOES_ON = (
 _LINK_TO_END = re.compile(r"(?:https?://|www\.|\]\()\S*\Z")
 # A space between two words that are not part of a number, an amount or a date.
 _PLAIN_GAP = re.compile(r"(?<!\S)[^\s\d]+(?= [^\s\d]+\s)")
+# Where an English speaker may draw breath without a comma.
+_BEFORE_PHRASE = re.compile(
+    r"(?<=[^\W\d_])(?= (?:and|but|or|because|although|while|when|where|which|who|that|if"
+    r"|with|without|for|from|in|on|at|by|to|about|after|before|during) [^\W\d_])"
+)
+_MIN_PHRASE_CHARS = 24
+# Once this much is being played, the model and the voice have time for whole clauses.
+_HEAD_START_CHARS = 100
 
 
 class ClauseSplitter:
-    def __init__(self) -> None:
+    def __init__(self, hurried: bool = False) -> None:
+        """`hurried` is for a slow model: the first clauses also end between phrases."""
         self._text = ""
-        self._is_first = True
+        self._hurried = hurried
+        self._released_chars = 0
 
     def push(self, text: str) -> list[str]:
         self._text += text
         clauses = []
-        while end := self._clause_end():
+        while end := min(filter(None, (self._clause_end(), self._phrase_end())), default=0):
             clauses.append(self._text[:end])
             self._text = self._text[end:]
-            self._is_first = False
+            self._released_chars += end
         return clauses
 
     def flush(self) -> list[str]:
         rest, self._text = self._text, ""
         return [rest] if rest else []
 
+    def _phrase_end(self) -> int:
+        """Each piece is made while those before it play, so it may be about as long as they."""
+        if not self._hurried or self._released_chars >= _HEAD_START_CHARS:
+            return 0
+        gap = _BEFORE_PHRASE.search(self._text, max(_MIN_PHRASE_CHARS, self._released_chars))
+        return gap.start() if gap else 0
+
     def _clause_end(self) -> int:
         """Where the first whole clause ends, or 0."""
-        min_chars = _MIN_FIRST_CLAUSE_CHARS if self._is_first else _MIN_CLAUSE_CHARS
-        max_chars = _MAX_FIRST_CLAUSE_CHARS if self._is_first else MAX_CLAUSE_CHARS
+        min_chars = _MIN_CLAUSE_CHARS if self._released_chars else _MIN_FIRST_CLAUSE_CHARS
+        max_chars = MAX_CLAUSE_CHARS if self._released_chars else _MAX_FIRST_CLAUSE_CHARS
         text = self._text[: max_chars + 1]
         last_comma = 0
         for mark in _BOUNDARY.finditer(text):

@@ -47,11 +47,14 @@ class Cascade:
         deadlines: Deadlines | None = None,
         reader: Reader | None = None,
         voice_starts_first: bool = False,
+        hurried: bool = False,
     ) -> None:
         """Without a reader, the voice is given the text as it was written.
 
         A voice must start first if it shares a GPU with a recogniser that takes what is free.
+        `hurried` gives it the start of a reply in phrases, which suits a slow language model.
         """
+        self._hurried = hurried
         self._name = name
         self._recogniser = recogniser
         self._model = language_model
@@ -122,7 +125,9 @@ class Cascade:
     @asynccontextmanager
     async def open_session(self, emit: Emit) -> AsyncIterator[EngineSession]:
         listener, model = self._listener, self._model
-        speaker = Speaker(model, self._voice, self._reader, listener.deadlines) if model else None
+        speaker = None
+        if model:
+            speaker = Speaker(model, self._voice, self._reader, listener.deadlines, self._hurried)
         session = _CascadeSession(listener, speaker, emit, self._note_tools)
         try:
             yield session
@@ -234,7 +239,7 @@ class _CascadeSession:
 
     def _begin(self, speaker: Speaker, request: ReplyRequest) -> ReplyPipeline:
         if request.recite:
-            speaker = replace(speaker, model=Recital())
+            speaker = replace(speaker, model=Recital(), hurried=False)
         reply = ReplyPipeline(speaker, request)
         self._working.add(reply)
         reply.task.add_done_callback(lambda _: self._working.discard(reply))

@@ -72,6 +72,7 @@ class Speaker:
     voice: Voice | None
     reader: Reader | None
     deadlines: Deadlines
+    hurried: bool = False
     dropped_history: list[HistoryEntry] = field(default_factory=list)
 
 
@@ -141,7 +142,7 @@ class ReplyPipeline:
 
     async def _write(self) -> None:
         """Fill the script: the words, a clause at a time if they are spoken, then the calls."""
-        clauses = _Clauses()
+        clauses = _Clauses(self._speaker.hurried)
         calls: list[GeneratedCall] = []
         async with aclosing(_without_reasoning(self._generate())) as outputs:
             async for output in outputs:
@@ -225,8 +226,8 @@ class ReplyPipeline:
 class _Clauses:
     """Regroups tokens into clauses, each with the usage up to its own last token."""
 
-    def __init__(self) -> None:
-        self._splitter = ClauseSplitter()
+    def __init__(self, hurried: bool) -> None:
+        self._splitter = ClauseSplitter(hurried)
         self._tokens: deque[Generated] = deque()
         self._uncounted_chars = 0
         self._usage = Usage()

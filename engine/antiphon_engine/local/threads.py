@@ -20,8 +20,10 @@ def usable_cores() -> int:
 
 
 def threads_per_call() -> int:
-    """Three models run at once, and a team of threads that lacks a core is slower than one."""
-    return max(1, min(4, usable_cores() // 2))
+    """Until a reply's first audio the models work in turn, so each may have two cores. Beyond
+    that there is room for two calls at once, as a team of threads that lacks a core is slow."""
+    cores = usable_cores()
+    return min(cores, 4, max(2, cores // 2))
 
 
 class Abandoned(Exception):

@@ -13,6 +13,7 @@ from antiphon_engine.contract.engine import ModelInfo, VoiceInfo
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.contract.need import AT_ONCE, Need
 from antiphon_engine.local import store
+from antiphon_engine.local.right_of_way import SPEAKING
 from antiphon_engine.local.threads import ModelThreads, detached, usable_cores
 from antiphon_engine.piper.model import PiperModel
 
@@ -63,7 +64,8 @@ class PiperVoice:
         run.log_severity_level = 4
 
         def say(phoneme_ids: list[int], _unwanted: object) -> Pcm:
-            samples = model.synthesise(phoneme_ids, name, speed, run)
+            with SPEAKING.taken():
+                samples = model.synthesise(phoneme_ids, name, speed, run)
             return resample(samples, model.rate_hz, self.rate_hz)
 
         try:

@@ -18,7 +18,8 @@ from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded,
 from antiphon_engine.contract.parts import Finished, Generated, ModelOutput
 from antiphon_engine.local import store
 from antiphon_engine.local.convert import CHAT_SETTINGS, convert_llama
-from antiphon_engine.local.threads import ModelThreads, detached, threads_per_call
+from antiphon_engine.local.right_of_way import SPEAKING
+from antiphon_engine.local.threads import ModelThreads, detached, threads_per_call, usable_cores
 from antiphon_engine.local.tokenizer import UNFINISHED_CHARACTER, Tokenizer
 from antiphon_engine.smollm.prefix_cache import PrefixCache
 from antiphon_engine.smollm.round_robin import RoundRobin
@@ -31,6 +32,8 @@ DEFAULT_INSTRUCTIONS = "You are a helpful voice assistant. Keep your answers sho
 # An open reply keeps a thread and its part of the model's state, also while it waits for the CPU.
 _OPEN_REPLIES = 16
 _COMPUTING_REPLIES = 4
+# Enough for its own first clause. Without a bound, another caller's speech could hold it up.
+_WAIT_FOR_VOICE_S = 1.0
 _CACHE_BYTES = 256 << 20
 # Decoding is greedy, so that equal requests get equal replies; small models then tend to loop.
 _REPETITION_PENALTY = 1.1
@@ -56,6 +59,7 @@ class LocalChat:
         self._limit = max_model_len or DEFAULT_MAX_MODEL_LEN
         self._threads = ModelThreads("language model", _OPEN_REPLIES)
         self._cpu = RoundRobin(_COMPUTING_REPLIES)
+        self._crowds_voice = 2 * threads_per_call() > usable_cores()
         self._text_worker = ModelThreads("language model", 1)
         self._reading_ahead: asyncio.Task[None] | None = None
 
@@ -163,9 +167,13 @@ class LocalChat:
         deliver: Callable[[int], None],
         unwanted: threading.Event,
     ) -> None:
+        may_wait_s = _WAIT_FOR_VOICE_S if self._crowds_voice else 0
+
         def on_step(step: Any) -> bool:
+            nonlocal may_wait_s
             if not unwanted.is_set():
                 deliver(step.token_id)
+                may_wait_s -= SPEAKING.give(may_wait_s)
                 self._cpu.give_way()
             return unwanted.is_set()
 

@@ -88,7 +88,8 @@ class WhisperRecogniser:
             self._tokenizer = tokenizer = Tokenizer(folder)
             build = partial(WhisperModel, folder, tokenizer)
             self._finals = build(self._final_count, threads_per_call())
-            self._partials = in_background_priority(lambda: build(1, threads_per_call()))
+            partial_threads = min(threads_per_call(), max(1, usable_cores() // 2))
+            self._partials = in_background_priority(lambda: build(1, partial_threads))
             file_cores = min(_CORES_PER_FILE_PASS, usable_cores())
             self._files = in_background_priority(
                 lambda: build(self._file_count, file_cores), _FILE_NICENESS

@@ -77,6 +77,7 @@ def build_engine(config: Config, shared: Shared) -> Engine:
         shared.detector,
         reader=_reader(config),
         voice_starts_first=runs_vllm and _wants_kokoro(config),
+        hurried=not config.llm_url,
     )
 
 
