@@ -13,7 +13,7 @@ from antiphon_server.transports import pacer
 from antiphon_server.transports.webrtc.opus import Decoder
 from tests.support.polling import until
 from tests.support.server import COMPLETED, DEADLINE_S, Caller
-from tests.support.sim_server import gauge_reaches, hear_no_echo, reply_text, simulating
+from tests.support.sim_server import gauge_reaches, reply_text, simulating
 from tests.support.sim_speech import speech, words
 from tests.support.webrtc import CALLS, RATE_HZ, calling, post_offer, unconnected
 
@@ -23,8 +23,7 @@ WORD_MS = 200
 
 
 @pytest.fixture
-async def server(monkeypatch):
-    hear_no_echo(monkeypatch)
+async def server():
     async with simulating() as server:
         yield server
 

@@ -2,7 +2,6 @@
 
 import json
 
-from antiphon_engine.audio.echo import EchoDetector
 from tests.support.polling import until
 from tests.support.server import DEADLINE_S, serving
 
@@ -15,20 +14,6 @@ def sim_flags(**options):
 
 def simulating(*flags, timeouts=None, **options):
     return serving(*flags, *sim_flags(**options), **(timeouts or {}))
-
-
-def hear_no_echo(monkeypatch):
-    """For speech in real time over a reply, in a server of this process.
-
-    The simulator's voice is pure tones, which at some offsets match the harmonics of a caller's
-    word. The server would then take the caller for the reply's echo.
-    """
-    hears_echo = EchoDetector.hears_echo
-    monkeypatch.setattr(
-        EchoDetector,
-        "hears_echo",
-        lambda detector, frame, is_speech: hears_echo(detector, frame, is_speech=False),
-    )
 
 
 async def gauge_reaches(server, name, value):
