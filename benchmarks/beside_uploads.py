@@ -2,7 +2,7 @@
 
     python -m benchmarks.beside_uploads [--rounds 3] [flags of antiphon serve]
 
-The caller speaks in real time to server_vad. Each round says the same questions alone, and then
+The caller speaks in real time. Each round says the same questions alone, and then
 while three long files are being transcribed. It fails if the median wait from the end of speech
 grows by more than half. Use a quiet machine.
 """
@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from statistics import median
 
@@ -24,22 +25,23 @@ from tests.support.server import COMPLETED, Server, fixture, server_process
 
 UPLOADS = 3
 ALLOWED_RATIO = 1.5
+# The silence that server_vad waits for hides most of the work, and a commit hides none.
+TURNS = {"server_vad": {"type": "server_vad"}, "manual": None}
 
 
-async def waits_s(server: Server) -> list[tuple[float, float]]:
-    """For each question, the wait from the end of speech, and from the end of the turn."""
+async def waits_s(server: Server, detection: dict[str, str] | None) -> list[float]:
+    """For each question, the wait from the end of speech to its transcript."""
     waits = []
-    detection = {"type": "server_vad"}
     async with server.connect(intent="transcription", turn_detection=detection) as caller:
         for name in QUESTIONS:
             await say_live(caller, speech(name))
             spoken_at = time.perf_counter()
-            microphone = asyncio.create_task(say_live(caller, SILENCE))
-            await caller.until("input_audio_buffer.speech_stopped")
-            stopped_at = time.perf_counter()
+            ending = asyncio.create_task(
+                say_live(caller, SILENCE) if detection else caller.send("input_audio_buffer.commit")
+            )
             await caller.until(COMPLETED)
-            waits.append((time.perf_counter() - spoken_at, time.perf_counter() - stopped_at))
-            microphone.cancel()
+            waits.append(time.perf_counter() - spoken_at)
+            ending.cancel()
     return waits
 
 
@@ -71,23 +73,21 @@ async def uploading(server: Server, data: bytes) -> AsyncIterator[list[int]]:
 
 async def main(server: Server, rounds: int) -> None:
     data = to_wav(np.tile(fixture("long.wav"), 12), RATE_HZ)
-    alone, beside = [], []
+    alone, beside = defaultdict(list), defaultdict(list)
     for _ in range(rounds):
-        alone += await waits_s(server)
+        for name, detection in TURNS.items():
+            alone[name] += await waits_s(server, detection)
         async with uploading(server, data) as pieces:
-            beside += await waits_s(server)
+            for name, detection in TURNS.items():
+                beside[name] += await waits_s(server, detection)
         print(f"Pieces of text that the uploads got meanwhile: {pieces}")
         # A pass that has begun runs to its end, and must not slow the next round's baseline.
         await asyncio.sleep(3)
-    print(f"{'':<36}{'median':>9}{'worst':>9}")
-    for column, since in enumerate(("speech", "the turn")):
-        for name, waits in {"alone": alone, "beside": beside}.items():
-            values = [wait[column] for wait in waits]
-            label = f"{name}, from the end of {since}"
-            print(f"{label:<36}{median(values):>7.3f} s{max(values):>7.3f} s")
-    ratio = median(wait[0] for wait in beside) / median(wait[0] for wait in alone)
-    print(f"beside / alone, from the end of speech: {ratio:.2f}")
-    if ratio > ALLOWED_RATIO:
+    ratios = {name: median(beside[name]) / median(alone[name]) for name in TURNS}
+    for name, ratio in ratios.items():
+        waits = f"{median(alone[name]):.3f} s alone, {median(beside[name]):.3f} s beside uploads"
+        print(f"{name}: median {waits}, a ratio of {ratio:.2f}; worst {max(beside[name]):.3f} s")
+    if max(ratios.values()) > ALLOWED_RATIO:
         raise SystemExit(f"That is over {ALLOWED_RATIO}.")
 
 
