@@ -34,7 +34,9 @@ def test_python(examples, capsys):
     assert len(transcript.split()) >= 3 and reply.startswith("You said: ")
 
 
-@pytest.mark.parametrize("page", ["cli.md", "files.md", "scenarios.md"])
+@pytest.mark.parametrize(
+    "page", [pytest.param("cli.md", marks=pytest.mark.long), "files.md", "scenarios.md"]
+)
 def test_commands(examples, antiphon, monkeypatch, page):
     for line in "".join(examples(page, "sh")).splitlines():
         command, _, piped = line.replace("--seconds 30", "--seconds 0.8").partition(" < ")
