@@ -15,7 +15,7 @@ from antiphon_engine.kokoro.files import Files
 from antiphon_engine.kokoro.messages import KokoroKind, Order
 from antiphon_engine.kokoro.phonemes import Phonemiser
 from antiphon_engine.kokoro.phrase import STYLE_SIZE, finished
-from antiphon_engine.kokoro.speaker import Speaker
+from antiphon_engine.kokoro.phrase_queue import PhraseQueue
 from antiphon_engine.kokoro.voices import PUBLISHED, listed
 from antiphon_engine.local import store
 from antiphon_server.setup import registry
@@ -32,7 +32,7 @@ class Queue:
 
     def __init__(self, group_phonemes=0):
         self.group_phonemes, self.now_s = group_phonemes, 100.0
-        self.speaker = Speaker(Files(Path(), {}, {"amy": STYLES}), self, lambda: self.now_s)
+        self.speaker = PhraseQueue(Files(Path(), {}, {"amy": STYLES}), self, lambda: self.now_s)
 
     def say(self, phrases):
         self.now_s += 1

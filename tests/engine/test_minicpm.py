@@ -11,7 +11,7 @@ from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.errors import BackendError, StartupError
 from antiphon_engine.minicpm import MiniCpmEngine, media
 from antiphon_engine.minicpm.context import ContextWindow
-from antiphon_engine.minicpm.pacer import LISTENS_AS_ANSWER, LULL_S, UNIT_S, Pacer
+from antiphon_engine.minicpm.pacer import LISTENS_AS_ANSWER, LULL_S, UNIT_S, InputPacer
 from antiphon_engine.minicpm.units import SILENCE, UNIT_SAMPLES, TurnUnits, Unit
 from antiphon_engine.minicpm.upstream import Address, Upstream
 from antiphon_engine.sim import build_simulator
@@ -51,7 +51,7 @@ def test_a_turn_is_cut_into_whole_units_and_padded_once(length, chunk):
 
 
 def test_silence_is_supplied_only_while_a_reply_is_asked_for():
-    pacer = Pacer()
+    pacer = InputPacer()
     add_turn(pacer, 1.4)
     assert len(listen_to_all(pacer, asked=False)) == 2
     assert not pacer.settled
@@ -60,7 +60,7 @@ def test_silence_is_supplied_only_while_a_reply_is_asked_for():
 
 
 def test_silence_enters_an_open_turn_only_after_a_lull():
-    pacer = Pacer()
+    pacer = InputPacer()
     add_turn(pacer, 1)
     add_turn(pacer, 1.5, commit=False)
     assert len(listen_to_all(pacer, asked=True)) == 2
@@ -68,7 +68,7 @@ def test_silence_enters_an_open_turn_only_after_a_lull():
 
 
 def test_a_unit_that_a_speaking_model_leaves_unanswered_holds_the_next_for_one_second():
-    pacer = Pacer()
+    pacer = InputPacer()
     add_turn(pacer, 2)
     pacer.began_reply(0)
     assert pacer.next_unit(0, asked=False)
@@ -78,7 +78,7 @@ def test_a_unit_that_a_speaking_model_leaves_unanswered_holds_the_next_for_one_s
 
 @pytest.mark.parametrize(("then", "muted"), [(None, True), ("asks", False), ("speaks", False)])
 def test_a_reply_cancelled_before_it_begins_is_muted_unless_the_caller_goes_on(then, muted):
-    pacer = Pacer()
+    pacer = InputPacer()
     add_turn(pacer, 2)
     pacer.withdraw_request()
     if then == "asks":

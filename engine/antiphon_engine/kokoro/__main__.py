@@ -6,18 +6,18 @@ from pathlib import Path
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.process import HostedModel, capture_stderr, serve
 from antiphon_engine.kokoro.files import Files
-from antiphon_engine.kokoro.messages import Options, Runtime
-from antiphon_engine.kokoro.phrase import Runner
-from antiphon_engine.kokoro.speaker import Speaker
+from antiphon_engine.kokoro.messages import KokoroOptions, Runtime
+from antiphon_engine.kokoro.phrase import PhraseRunner
+from antiphon_engine.kokoro.phrase_queue import PhraseQueue
 
 
-def _load(options: Options) -> HostedModel:
+def _load(options: KokoroOptions) -> HostedModel:
     files = Files.fetch(options["model"])
     capture_stderr()
-    return Speaker(files, _runner(files.network, options["runtime"]))
+    return PhraseQueue(files, _runner(files.network, options["runtime"]))
 
 
-def _runner(network: Path, runtime: Runtime) -> Runner:
+def _runner(network: Path, runtime: Runtime) -> PhraseRunner:
     if runtime == "torch" and not find_spec("torch"):
         raise StartupError("--tts-runtime torch needs torch. Install it, or antiphon[gpu].")
     if runtime != "onnxruntime" and find_spec("torch"):

@@ -8,7 +8,7 @@ from antiphon_engine.host.messages import HostKind
 Runtime: TypeAlias = Literal["auto", "torch", "onnxruntime"]
 
 
-class Options(TypedDict):
+class KokoroOptions(TypedDict):
     model: str
     runtime: Runtime
     """With `auto`, torch is used if it finds a GPU."""

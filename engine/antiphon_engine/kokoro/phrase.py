@@ -33,7 +33,7 @@ class Phrase(NamedTuple):
         return cls([_EDGE_ID, *phonemes, _EDGE_ID], styles[len(phonemes)], speed)
 
 
-class Runner(Protocol):
+class PhraseRunner(Protocol):
     name: str
     max_phonemes: int
     """In one phrase at normal speed, so that no phrase holds up the others for long."""

@@ -14,7 +14,7 @@ from antiphon_engine.contract.errors import BackendError
 from antiphon_engine.contract.need import AT_ONCE, Need
 from antiphon_engine.host.supervisor import ModelHosts, ModelProgram
 from antiphon_engine.kokoro import DEFAULT_MODEL, RATE_HZ
-from antiphon_engine.kokoro.messages import KokoroKind, Options, Order, Runtime
+from antiphon_engine.kokoro.messages import KokoroKind, KokoroOptions, Order, Runtime
 from antiphon_engine.kokoro.phonemes import Phonemiser
 from antiphon_engine.kokoro.voices import listed
 from antiphon_engine.local.threads import ModelThreads
@@ -47,7 +47,7 @@ class KokoroVoice:
     def __init__(
         self, model: str | None, default_voice: str | None, runtime: Runtime, hosts: ModelHosts
     ) -> None:
-        options = Options(model=model or DEFAULT_MODEL, runtime=runtime)
+        options = KokoroOptions(model=model or DEFAULT_MODEL, runtime=runtime)
         self.info = ModelInfo("kokoro", "voice")
         self.link = hosts.link(ModelProgram("Kokoro", __package__, options))
         self._default_voice = default_voice

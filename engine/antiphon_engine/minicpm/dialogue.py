@@ -22,7 +22,7 @@ from antiphon_engine.contract.errors import BackendError
 from antiphon_engine.contract.ids import new_id
 from antiphon_engine.minicpm import media
 from antiphon_engine.minicpm.context import ContextWindow
-from antiphon_engine.minicpm.pacer import Pacer
+from antiphon_engine.minicpm.pacer import InputPacer
 from antiphon_engine.minicpm.units import MAX_WAITING_UNITS, TurnUnits, Unit
 from antiphon_engine.minicpm.upstream import (
     OUTPUT_RATE_HZ,
@@ -65,7 +65,7 @@ class Dialogue:
         self._model = model
         self._emit = emit
         self._on_context_loss = on_context_loss
-        self._pacer = Pacer()
+        self._pacer = InputPacer()
         self._changed = asyncio.Event()
         self.setup = SessionSetup()
         self.failure: BackendError | None = None

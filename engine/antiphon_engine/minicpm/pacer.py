@@ -16,7 +16,7 @@ LULL_S = 2.0
 _MAX_UNANSWERED_UNITS = 4
 
 
-class Pacer:
+class InputPacer:
     def __init__(self) -> None:
         self.turns: deque[TurnUnits] = deque()
         self.speaking = False

@@ -27,7 +27,7 @@ _RESAMPLING_SLACK_MS = 2
 _CHANGES_TURNS = ("input_audio_buffer.", "session.update", "conversation.item.create")
 
 Action: TypeAlias = partial[Coroutine[Any, Any, None]]
-"""A method of `Player`, with the arguments that the file gave."""
+"""A method of `ScenarioPlayer`, with the arguments that the file gave."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,14 +69,14 @@ async def play(scenario: Scenario, endpoint: Endpoint, *, realtime: bool) -> Out
         simulated = differs and (await endpoint.first_model()).get("simulated") is True
         try:
             settings = await apply_settings(socket, scenario.settings)
-            await Player(socket, settings, outcome, realtime).run(simulated)
+            await ScenarioPlayer(socket, settings, outcome, realtime).run(simulated)
         except (Failure, ClientError) as failure:
             outcome.failure = str(failure)
         outcome.duration_s = outcome.record.elapsed_s
     return outcome
 
 
-class Player:
+class ScenarioPlayer:
     def __init__(
         self, socket: ResumingSocket, settings: Event, outcome: Outcome, realtime: bool
     ) -> None:
@@ -104,12 +104,12 @@ class Player:
                 self._outcome.line = step.line
                 await self._within_time(step.on_simulator if simulated else step.on_model)
             # Once this is answered, any error that the last steps caused has come.
-            await self._within_time(Player._catch_up)
+            await self._within_time(ScenarioPlayer._catch_up)
         finally:
             listening.cancel()
             await asyncio.wait([listening])
 
-    async def _within_time(self, action: Callable[["Player"], Awaitable[None]]) -> None:
+    async def _within_time(self, action: Callable[["ScenarioPlayer"], Awaitable[None]]) -> None:
         timeout_s = self._outcome.scenario.timeout_s
         self._awaited = "the server to take what was sent"
         try:

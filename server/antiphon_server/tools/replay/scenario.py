@@ -11,7 +11,13 @@ from antiphon_server.client import Event
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.tools.replay import nodes
 from antiphon_server.tools.replay.nodes import Mistake
-from antiphon_server.tools.replay.player import RATE_HZ, Action, Player, Scenario, ScenarioStep
+from antiphon_server.tools.replay.player import (
+    RATE_HZ,
+    Action,
+    Scenario,
+    ScenarioPlayer,
+    ScenarioStep,
+)
 from antiphon_server.tools.replay.wording import Wording, words_of
 from antiphon_server.transports.realtime.client_events import ResponseFields
 
@@ -100,7 +106,7 @@ def _say(node: Node, folder: Path) -> Action:
     if not len(samples[start:end]):
         message = f"There is no audio in that span. {name} lasts {len(samples) / RATE_HZ:.2f}s."
         raise Mistake(node, message)
-    return partial(Player.say, samples=samples[start:end])
+    return partial(ScenarioPlayer.say, samples=samples[start:end])
 
 
 def _bare(action: Action) -> Callable[[Node], Action]:
@@ -116,17 +122,19 @@ def _type(node: Node) -> Action:
     if not (text := nodes.text(node)):
         raise Mistake(node, "Give the text to type, as in `type: Hello`.")
     item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
-    return partial(Player.send, event={"type": "conversation.item.create", "item": item})
+    return partial(ScenarioPlayer.send, event={"type": "conversation.item.create", "item": item})
 
 
 def _respond(node: Node) -> Action:
     response = nodes.json_object(node, _RESPONSE_FIELDS)
-    return partial(Player.send, event={"type": "response.create", "response": response})
+    return partial(ScenarioPlayer.send, event={"type": "response.create", "response": response})
 
 
 def _play(node: Node) -> Action:
     whole = nodes.is_null(node) or nodes.text(node) == "all"
-    return partial(Player.play, until_ms=None if whole else round(nodes.seconds(node) * 1000))
+    return partial(
+        ScenarioPlayer.play, until_ms=None if whole else round(nodes.seconds(node) * 1000)
+    )
 
 
 def _event(node: Node) -> Event:
@@ -161,7 +169,7 @@ def _phrases(node: Node) -> tuple[str, ...]:
 def _expect_reply(given: dict[str, Node]) -> Action:
     status, tokens = given.get("status"), given.get("output_tokens")
     return partial(
-        Player.expect_reply,
+        ScenarioPlayer.expect_reply,
         wording=_wording(given),
         status=nodes.require_known(status, _STATUSES, "status") if status else "completed",
         output_tokens=nodes.count(tokens) if tokens else None,
@@ -169,28 +177,28 @@ def _expect_reply(given: dict[str, Node]) -> Action:
 
 
 _SIMPLE: dict[str, Callable[[Node], Action]] = {
-    "pause": lambda node: partial(Player.pause, duration_s=nodes.seconds(node)),
-    "wait": lambda node: partial(Player.wait, duration_s=nodes.seconds(node)),
-    "commit": _bare(partial(Player.send, event={"type": "input_audio_buffer.commit"})),
+    "pause": lambda node: partial(ScenarioPlayer.pause, duration_s=nodes.seconds(node)),
+    "wait": lambda node: partial(ScenarioPlayer.wait, duration_s=nodes.seconds(node)),
+    "commit": _bare(partial(ScenarioPlayer.send, event={"type": "input_audio_buffer.commit"})),
     "type": _type,
     "respond": _respond,
     "play": _play,
     "disconnect": lambda node: partial(
-        Player.disconnect, duration_s=0 if nodes.is_null(node) else nodes.seconds(node)
+        ScenarioPlayer.disconnect, duration_s=0 if nodes.is_null(node) else nodes.seconds(node)
     ),
-    "send": lambda node: partial(Player.send, event=_event(node)),
-    "expect_speaking": _bare(partial(Player.expect_speaking)),
-    "expect_listening": _bare(partial(Player.expect_listening)),
-    "expect_event": lambda node: partial(Player.expect_event, pattern=_event(node)),
+    "send": lambda node: partial(ScenarioPlayer.send, event=_event(node)),
+    "expect_speaking": _bare(partial(ScenarioPlayer.expect_speaking)),
+    "expect_listening": _bare(partial(ScenarioPlayer.expect_listening)),
+    "expect_event": lambda node: partial(ScenarioPlayer.expect_event, pattern=_event(node)),
 }
 _WORDED: dict[str, tuple[tuple[str, ...], Callable[[dict[str, Node]], Action]]] = {
     "expect_transcript": (
         _WORDING_FIELDS,
-        lambda given: partial(Player.expect_transcript, wording=_wording(given)),
+        lambda given: partial(ScenarioPlayer.expect_transcript, wording=_wording(given)),
     ),
     "expect_reply": (_REPLY_FIELDS, _expect_reply),
     "expect_heard": (
         _WORDING_FIELDS,
-        lambda given: partial(Player.expect_heard, wording=_wording(given)),
+        lambda given: partial(ScenarioPlayer.expect_heard, wording=_wording(given)),
     ),
 }

@@ -15,8 +15,8 @@ from antiphon_server.transports.webrtc.directory import Listed
 from antiphon_server.transports.webrtc.media_port import open_media_port
 from antiphon_server.transports.webrtc.microphone import Microphone, Overrun
 from antiphon_server.transports.webrtc.opus import CLOCK_HZ
+from antiphon_server.transports.webrtc.output_buffer import OutputBuffer
 from antiphon_server.transports.webrtc.peer import Peer
-from antiphon_server.transports.webrtc.speaker import Speaker
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Call(Listed):
         # The same both ways, and no update can change it.
         self._rate_hz = settings.audio.input.format.rate_hz
         self._microphone = Microphone()
-        self._speaker = Speaker(self._runner, self._rate_hz)
+        self._speaker = OutputBuffer(self._runner, self._rate_hz)
         self._ended: asyncio.Future[SessionEnded] = asyncio.Future()
 
     @property

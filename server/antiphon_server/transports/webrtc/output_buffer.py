@@ -15,7 +15,7 @@ from antiphon_server.transports.pacer import Pacer
 from antiphon_server.transports.webrtc.channel import channels_of
 
 
-class Speaker:
+class OutputBuffer:
     def __init__(self, runner: Runner, rate_hz: int) -> None:
         self._runner = runner
         self._pacer = Pacer(rate_hz)

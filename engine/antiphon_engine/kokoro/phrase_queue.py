@@ -11,7 +11,7 @@ from antiphon_engine.contract.need import Need
 from antiphon_engine.host.messages import HostKind, HostMessage
 from antiphon_engine.kokoro.files import Files
 from antiphon_engine.kokoro.messages import Description, KokoroKind, Order
-from antiphon_engine.kokoro.phrase import Phrase, Runner, finished
+from antiphon_engine.kokoro.phrase import Phrase, PhraseRunner, finished
 
 
 class _Waiting(NamedTuple):
@@ -19,13 +19,13 @@ class _Waiting(NamedTuple):
     phrase: Phrase
 
 
-class Speaker:
+class PhraseQueue:
     # A reply has one phrase here at a time, so the sessions bound the queue before this does.
     slots = 1 << 16
     holds_output = False
 
     def __init__(
-        self, files: Files, runner: Runner, clock: Callable[[], float] = time.monotonic
+        self, files: Files, runner: PhraseRunner, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.description: Mapping[str, Any] = Description(
             runner=runner.name,
