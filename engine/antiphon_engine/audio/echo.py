@@ -38,7 +38,12 @@ _TONE_BINS = 10
 
 # Likeness is a cosine, averaged over about 100 ms and about 600 ms.
 _BRIEF_RATE, _LASTING_RATE = 0.3, 0.05
-_BRIEF_LIKENESS, _LASTING_LIKENESS = 0.38, 0.15
+_BRIEF_LIKENESS = 0.38
+# An echo is alike at one delay, and a voice that only has the reply's pitch is alike at many. So
+# the best delay must lead all those that are not its neighbours by this much.
+_LASTING_LEAD = 0.15
+# An echo seldom has more than this share of its source's power, so a louder frame proves less.
+_USUAL_GAIN, _LOUD_WEIGHT = 0.3, 0.6
 # A reply that sounds and does not come back is evidence that a later likeness is chance.
 _UNHEARD_LIKENESS = -0.3
 _SOUNDING_POWER = 1e9
@@ -112,7 +117,7 @@ class EchoDetector:
             self._lasting += _LASTING_RATE * is_sounding * (_UNHEARD_LIKENESS - self._lasting)
             return False
         heard = _describe(frame)
-        is_alike = is_speech and self._compare(played[-_DELAYS:, :_BINS] @ heard[:_BINS])
+        is_alike = is_speech and self._compare(heard, played[-_DELAYS:])
         if self._place is None:
             return is_alike
         end = len(_RINGING) + self._place + 1 + _EARLY_STEPS
@@ -125,12 +130,16 @@ class EchoDetector:
         self._played_power += _LEARNING_RATE * (source - self._played_power)
         return True
 
-    def _compare(self, likeness: Floats) -> bool:
-        """Takes a frame's likeness to the reply at each delay, and says if it is alike enough."""
+    def _compare(self, heard: Floats, played: Floats) -> bool:
+        """Takes a frame and the reply at each delay, and says if they are alike enough."""
+        likeness = played[:, :_BINS] @ heard[:_BINS]
+        is_loud = heard[_BINS:].sum() > _USUAL_GAIN * played[:, _BINS:].sum(axis=1)
+        evidence = np.where(is_loud, _LOUD_WEIGHT * likeness, likeness)
         self._brief += _BRIEF_RATE * (likeness - self._brief)
-        self._lasting += _LASTING_RATE * (likeness - self._lasting)
+        self._lasting += _LASTING_RATE * (evidence - self._lasting)
         best = int(self._lasting.argmax())
-        if self._lasting[best] > _LASTING_LIKENESS:
+        rivals = self._lasting[np.abs(np.arange(_DELAYS) - best) > _JITTER_STEPS]
+        if self._lasting[best] - rivals.max(initial=0) > _LASTING_LEAD:
             self.discoveries += self._place is None or abs(best - self._place) > _JITTER_STEPS
             self._place = best
         if self._place is None:
