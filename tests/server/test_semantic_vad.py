@@ -6,8 +6,8 @@ from antiphon_engine.audio.pcm import join
 from antiphon_engine.sim import words as sim_words
 from antiphon_server.session.sentence import last_question, sounds_finished
 from antiphon_server.session.turn_detector import SEMANTIC_WAITS_MS
-from benchmarks.call_audio import say
 from benchmarks.spoken_digits import voiced
+from tests.support.hard_sounds import steady_speech
 from tests.support.server import COMPLETED, INSTANT, serving
 from tests.support.sim_speech import silence, speech
 
@@ -84,9 +84,9 @@ def test_dictation_and_fragments(asked, text, is_finished):
 
 
 @pytest.mark.long
-async def test_a_phone_number_in_groups_is_one_turn(tmp_path):
+async def test_a_phone_number_in_groups_is_one_turn():
     groups = ("My phone number is five five five,", "zero one four,", "two six seven eight.")
-    said = [voiced(say(group, "ljspeech", 1.0, tmp_path)) for group in groups]
+    said = [voiced(steady_speech(group)) for group in groups]
     audio = join([*(part for group in said for part in (group, silence(0.7))), silence(2)])
     [(_, text)] = await turns(
         {"type": "semantic_vad"}, audio, "--engine=local", "--transcribe-only"

@@ -16,7 +16,7 @@ from antiphon_engine.whisper.writing import tidy
 from benchmarks import accuracy
 from benchmarks.spoken_digits import WORDS, read_recordings, voiced
 from tests.support.digits import lay_out_as_published
-from tests.support.hard_sounds import abroad, cough
+from tests.support.hard_sounds import cough, steady_speech
 from tests.support.scripted_parts import detector
 from tests.support.server import COMPLETED, serving
 from tests.support.sim_speech import fixture_speech, silence
@@ -81,7 +81,7 @@ class TestRealModel:
 
     async def test_a_session_remembers_its_language_until_another_is_plain(self, server):
         """The accent is too strong for German to be detected, so the first turn names it."""
-        short = abroad("Am Montag.", "de")
+        short = steady_speech("Am Montag.", "de")
         [alone] = await turns(server, [short])
         async with server.connect(**MANUAL) as caller:
             for language, clip in ("de", short), (None, short), (None, fixture_speech("story.wav")):
@@ -92,7 +92,9 @@ class TestRealModel:
 
     @pytest.mark.parametrize(("language", "script"), [("zh-CN", "t2s"), ("zh-TW", "s2tw")])
     async def test_chinese_keeps_the_script_of_its_region(self, server, language, script):
-        [event] = await turns(server, [abroad(MANDARIN, "cmn")], language=language, word_times=True)
+        [event] = await turns(
+            server, [steady_speech(MANDARIN, "cmn")], language=language, word_times=True
+        )
         text = event["transcript"]
         assert OpenCC("t2s").convert(text) != OpenCC("s2tw").convert(text), "It shows no script."
         assert OpenCC(script).convert(text) == text

@@ -38,8 +38,8 @@ def _voice():
     return PiperVoice.load(*files)
 
 
-def abroad(text, espeak_voice):
-    """The English voice with another language's phonemes, and so with a strong accent."""
+def steady_speech(text, espeak_voice="en-us"):
+    """The same take on every run. The voice is English, so other languages get a strong accent."""
     voice = _voice()
     voice.config.espeak_voice = espeak_voice
     config = SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0, volume=0.7)
