@@ -21,9 +21,11 @@ import soundfile
 
 from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
-from antiphon_engine.whisper.recogniser import DEFAULT_MODEL, converted
+from antiphon_engine.local.store import converted
+from antiphon_engine.whisper.recogniser import DEFAULT_MODEL
 from antiphon_server.tools.word_errors import word_error_rate
 from benchmarks.accuracy import TRANSCRIBER, read_librispeech
+from benchmarks.faster_whisper_weights import convert_for_faster_whisper
 from tests.support.server import server_process
 
 MODES = ("default", "greedy", "batched")
@@ -67,7 +69,8 @@ def run_antiphon(path: Path) -> Result:
 
 def run_faster_whisper(python: Path, path: Path, mode: str) -> Result:
     script = Path(__file__).with_name("faster_whisper_run.py")
-    command = [str(python), "-I", str(script), str(converted(DEFAULT_MODEL)), str(path), mode]
+    weights = converted(DEFAULT_MODEL, "faster-whisper", convert_for_faster_whisper)
+    command = [str(python), "-I", str(script), str(weights), str(path), mode]
     return Result(**json.loads(subprocess.check_output(command, timeout=3600)))
 
 

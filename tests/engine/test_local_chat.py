@@ -3,6 +3,7 @@ import os
 import threading
 from contextlib import AsyncExitStack, aclosing
 
+import numpy as np
 import pytest
 
 from antiphon_engine.contract.engine import (
@@ -18,6 +19,7 @@ from antiphon_engine.local import threads as threads_module
 from antiphon_engine.local.right_of_way import SPEAKING
 from antiphon_engine.smollm import chat as chat_module
 from antiphon_engine.smollm.chat import LocalChat
+from antiphon_engine.smollm.model import Llama, State
 from antiphon_engine.smollm.prefix_cache import PrefixCache
 from antiphon_engine.smollm.round_robin import RoundRobin
 from tests.support.engine_caller import question, started
@@ -60,13 +62,14 @@ async def test_a_conversation_reuses_what_was_read_and_says_the_same(chat, monke
         Message("user", "And what about Germany?"),
     )
     second = ReplyRequest(first.instructions, history, max_output_tokens=7)
-    await chat._reading_ahead
-    reused, run = [], PrefixCache._run
-    monkeypatch.setattr(PrefixCache, "_run", lambda *a: (reused.append(a[3]), run(*a)))
+    read, real = [], Llama.read
+    monkeypatch.setattr(Llama, "read", lambda *a: (read.append(len(a[2])), real(*a))[1])
     cached = await reply(chat, second)
-    assert reused[0] > finished.usage.input_tokens
+    # The reply's last token was written, but never read.
+    known_tokens = finished.usage.input_tokens + finished.usage.output_tokens - 1
+    assert read[0] == cached[1].usage.input_tokens - known_tokens
     assert "Berlin" in cached[0]
-    monkeypatch.setattr(PrefixCache, "_run", lambda *a: run(*a[:3], 0, a[4]))
+    monkeypatch.setattr(chat, "_cache", PrefixCache(chat._model.empty, 0))
     assert await reply(chat, second) == cached
 
 
@@ -161,22 +164,15 @@ async def test_a_limit_beyond_the_models_stops_the_start():
 
 
 def test_the_prefix_cache_stays_within_its_budget():
-    class Generator:
-        def __init__(self):
-            self.kept = set()
-            generators.append(self)
+    def state(text):
+        return State(list(text), np.zeros(len(text), np.uint8))
 
-        def generate_batch(self, prompts, static_prompt, **_):
-            self.kept.add(tuple(static_prompt or ()))
-
-    generators = []
-    cache = PrefixCache(Generator, budget_tokens=100)
-    for session in range(9):
-        prompt = [str(session)] * 60
-        cache.generate(prompt, 20)
-        cache.remember(prompt[:40])
-        assert cache.known_tokens(prompt) == 40
-    assert all(sum(map(len, generator.kept)) <= 100 for generator in generators)
+    cache = PrefixCache(state(""), budget_bytes=10)
+    for text in ("old", "ab", "xy", "abcd", "too long to keep"):
+        cache.keep(state(text))
+    assert [cache.best(text)[1] for text in ("old", "abce", "x", "too")] == [3, 3, 1, 0]
+    cache.keep(state("new"))
+    assert [cache.best(text)[1] for text in ("old", "abcd", "xy", "new")] == [0, 4, 2, 3]
 
 
 @pytest.mark.long

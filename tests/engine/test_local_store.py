@@ -9,7 +9,8 @@ from huggingface_hub import constants
 
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.local import store
-from antiphon_engine.local.convert import convert_llama, convert_whisper
+from antiphon_engine.smollm.convert import convert_llama
+from antiphon_engine.whisper.convert import convert_whisper
 from antiphon_engine.whisper.recogniser import DEFAULT_MODEL, WhisperRecogniser
 from tests.support.engine_caller import started
 

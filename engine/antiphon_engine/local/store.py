@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from filelock import FileLock
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
@@ -19,7 +19,7 @@ from antiphon_engine.contract.errors import StartupError
 logger = logging.getLogger(__name__)
 
 # Raise it when a converter's output changes, so that older conversions are not loaded.
-_FORMAT = 1
+_FORMAT = 2
 _HUB_TIMEOUT_S = max(30, constants.HF_HUB_ETAG_TIMEOUT)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -80,12 +80,15 @@ class Source:
             raise MissingFile(f"{self._folder} has no {name}. Copy the whole model there.")
         return self._folder / name
 
+    def json(self, name: str) -> Any:
+        return json.loads(self.file(name).read_bytes())
+
     def weight_files(self) -> list[Path]:
         try:
             return [self.file("model.safetensors")]
         except MissingFile as missing:
             try:
-                index = json.loads(self.file("model.safetensors.index.json").read_bytes())
+                index = self.json("model.safetensors.index.json")
             except MissingFile:
                 raise missing from None
         return [self.file(shard) for shard in sorted(set(index["weight_map"].values()))]

@@ -1,4 +1,4 @@
-"""Threads for model calls, which block and cannot be interrupted."""
+"""Threads for model calls, which block."""
 
 import asyncio
 import os
@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+import onnxruntime
 
 from antiphon_engine.contract.errors import BackendError, StartupError
 
@@ -30,17 +32,31 @@ class Abandoned(Exception):
     """Raised by work that sees that no one waits for it."""
 
 
+class Unwanted(threading.Event):
+    """Setting it also stops any run of onnxruntime that was given `run_options`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.run_options = onnxruntime.RunOptions()
+        # A run that is stopped on purpose would be logged as an error.
+        self.run_options.log_severity_level = 4
+
+    def set(self) -> None:
+        super().set()
+        self.run_options.terminate = True
+
+
 class ModelThreads:
     """Runs calls in order of arrival. The queue is bounded by its callers, who each wait."""
 
     def __init__(self, name: str, count: int) -> None:
         self._name = name
         self._pool = ThreadPoolExecutor(count, thread_name_prefix=name)
-        self._unwanted: set[threading.Event] = set()
+        self._unwanted: set[Unwanted] = set()
 
-    async def run(self, work: Callable[[threading.Event], T]) -> T:
+    async def run(self, work: Callable[[Unwanted], T]) -> T:
         """Cancelling returns at once, and sets the event so that `work` can stop early."""
-        unwanted = threading.Event()
+        unwanted = Unwanted()
         self._unwanted.add(unwanted)
         try:
             return await asyncio.get_running_loop().run_in_executor(self._pool, work, unwanted)
@@ -61,7 +77,8 @@ class ModelThreads:
         await asyncio.to_thread(self._pool.shutdown, cancel_futures=True)
 
 
-def _on_new_thread(work: Callable[[], T]) -> Future[T]:
+async def detached(work: Callable[[], T]) -> T:
+    """Run a download on a thread that the process does not wait for when it is told to stop."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()
 
@@ -72,24 +89,18 @@ def _on_new_thread(work: Callable[[], T]) -> Future[T]:
             result.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return result
+    return await asyncio.wrap_future(result)
 
 
-async def detached(work: Callable[[], T]) -> T:
-    """Run a download on a thread that the process does not wait for when it is told to stop."""
-    return await asyncio.wrap_future(_on_new_thread(work))
+def background_threads(niceness: int) -> ThreadPoolExecutor:
+    """Threads that give way to other work, as on Linux do any threads that they start.
 
-
-def in_background_priority(build: Callable[[], T], niceness: int = 5) -> T:
-    """Build a model whose native threads give way to other work.
-
-    On Linux a thread inherits the priority of the thread that starts it. Python's own threads
-    keep theirs, since one that lost the CPU while holding the GIL would stall the event loop.
+    Give them only native calls: one that lost the CPU while holding the GIL would stall the event
+    loop.
     """
 
-    def lowered() -> T:
+    def lower() -> None:
         if sys.platform == "linux":
             os.nice(niceness)
-        return build()
 
-    return _on_new_thread(lowered).result()
+    return ThreadPoolExecutor(usable_cores(), "background", lower)

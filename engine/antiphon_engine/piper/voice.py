@@ -6,15 +6,13 @@ from collections.abc import AsyncGenerator
 from functools import partial
 from pathlib import Path
 
-import onnxruntime
-
 from antiphon_engine.audio.pcm import Pcm, resample
 from antiphon_engine.contract.engine import ModelInfo, VoiceInfo
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.contract.need import AT_ONCE, Need
 from antiphon_engine.local import store
 from antiphon_engine.local.right_of_way import SPEAKING
-from antiphon_engine.local.threads import ModelThreads, detached, usable_cores
+from antiphon_engine.local.threads import ModelThreads, Unwanted, detached, usable_cores
 from antiphon_engine.piper.model import PiperModel
 
 DEFAULT_MODEL = "en_US-ljspeech-medium"
@@ -60,19 +58,14 @@ class PiperVoice:
     ) -> AsyncGenerator[Pcm]:
         name = voice if voice in self._model_of_voice else self.info.voices[0].name
         model = self._model_of_voice[name]
-        run = onnxruntime.RunOptions()
-        run.log_severity_level = 4
 
-        def say(phoneme_ids: list[int], _unwanted: object) -> Pcm:
+        def say(phoneme_ids: list[int], unwanted: Unwanted) -> Pcm:
             with SPEAKING.taken():
-                samples = model.synthesise(phoneme_ids, name, speed, run)
+                samples = model.synthesise(phoneme_ids, name, speed, unwanted.run_options)
             return resample(samples, model.rate_hz, self.rate_hz)
 
-        try:
-            for sentence in await self._threads.run(lambda _: model.sentences(text)):
-                yield await self._threads.run(partial(say, sentence))
-        finally:
-            run.terminate = True
+        for sentence in await self._threads.run(lambda _: model.sentences(text)):
+            yield await self._threads.run(partial(say, sentence))
 
 
 def _listed_files(listed: str) -> list[tuple[Path, Path]]:

@@ -1,1 +1,1 @@
-"""SmolLM2 and other small Llama models on CTranslate2: the language model for any CPU."""
+"""SmolLM2 and other small Llama models on onnxruntime: the language model for any CPU."""

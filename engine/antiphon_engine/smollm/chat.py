@@ -1,26 +1,25 @@
-"""The local language model: SmolLM2 in int8 on CTranslate2."""
+"""The local language model: SmolLM2 in 8 bits on onnxruntime."""
 
 import asyncio
 import json
 import threading
 from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import ctranslate2
+import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from antiphon_engine.cascade.messages import ChatMessage, chat_messages
 from antiphon_engine.contract.engine import ModelInfo, ReplyRequest, Usage
-from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded, StartupError
+from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
 from antiphon_engine.contract.parts import Finished, Generated, ModelOutput
 from antiphon_engine.local import store
-from antiphon_engine.local.convert import CHAT_SETTINGS, convert_llama
 from antiphon_engine.local.right_of_way import SPEAKING
 from antiphon_engine.local.threads import ModelThreads, detached, threads_per_call, usable_cores
 from antiphon_engine.local.tokenizer import UNFINISHED_CHARACTER, Tokenizer
+from antiphon_engine.local.weights import Floats
+from antiphon_engine.smollm.convert import NETWORK, SETTINGS, convert_llama
+from antiphon_engine.smollm.model import Llama
 from antiphon_engine.smollm.prefix_cache import PrefixCache
 from antiphon_engine.smollm.round_robin import RoundRobin
 
@@ -37,14 +36,8 @@ _WAIT_FOR_VOICE_S = 1.0
 _CACHE_BYTES = 256 << 20
 # Decoding is greedy, so that equal requests get equal replies; small models then tend to loop.
 _REPETITION_PENALTY = 1.1
-
-
-@dataclass(frozen=True, slots=True)
-class _Prompt:
-    messages: list[ChatMessage]
-    tokens: list[str]
-    stable_tokens: int
-    """How many come before the last message."""
+# Between pieces of a prompt, a reply can be stopped or can give way to others.
+_PIECE_TOKENS = 64
 
 
 class LocalChat:
@@ -61,7 +54,6 @@ class LocalChat:
         self._cpu = RoundRobin(_COMPUTING_REPLIES)
         self._crowds_voice = 2 * threads_per_call() > usable_cores()
         self._text_worker = ModelThreads("language model", 1)
-        self._reading_ahead: asyncio.Task[None] | None = None
 
     @property
     def info(self) -> ModelInfo:
@@ -72,13 +64,8 @@ class LocalChat:
         await self._threads.run(lambda _: self._load(folder))
 
     def _load(self, folder: Path) -> None:
-        def load_generator() -> Any:
-            return ctranslate2.Generator(
-                str(folder), inter_threads=_OPEN_REPLIES, intra_threads=threads_per_call()
-            )
-
         with store.loading(folder):
-            self._settings = settings = json.loads((folder / CHAT_SETTINGS).read_bytes())
+            self._settings = settings = json.loads((folder / SETTINGS).read_bytes())
             positions = settings["max_positions"]
             if (self._asked_limit or 0) > positions:
                 raise StartupError(
@@ -89,24 +76,18 @@ class LocalChat:
             self._tokenizer = Tokenizer(folder)
             templates = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
             self._template = templates.from_string(settings["template"])
-            budget_tokens = self._cache_bytes // settings["kv_bytes_per_token"]
-            self._cache = PrefixCache(load_generator, budget_tokens)
-            warm_up = self._tokens([{"role": "user", "content": "Hello."}], for_reply=True)
-            self._cache.generate(warm_up, 0, max_length=2)
+            self._model = Llama(folder / NETWORK, settings)
+            self._cache = PrefixCache(self._model.empty, self._cache_bytes)
+            # This warms it up, and caches what every prompt begins with.
+            self._decode(self._prompt(ReplyRequest()), 1, lambda _: None, threading.Event())
 
     async def aclose(self) -> None:
-        if self._reading_ahead:
-            self._reading_ahead.cancel()
-            await asyncio.wait([self._reading_ahead])
         await self._threads.aclose()
         await self._text_worker.aclose()
-        # CTranslate2's threads let go of a callback after their call has returned, and abort the
-        # process if it is ending by then. Dropping the model waits for them.
-        await asyncio.to_thread(vars(self).pop, "_cache", None)
 
     async def generate(self, request: ReplyRequest) -> AsyncGenerator[ModelOutput]:
         prompt = await self._text_worker.run(lambda _: self._prompt(request))
-        room = self._limit - len(prompt.tokens)
+        room = self._limit - len(prompt)
         max_tokens = min(room, request.max_output_tokens or room)
         loop = asyncio.get_running_loop()
         # Holds at most `max_tokens` ids, and then None.
@@ -127,80 +108,61 @@ class LocalChat:
                 text = self._tokenizer.decode(ids).rstrip(UNFINISHED_CHARACTER)
                 if news := text[len(said) :]:
                     said = text
-                    yield Generated(news, Usage(len(prompt.tokens), len(ids)))
+                    yield Generated(news, Usage(len(prompt), len(ids)))
             await decoding
         finally:
             decoding.cancel()
-        if not request.out_of_band:
-            self._read_ahead([*prompt.messages, {"role": "assistant", "content": said.strip()}])
         # As in vLLM, the end token counts as output, and ending on the last position is no cut.
         ended = ids[-1] in self._settings["end_ids"]
-        yield Finished(Usage(len(prompt.tokens), len(ids)), hit_limit=not ended)
+        yield Finished(Usage(len(prompt), len(ids)), hit_limit=not ended)
 
-    def _prompt(self, request: ReplyRequest) -> _Prompt:
+    def _prompt(self, request: ReplyRequest) -> list[int]:
         messages = chat_messages(request, native_tools=False)
         if not messages or messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": DEFAULT_INSTRUCTIONS})
         characters = sum(len(message["content"]) for message in messages)
         if characters > self._limit * self._tokenizer.longest_token_chars:
             raise ContextLengthExceeded(None, self._limit)
-        tokens = self._tokens(messages, for_reply=True)
+        tokens = self._tokens(messages)
         if len(tokens) >= self._limit:
             raise ContextLengthExceeded(len(tokens), self._limit)
-        earlier = self._tokens(messages[:-1], for_reply=False) if messages[:-1] else []
-        return _Prompt(messages, tokens, len(earlier) if tokens[: len(earlier)] == earlier else 0)
+        return tokens
 
-    def _tokens(self, messages: list[ChatMessage], *, for_reply: bool) -> list[str]:
+    def _tokens(self, messages: list[ChatMessage]) -> list[int]:
         plain = self._tokenizer.as_plain_text
         text = self._template.render(
             messages=[{**message, "content": plain(message["content"])} for message in messages],
-            add_generation_prompt=for_reply,
+            add_generation_prompt=True,
             bos_token=self._settings["bos_token"],
             eos_token=self._settings["eos_token"],
         )
-        return self._tokenizer.names(self._tokenizer.encode(text))
+        return self._tokenizer.encode(text)
 
     def _decode(
         self,
-        prompt: _Prompt,
+        prompt: list[int],
         max_tokens: int,
         deliver: Callable[[int], None],
         unwanted: threading.Event,
     ) -> None:
         may_wait_s = _WAIT_FOR_VOICE_S if self._crowds_voice else 0
-
-        def on_step(step: Any) -> bool:
-            nonlocal may_wait_s
-            if not unwanted.is_set():
-                deliver(step.token_id)
-                may_wait_s -= SPEAKING.give(may_wait_s)
-                self._cpu.give_way()
-            return unwanted.is_set()
-
         with self._cpu:
-            if not unwanted.is_set():
-                self._cache.generate(
-                    prompt.tokens,
-                    prompt.stable_tokens,
-                    max_length=max_tokens,
-                    end_token=self._settings["end_ids"],
-                    repetition_penalty=_REPETITION_PENALTY,
-                    callback=on_step,
-                )
+            # The last token is always read, because the logits come from it.
+            state = self._model.resumed(*self._cache.best(prompt[:-1]), len(prompt))
+            ids = list(prompt)
+            while not unwanted.is_set():
+                logits = self._model.read(state, ids[len(state.ids) :][:_PIECE_TOKENS])
+                if len(state.ids) == len(ids):
+                    ids.append(_likeliest(logits, ids[len(prompt) :]))
+                    deliver(ids[-1])
+                    if ids[-1] in self._settings["end_ids"] or len(ids) == len(prompt) + max_tokens:
+                        break
+                    may_wait_s -= SPEAKING.give(may_wait_s)
+                self._cpu.give_way()
+            self._cache.keep(state)
 
-    def _read_ahead(self, messages: list[ChatMessage]) -> None:
-        """Read the conversation so far while the reply is played, ready for the next turn."""
 
-        def remember(_: threading.Event) -> None:
-            tokens = self._tokens(messages, for_reply=False)
-            if len(tokens) < self._limit:
-                with self._cpu:
-                    self._cache.remember(tokens)
-
-        async def read() -> None:
-            # The next reply does the same work, and reports the fault if it recurs.
-            with suppress(BackendError):
-                await self._threads.run(remember)
-
-        if not self._reading_ahead or self._reading_ahead.done():
-            self._reading_ahead = asyncio.create_task(read())
+def _likeliest(logits: Floats, said: list[int]) -> int:
+    repeats = logits[said]
+    logits[said] = np.minimum(repeats * _REPETITION_PENALTY, repeats / _REPETITION_PENALTY)
+    return int(logits.argmax())

@@ -1,1 +1,1 @@
-"""Whisper on CTranslate2: the recogniser for any CPU."""
+"""Whisper on onnxruntime: the recogniser for any CPU."""

@@ -1,20 +1,22 @@
 """One pass of Whisper over a clip. Everything here blocks."""
 
-import math
-import threading
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-import ctranslate2
 import numpy as np
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.contract.details import Word
-from antiphon_engine.local.threads import Abandoned
+from antiphon_engine.local.network import Network
+from antiphon_engine.local.threads import Unwanted
 from antiphon_engine.local.tokenizer import UNFINISHED_CHARACTER, Tokenizer
+from antiphon_engine.local.weights import Floats
+from antiphon_engine.whisper.alignment import first_steps
+from antiphon_engine.whisper.convert import DECODER, ENCODER, SETTINGS
+from antiphon_engine.whisper.decoding import Beam, Decoder, log_softmax, search
 from antiphon_engine.whisper.doubts import has_number_or_repeat, without_repeated_tail
 from antiphon_engine.whisper.features import HOP_SAMPLES, log_mel
 
@@ -70,30 +72,32 @@ class Hypothesis:
 
 
 class WhisperModel:
-    def __init__(
-        self, folder: Path, tokenizer: Tokenizer, parallel_passes: int, threads_per_pass: int
-    ) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, threads: int, niceness: int = 0) -> None:
         self._tokenizer = tokenizer
-        self._model = ctranslate2.models.Whisper(
-            str(folder), inter_threads=parallel_passes, intra_threads=threads_per_pass
-        )
+        self._settings = settings = json.loads((folder / SETTINGS).read_bytes())
+        self._encoder = Network(folder / ENCODER, threads, niceness)
+        self._decoder = Network(folder / DECODER, threads, niceness)
         self._end_id = tokenizer.control_ids["<|endoftext|>"]
+        # Its name differs between models, and its place does not.
+        self._no_speech_id = tokenizer.control_ids["<|notimestamps|>"] - 1
+        self._bans = np.zeros(settings["vocabulary_size"], np.float32)
+        self._bans[settings["suppressed_ids"]] = self._bans[self._end_id + 1 :] = -np.inf
 
-    def transcribe(self, clip: Clip, unwanted: threading.Event, *, final: bool) -> Hypothesis:
+    def transcribe(self, clip: Clip, unwanted: Unwanted, *, final: bool) -> Hypothesis:
         window = max(_MIN_WINDOW_SAMPLES, len(clip.samples) + PADDING_SAMPLES)
         window = FULL_WINDOW_SAMPLES if clip.full_window else min(window, FULL_WINDOW_SAMPLES)
-        encoded = self._encode(clip.samples, window, unwanted)
-        language, sure = self._language(clip, encoded)
-        heard = self._decode(encoded, clip, language, sure)
+        decoder = self._encode(clip.samples, window, unwanted)
+        language, sure = self._language(clip, decoder)
+        heard = self._decode(decoder, clip, language, sure)
         if final and window < FULL_WINDOW_SAMPLES and self._is_unsafe(heard):
             # The window that Whisper was trained on decides.
-            encoded = self._encode(clip.samples, FULL_WINDOW_SAMPLES, unwanted)
+            decoder = self._encode(clip.samples, FULL_WINDOW_SAMPLES, unwanted)
             # It doubts that a lone word is speech more often, so it is not asked again.
-            heard = self._decode(encoded, clip, language, sure, may_be_noise=False)
+            heard = self._decode(decoder, clip, language, sure, may_be_noise=False)
         if heard.ran_on:
             kept = max(len(clip.prefix), len(without_repeated_tail(heard.tokens)))
             heard = replace(heard, tokens=heard.tokens[:kept])
-        return self._align(encoded, clip, heard) if clip.aligned and heard.tokens else heard
+        return self._align(decoder, clip, heard) if clip.aligned and heard.tokens else heard
 
     def _is_unsafe(self, heard: Hypothesis) -> bool:
         """A number may also have been misheard as something else, with little confidence."""
@@ -101,22 +105,22 @@ class WhisperModel:
         is_unsure = bool(text) and heard.avg_logprob < _LOW_LOGPROB
         return heard.loops or is_unsure or has_number_or_repeat(text)
 
-    def _encode(self, samples: Pcm, window_samples: int, unwanted: threading.Event) -> Any:
-        features = log_mel(samples, window_samples, self._model.n_mels)[np.newaxis]
-        if not unwanted.is_set():
-            encoded = self._model.encode(ctranslate2.StorageView.from_array(features))
-            if not unwanted.is_set():
-                return encoded
-        raise Abandoned
+    def _encode(self, samples: Pcm, window_samples: int, unwanted: Unwanted) -> Decoder:
+        features = log_mel(samples, window_samples, self._settings["bands"])[np.newaxis]
+        names = [f"audio.{slot}" for slot in range(2 * self._settings["layers"])]
+        audio = self._encoder.run(names, {"features": features}, unwanted)
+        return Decoder(self._decoder, audio, unwanted)
 
-    def _language(self, clip: Clip, encoded: Any) -> tuple[str, bool]:
+    def _language(self, clip: Clip, decoder: Decoder) -> tuple[str, bool]:
         """The language to transcribe in, and whether it is more than a guess."""
-        if not self._model.is_multilingual:
+        ids = self._settings["language_ids"]
+        if not ids:
             return "en", True
         code = (clip.language or "").lower().replace("_", "-").partition("-")[0]
-        if 2 <= len(code) <= 3 and f"<|{code}|>" in self._tokenizer.control_ids:
+        if code in ids:
             return code, True
-        odds = {token.strip("<|>"): p for token, p in self._model.detect_language(encoded)[0]}
+        [[logits]] = decoder.begin([self._tokenizer.control_ids["<|startoftranscript|>"]], [0])
+        odds = dict(zip(ids, np.exp(log_softmax(logits[list(ids.values())])).tolist(), strict=True))
         best, likely = max(odds, key=odds.__getitem__), clip.remembered_language or "en"
         # A short clip with an accent is often taken for the speaker's first language.
         is_likely = odds.get(likely, 0) * _LIKELY_LANGUAGE_WEIGHT >= odds[best]
@@ -130,46 +134,46 @@ class WhisperModel:
         return language, sure
 
     def _decode(
-        self, encoded: Any, clip: Clip, language: str, sure: bool, *, may_be_noise: bool = True
+        self, decoder: Decoder, clip: Clip, language: str, sure: bool, *, may_be_noise: bool = True
     ) -> Hypothesis:
         start = self._start_tokens(clip.prompt, language)
         tokens_per_s = 8 if language == "en" else 24
         sayable = 16 + tokens_per_s * len(clip.samples) // LISTEN_RATE_HZ
         cap = min(max(sayable, len(clip.prefix) + 16), _MAX_POSITIONS - len(start))
-        # CTranslate2 generates at most min(max_length / 2, max_length - start) tokens.
-        [result] = self._model.generate(
-            encoded,
-            [[*start, *clip.prefix]],
-            beam_size=_BEAMS,
-            max_length=cap + max(cap, len(start) - 1),
-            suppress_blank=not clip.prefix,
-            return_scores=True,
-            return_no_speech_prob=True,
-        )
-        generated = result.sequences_ids[0]
-        words = tuple(token for token in generated[len(clip.prefix) :] if token < self._end_id)
-        avg_logprob, no_speech_prob = result.scores[0], result.no_speech_prob
-        is_noise = no_speech_prob >= _NO_SPEECH_PROBABILITY and avg_logprob < _LOW_LOGPROB
-        tokens = () if is_noise and may_be_noise and not clip.prefix else clip.prefix + words
-        ran_on = bool(tokens) and len(generated) >= cap
-        return Hypothesis(tokens, language, sure, avg_logprob, no_speech_prob, ran_on)
+        opening = start.index(self._tokenizer.control_ids["<|startoftranscript|>"])
+        asked = [opening, *range(len(start) - 1, len(start) + len(clip.prefix))]
+        [logits] = decoder.begin([*start, *clip.prefix], asked)
+        no_speech_prob = float(np.exp(log_softmax(logits[0])[self._no_speech_id]))
+        if not clip.prefix:
+            logits[-1, self._settings["blank_ids"]] = -np.inf
+        first = Beam(clip.prefix, sum(self._logprobs(logits[1:-1], clip.prefix)))
+        best = search(decoder, first, logits[-1:], self._bans, self._end_id, _BEAMS, cap)
+        is_noise = no_speech_prob >= _NO_SPEECH_PROBABILITY and best.avg_logprob < _LOW_LOGPROB
+        tokens = () if is_noise and may_be_noise and not clip.prefix else best.tokens
+        ran_on = len(tokens) >= cap
+        return Hypothesis(tokens, language, sure, best.avg_logprob, no_speech_prob, ran_on)
 
-    def _align(self, encoded: Any, clip: Clip, heard: Hypothesis) -> Hypothesis:
-        # CTranslate2 adds the last start token itself.
-        start = self._start_tokens(None, heard.language)[:-1]
-        frames = len(clip.samples) // HOP_SAMPLES
-        [result] = self._model.align(encoded, start, [list(heard.tokens)], frames)
+    def _logprobs(self, logits: Floats, tokens: tuple[int, ...]) -> list[float]:
+        rows = zip(logits, tokens, strict=True)
+        return [float(log_softmax(row + self._bans)[token]) for row, token in rows]
+
+    def _align(self, decoder: Decoder, clip: Clip, heard: Hypothesis) -> Hypothesis:
+        start = self._start_tokens(None, heard.language)
+        ids = [*start, *heard.tokens, self._end_id]
+        names = [f"attention.{layer}" for layer in range(self._settings["layers"])]
+        logits, *layers = decoder.begin(ids, range(len(start) - 1, len(ids) - 2), *names)
+        steps = max(1, len(clip.samples) // (2 * HOP_SAMPLES))
+        heads = [
+            layers[layer][head, :, :steps] for layer, head in self._settings["alignment_heads"]
+        ]
         # The path gives each token its first step, and then the same for the end of the text.
-        indices, steps = np.array(result.alignments).T
-        edges_s = steps[np.diff(indices, prepend=-1) > 0] * _ALIGNMENT_STEP_S
-        odds = result.text_token_probs
+        edges_s = [s * _ALIGNMENT_STEP_S for s in first_steps(np.stack(heads), len(start) - 1)]
+        logprobs = self._logprobs(logits, heard.tokens)
         pieces = tuple(
-            Word(text, float(edges_s[first]), float(edges_s[end]), fmean(odds[first:end]))
+            Word(text, edges_s[first], edges_s[end], fmean(np.exp(logprobs[first:end])))
             for text, first, end in self._characters(heard.tokens)
         )
-        # Unlike the search's score, this covers the prefix too.
-        avg_logprob = fmean(math.log(max(p, 1e-10)) for p in odds)
-        return replace(heard, pieces=pieces, avg_logprob=avg_logprob)
+        return replace(heard, pieces=pieces, avg_logprob=fmean(logprobs))
 
     def _characters(self, tokens: tuple[int, ...]) -> Iterator[tuple[str, int, int]]:
         """The shortest runs of tokens that are whole characters: their text, start and end."""
@@ -188,6 +192,6 @@ class WhisperModel:
             earlier = self._tokenizer.encode(" " + self._tokenizer.as_plain_text(tail))
             start = [ids["<|startofprev|>"], *earlier[-_MAX_PROMPT_TOKENS:]]
         start.append(ids["<|startoftranscript|>"])
-        if self._model.is_multilingual:
+        if self._settings["language_ids"]:
             start += [ids[f"<|{language}|>"], ids["<|transcribe|>"]]
         return [*start, ids["<|notimestamps|>"]]

@@ -1,6 +1,5 @@
-"""The local recogniser: Whisper in int8 on CTranslate2."""
+"""The local recogniser: Whisper in 8 bits on onnxruntime."""
 
-import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -14,15 +13,15 @@ from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import ModelInfo, Turn
 from antiphon_engine.contract.parts import Segment
 from antiphon_engine.local import store
-from antiphon_engine.local.convert import convert_whisper
 from antiphon_engine.local.threads import (
     ModelThreads,
+    Unwanted,
     detached,
-    in_background_priority,
     threads_per_call,
     usable_cores,
 )
 from antiphon_engine.local.tokenizer import Tokenizer
+from antiphon_engine.whisper.convert import convert_whisper
 from antiphon_engine.whisper.model import (
     FULL_WINDOW_SAMPLES,
     PADDING_SAMPLES,
@@ -40,15 +39,11 @@ _LONGEST_MODEL_LEN = (
 )
 _STREAMS_PER_CORE = 4
 _CORES_PER_FILE_PASS = 4
-_FILE_NICENESS = 10
-
-
-def converted(model: str) -> Path:
-    return store.converted(model, "whisper-aligned", convert_whisper)
+_PARTIAL_NICENESS, _FILE_NICENESS = 5, 10
 
 
 class WhisperRecogniser:
-    """A pass cannot be interrupted, so partials and files have models and threads of their own.
+    """Partials and files have models and threads of their own, at a lower priority.
 
     A live final therefore never queues behind either, and takes the CPU from one that is running.
     A file asks for one pass at a time, so in their queue files take turns.
@@ -72,28 +67,25 @@ class WhisperRecogniser:
         self.max_streams = _STREAMS_PER_CORE * max(2, usable_cores())
         self.healthy = False
         # At least two, so that a final does not wait for a draft that has lapsed.
-        self._final_count = max(2, usable_cores() // 4)
-        self._final_threads = ModelThreads("recogniser", self._final_count)
+        final_count = max(2, usable_cores() // 4)
+        self._final_threads = ModelThreads("recogniser", final_count)
         self._partial_threads = ModelThreads("recogniser", 1)
-        self._file_count = max(1, usable_cores() // _CORES_PER_FILE_PASS)
-        self._file_threads = ModelThreads("recogniser", self._file_count)
+        file_count = max(1, usable_cores() // _CORES_PER_FILE_PASS)
+        self._file_threads = ModelThreads("recogniser", file_count)
 
     async def start(self) -> None:
-        folder = await detached(lambda: converted(self._name))
+        folder = await detached(lambda: store.converted(self._name, "whisper", convert_whisper))
         await self._final_threads.run(lambda unwanted: self._load(folder, unwanted))
         self.healthy = True
 
-    def _load(self, folder: Path, unwanted: threading.Event) -> None:
+    def _load(self, folder: Path, unwanted: Unwanted) -> None:
         with store.loading(folder):
             self._tokenizer = tokenizer = Tokenizer(folder)
             build = partial(WhisperModel, folder, tokenizer)
-            self._finals = build(self._final_count, threads_per_call())
+            self._finals = build(threads_per_call())
             partial_threads = min(threads_per_call(), max(1, usable_cores() // 2))
-            self._partials = in_background_priority(lambda: build(1, partial_threads))
-            file_cores = min(_CORES_PER_FILE_PASS, usable_cores())
-            self._files = in_background_priority(
-                lambda: build(self._file_count, file_cores), _FILE_NICENESS
-            )
+            self._partials = build(partial_threads, _PARTIAL_NICENESS)
+            self._files = build(min(_CORES_PER_FILE_PASS, usable_cores()), _FILE_NICENESS)
             converters()
             silence = Clip(np.zeros(LISTEN_RATE_HZ, np.int16))
             self._finals.transcribe(silence, unwanted, final=False)
