@@ -173,10 +173,7 @@ def _remote_chat(config: Config, _: Shared) -> LanguageModel:
     )
 
 
-def _local_chat(config: Config, _: Shared) -> LanguageModel | None:
-    if find_spec("ctranslate2") is None:
-        log.warning("There will be no replies: install ctranslate2, or give --llm-url")
-        return None
+def _local_chat(config: Config, _: Shared) -> LanguageModel:
     from antiphon_engine.smollm.chat import LocalChat
 
     return LocalChat(model=config.llm_model, max_model_len=config.llm_max_model_len)
