@@ -44,14 +44,16 @@ class HostedModel(Protocol):
     """How many streams it can have open."""
     strained_step_s: float
     """Steps that keep taking longer than this leave no room for another stream."""
-    late_s: float
-    """How far behind its deadlines the last step left it. That counts as a step's time does."""
     counts: Counter[str]
     """Events for the server's metrics. The host empties it."""
 
     @property
     def busy(self) -> bool:
         """It has work for `step`."""
+
+    @property
+    def late_s(self) -> float:
+        """How far behind its deadlines the last step left it. That counts as a step's time does."""
 
     @property
     def holds_output(self) -> bool:

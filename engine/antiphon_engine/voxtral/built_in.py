@@ -66,6 +66,7 @@ class BuiltInVoxtral(VoxtralRecogniser):
         )
         self.link = hosts.link(program)
         self._is_quiet = hosts.in_worker
+        self._asked_sessions = options.max_sessions or 0
         super().__init__(options.model, options.max_model_len, options.delay_ms, self.link.ready)
 
     @property
@@ -94,7 +95,7 @@ class BuiltInVoxtral(VoxtralRecogniser):
         await self.link.start()
         self._framing = Framing.with_delay(self.link.description["delay_ms"])
         kv_streams = self.link.description["kv_streams"]
-        if self.max_streams > kv_streams and not self._is_quiet:
+        if self._asked_sessions > kv_streams and not self._is_quiet:
             logger.warning(
                 "The KV cache holds %d turns of full length, and %d sessions are allowed. "
                 "If many speak at length at once, some will wait.",

@@ -1,9 +1,10 @@
 """On PYTHONPATH, gives Voxtral's host process a stand-in for vLLM, so that everything round the
 model runs as it does on a GPU. Each token is a checksum of the audio that it hears.
 
-`--vllm-args` takes `step_ms`, `step_ms_per_stream` and `slots`.
+`--vllm-args` takes `step_ms`, `step_ms_per_stream`, `slots`, `sessions` and `kv_usage`.
 """
 
+import os
 import sys
 import time
 import zlib
@@ -21,9 +22,9 @@ class PacedEngine:
     batch_queue = None
     preemptions = 0
 
-    def __init__(self, max_model_len, step_ms=0, step_ms_per_stream=0):
+    def __init__(self, max_model_len, step_ms=0, step_ms_per_stream=0, kv_usage=0):
         self.scheduler = self
-        self.max_model_len = max_model_len
+        self.max_model_len, self.kv_usage = max_model_len, kv_usage
         self._step_ms, self._step_ms_per_stream = step_ms, step_ms_per_stream
         self._runnable = set()
 
@@ -65,13 +66,15 @@ class PacedEngine:
 
 def boot(settings, folder):
     options = dict(settings.vllm_args)
-    sessions = settings.max_sessions or 512
+    sessions = settings.max_sessions or options.pop("sessions", 512)
     slots = options.pop("slots", 2 * sessions)
     engine = PacedEngine(settings.max_model_len, **options)
     capacity = {"max_streams": sessions, "kv_streams": sessions, "slots": slots, "delay_ms": 480}
     return Decoder(engine, Vocabulary([0] * framing.PUBLISHED.prompt_tokens, PIECES, -1), capacity)
 
 
+if cores := os.getenv("PACED_CORES"):
+    os.sched_getaffinity = lambda _: set(range(int(cores)))
 if "antiphon_engine.voxtral.decode" in sys.orig_argv:
     from antiphon_engine.audio import framing
     from antiphon_engine.voxtral import TESTED_VLLM_VERSIONS, decode

@@ -1,15 +1,15 @@
 """Runs the network: on a GPU in half precision, with a CUDA graph for each padded length."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from antiphon_engine.host.cuda_graphs import Graphs, Padded
 from antiphon_engine.kokoro.network import layers
 from antiphon_engine.kokoro.network.sound import SoundModel
 from antiphon_engine.kokoro.network.text import TextModel
@@ -24,9 +24,6 @@ FRAME_LENGTHS = (64, 96, 128, 160, 192, 240, 304, 384, 480, 608, 768)
 _MAX_IDS = ID_LENGTHS[-1]
 # A phrase goes to the device as one row of floats: its style, speed, length and ids.
 _SPEED, _COUNT, _IDS = STYLE_SIZE, STYLE_SIZE + 1, STYLE_SIZE + 2
-
-Half: TypeAlias = Callable[..., tuple[Tensor, ...]]
-"""Half of the network. It takes a padded length, and then tensors whose shapes never change."""
 
 
 class TorchRunner:
@@ -43,8 +40,8 @@ class TorchRunner:
         self.strained_s = 0.1 if is_gpu else CPU_STRAINED_S
         # A process that shares a card waits for its turn after each result that it fetches.
         self.group_phonemes = 256 if is_gpu else 0
-        self.read: Half = self._read
-        self.voice: Half = self._voice
+        self.read: Padded = self._read
+        self.voice: Padded = self._voice
         self._device = device
 
     @classmethod
@@ -101,43 +98,6 @@ class TorchRunner:
 def padded(length: int, lengths: Sequence[int]) -> int:
     """Past the last there is no graph, but cuDNN is still quicker on a length that it has met."""
     return next((fit for fit in lengths if fit >= length), length + -length % 256)
-
-
-class Graphs:
-    """A `Half` that replays. All graphs share their memory, so a result is copied out at once."""
-
-    def __init__(
-        self,
-        half: Half,
-        lengths: Sequence[int],
-        examples: Sequence[Tensor],
-        stream: torch.cuda.Stream,
-        pool: tuple[int, int],
-    ) -> None:
-        self._half = half
-        self._inputs = [example.clone() for example in examples]
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
-        stream.wait_stream(torch.cuda.current_stream())
-        # The longest goes first, so that the others fit in its memory.
-        for length in sorted(lengths, reverse=True):
-            with torch.cuda.stream(stream):
-                # Libraries choose and load their kernels on first use, which cannot be captured.
-                half(length, *self._inputs)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=pool, stream=stream):
-                self._graphs[length] = graph, half(length, *self._inputs)
-            # A first replay uploads the graph, and no caller should wait for that.
-            graph.replay()
-            torch.cuda.synchronize()
-
-    def __call__(self, length: int, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if length not in self._graphs:
-            return self._half(length, *inputs)
-        for fixed, given in zip(self._inputs, inputs, strict=True):
-            fixed.copy_(given)
-        graph, outputs = self._graphs[length]
-        graph.replay()
-        return tuple(output.clone() for output in outputs)
 
 
 def _quickest_norm(weights: Weights) -> layers.ApplyNorm:

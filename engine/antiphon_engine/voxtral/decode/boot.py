@@ -25,8 +25,8 @@ from antiphon_engine.voxtral.recogniser import require_room_for_speech
 ARCHITECTURE = "VoxtralRealtimeGeneration"
 _CPU_WORKER = "antiphon_engine.voxtral.decode.cpu_worker.StreamingCpuWorker"
 _CPU_SESSIONS = 8
-# Sizes the request tables before the KV cache is measured. A stream's real need is a little more.
-_STREAM_BYTES = 320 << 20
+# Sizes the request tables before the KV cache is measured. It is what a typical turn holds.
+_STREAM_BYTES = 112 << 20
 _MIN_BATCH_TOKENS = 128
 _WARM_STREAMS = 24
 # Splitting attention over so few keys gains less than its extra kernel in each layer costs.
@@ -69,7 +69,7 @@ def boot(options: VoxtralOptions, folder: Path) -> Decoder:
     vocabulary = _vocabulary(tokenizer, config.model_config.get_vocab_size(), framing)
     decoder = Decoder(engine, vocabulary, capacity)
     if config.use_v2_model_runner:
-        engine.collective_rpc(lambda worker: worker.model_runner.model_state.load_kernels())
+        engine.collective_rpc(lambda worker: _tune_runner(worker.model_runner))
     _warm_up(decoder, 1 if current_platform.is_cpu() else capacity["max_streams"], framing)
     return decoder
 
@@ -109,6 +109,12 @@ def engine_args(options: VoxtralOptions, folder: Path, framing: Framing) -> dict
     # Also part of the compile cache's key, so that stock vLLM's graphs are never taken for ours.
     ours = overrides.get("additional_config", {}) | {DELAY_ARG: framing.delay_tokens}
     return defaults | overrides | FIXED_ARGS | {"additional_config": ours}
+
+
+def _tune_runner(runner: Any) -> None:
+    runner.model_state.load_kernels()
+    # The runner uses this list only to copy blocks, with two launches for each entry.
+    runner.kv_caches = [memory.all_layers(runner.kv_caches[0], runner.kv_cache_config.num_blocks)]
 
 
 def _refuse_unusable(overrides: dict[str, Any]) -> None:
@@ -160,14 +166,17 @@ def _capacity(engine: Any, options: VoxtralOptions, framing: Framing) -> Capacit
     # The leading silence keeps its blocks for ever.
     free_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
     free_blocks -= memory.blocks_per_request(groups, SILENT_TOKENS, framing)
-    kv_streams = free_blocks // memory.blocks_per_request(groups, options.max_model_len, framing)
+    full_blocks = memory.blocks_per_request(groups, options.max_model_len, framing)
+    kv_streams = free_blocks // full_blocks
     if kv_streams < 1:
         raise StartupError(
             f"The KV cache cannot hold one turn of {options.max_model_len} tokens. Lower "
             "--max-model-len, or give vLLM more GPU memory in --vllm-args."
         )
     slots = scheduler.max_num_running_reqs - 1
-    max_streams = options.max_sessions or min(kv_streams, max(1, slots * 4 // 5))
+    typical_blocks = memory.blocks_per_request(groups, memory.TYPICAL_TOKENS, framing)
+    sessions = memory.sessions_in(free_blocks, full_blocks, min(typical_blocks, full_blocks))
+    max_streams = options.max_sessions or min(sessions, max(1, slots * 4 // 5))
     return Capacity(
         max_streams=max_streams, kv_streams=kv_streams, slots=slots, delay_ms=framing.delay_ms
     )

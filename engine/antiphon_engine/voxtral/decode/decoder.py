@@ -17,6 +17,7 @@ _CATCH_UP_STEPS = 25
 # process would write to every worker after every step. Drafts and finals never wait.
 CROWD_STREAMS = 192
 CROWD_HOLD_S = 0.24
+_FULL_KV_USAGE = 0.9
 
 
 class Vocabulary(NamedTuple):
@@ -41,7 +42,6 @@ class Decoder:
 
     # A final waits for 17 steps, so at this pace it is near 500 ms by the time it arrives.
     strained_step_s = 0.021
-    late_s = 0.0
 
     def __init__(self, engine: Any, vocabulary: Vocabulary, capacity: Capacity) -> None:
         self.engine = engine
@@ -62,6 +62,11 @@ class Decoder:
     @property
     def busy(self) -> bool:
         return bool(self._scheduler.has_requests() or self.engine.batch_queue)
+
+    @property
+    def late_s(self) -> float:
+        """A cache that is nearly full will soon make turns wait, so it counts as lateness."""
+        return 2 * self.strained_step_s if self._scheduler.kv_usage > _FULL_KV_USAGE else 0
 
     @property
     def holds_output(self) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.executor import UniProcExecutor
@@ -14,6 +15,10 @@ _MAX_SHARE = 0.92
 _SPARE_BYTES = 1 << 30
 # One request is the leading silence, and one is a turn that flushes while the next begins.
 _SPARE_REQUESTS = 2
+# The leading silence and 5 s of speech, which is the middle of a long turn.
+TYPICAL_TOKENS = 96
+# So many have room to reach `max_model_len`. Beyond them, long and short turns even out.
+_FULL_LENGTH_SESSIONS = 64
 
 
 def share_of_card(free_bytes: int, total_bytes: int) -> float:
@@ -29,6 +34,20 @@ def blocks_per_request(groups: Sequence[Any], max_model_len: int, framing: Frami
         sliding = cdiv(window + framing.flush_tokens + 2, spec.block_size) + 1
         total += min(sliding, cdiv(max_model_len, spec.block_size))
     return total
+
+
+def sessions_in(free_blocks: int, full_blocks: int, typical_blocks: int) -> int:
+    spare_blocks = free_blocks - _FULL_LENGTH_SESSIONS * full_blocks
+    if spare_blocks < 0:
+        return free_blocks // full_blocks
+    return _FULL_LENGTH_SESSIONS + spare_blocks // typical_blocks
+
+
+def all_layers(cache: torch.Tensor, blocks: int) -> torch.Tensor:
+    """The one allocation behind every layer's cache, as [block, layer, words]."""
+    words = cache.new_empty(0, dtype=torch.int64).set_(cache.untyped_storage())
+    page_bytes = cache.stride(0) * cache.element_size() * (len(cache) // blocks)
+    return words.view(-1, blocks, page_bytes // words.element_size()).transpose(0, 1)
 
 
 def executor_for(sessions: int | None, framing: Framing) -> type[UniProcExecutor]:

@@ -28,11 +28,19 @@ class StreamingState(DefaultModelState):
         self.model.fold_delay(self.vllm_config)
         self._stem = Stem(self.model.whisper_encoder)
         self._audio: dict[str, StreamAudio] = {}
+        if self.device.type == "cuda":
+            # A CPU has another attention back end, and may have no Triton.
+            from antiphon_engine.voxtral.decode.attention import use_for_single_tokens
+
+            for layer in self.model.whisper_encoder.whisper_encoder.layers:
+                use_for_single_tokens(layer.self_attn.attn)
 
     @torch.inference_mode()
     def load_kernels(self) -> None:
-        """The stem and the logits run outside the CUDA graphs, where cuBLAS picks a kernel for
-        each batch size. Loading one stalls every stream, so none is left for the first crowd."""
+        """The logits are computed outside the CUDA graphs, where cuBLAS picks a kernel for each
+        batch size. Loading one stalls every stream, so none is left for the first crowd."""
+        if graph_rows := self.vllm_config.compilation_config.cudagraph_capture_sizes:
+            self._stem.capture(graph_rows)
         width = self.model_config.get_hidden_size()
         hidden = torch.zeros(self.max_num_reqs, width, dtype=self.dtype, device=self.device)
         for rows in range(self.max_num_reqs, 0, -1):

@@ -1,6 +1,7 @@
 """vLLM's scheduler, taught to wait for audio, to skip the leading silence and to take back a
 flush that turned out to be early."""
 
+import math
 import sys
 from typing import Any
 
@@ -14,6 +15,9 @@ from antiphon_engine.voxtral.decode.model import AUDIO_ARG, audio_of
 from antiphon_engine.voxtral.decode.stream_audio import SILENT_TOKENS, StreamAudio
 
 _SILENCE_ID = "silence"
+# Blocks that lie within these are never written again, not even by a rewind. All requests read
+# the same ones, which then stay in the GPU's cache. The silence's other blocks are copied.
+_SHARED_TOKENS = SILENT_TOKENS - 1
 
 
 class AudioScheduler(AsyncScheduler):
@@ -23,12 +27,20 @@ class AudioScheduler(AsyncScheduler):
         self._rewinds: dict[Request, int] = {}
         self._starting: list[Request] = []
         self.preemptions = 0
+        self._managers = self.kv_cache_manager.coordinator.single_type_managers
+        self._block_tokens = math.gcd(*(manager.block_size for manager in self._managers))
+        self._allocate_blocks = self.kv_cache_manager.allocate_slots
+        self.kv_cache_manager.allocate_slots = self._allocate
+
+    @property
+    def kv_usage(self) -> float:
+        return float(self.kv_cache_manager.usage)
 
     def open_silence(self, prompt: list[int], framing: Framing) -> None:
         """Compute the leading silence once. It then waits for ever, first in line and so never
-        preempted, and every later request starts from a copy of its KV."""
+        preempted, and every later request starts from its KV."""
         self._prompt_tokens = framing.prompt_tokens
-        for manager in self.kv_cache_manager.coordinator.single_type_managers:
+        for manager in self._managers:
             # A rewind goes back over the flush and one token more.
             manager.extra_retained_tokens = framing.flush_tokens + 1
         self.open(_SILENCE_ID, prompt, StreamAudio(framing))
@@ -87,12 +99,25 @@ class AudioScheduler(AsyncScheduler):
             ]
         return output
 
+    def _allocate(self, request: Request, num_new_tokens: int, **more: Any) -> Any:
+        """Most tokens fit in the blocks that their request has. vLLM takes as long to find that
+        out as it does for the rest of its scheduling."""
+        is_decoding = num_new_tokens == 1 and request.status == RequestStatus.RUNNING
+        if is_decoding and request.num_computed_tokens % self._block_tokens:
+            return self.kv_cache_manager.empty_kv_cache_blocks
+        return self._allocate_blocks(request, num_new_tokens, **more)
+
     def _get_local_prefix_cache_hit(self, request: Request) -> tuple[Any, int, int, bool]:
         # vLLM's prefix cache cannot share the silence: it is shorter than one decoder block.
         no_blocks = self.kv_cache_manager.empty_kv_cache_blocks
         if request.request_id == _SILENCE_ID:
             return no_blocks, 0, 0, False
         self._starting.append(request)
+        for manager in self._managers:
+            # A request that finds no room comes here again.
+            if not (blocks := manager.req_to_blocks[request.request_id]):
+                blocks += manager.req_to_blocks[_SILENCE_ID][: _SHARED_TOKENS // manager.block_size]
+                manager.block_pool.touch(blocks)
         return no_blocks, SILENT_TOKENS, 0, False
 
     def _reserve_prefill_lookahead(
@@ -114,6 +139,7 @@ class AudioScheduler(AsyncScheduler):
             KVCacheBlockCopy(source, target)
             for group_sources, group_targets in zip(sources, targets, strict=True)
             for source, target in zip(group_sources, group_targets, strict=False)
+            if source != target
         ]
 
     def _truncate(self, request: Request, position: int) -> None:

@@ -45,7 +45,10 @@ def scheduler_obeys() -> None:
     request = scheduler.open("probe", prompt, audio)
     steps = _drain(scheduler)
     expect(request.num_computed_tokens == audio.ready_tokens, "a stream did not wait for audio")
-    expect(steps[0].kv_cache_block_copies, "the leading silence was not copied")
+    shared, copied = scheduler.kv_cache_manager.get_block_ids("silence")[0]
+    first, second, *_ = steps[0].scheduled_new_reqs[0].block_ids[0]
+    expect(first == shared, "the leading silence's whole block was not shared")
+    expect(steps[0].kv_cache_block_copies == [(copied, second)], "its last block was not copied")
     expect(
         [step.total_num_scheduled_tokens for step in steps]
         == [1] * (audio.ready_tokens - SILENT_TOKENS),
@@ -62,6 +65,9 @@ def scheduler_obeys() -> None:
     expect(request.num_tokens == heard_tokens, "an early flush was not taken back")
     oldest_block = (resent.num_computed_tokens + 1 - _WINDOW_TOKENS) // _BLOCK_TOKENS
     expect(all(resent.block_ids[0][oldest_block:]), "a flush freed KV that a rewind needs")
+    scheduler.close(request)
+    held = scheduler.kv_cache_manager.get_blocks("silence").blocks[0]
+    expect([block.ref_cnt for block in held] == [1, 1], "a stream did not give the silence back")
 
 
 def runner_takes_our_audio() -> None:
