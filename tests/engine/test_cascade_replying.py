@@ -31,6 +31,7 @@ from tests.support.scripted_parts import (
     ScriptedVoice,
     detector,
 )
+from tests.support.virtual_time import on_virtual_time
 
 HELLO = question("Hello")
 
@@ -296,3 +297,27 @@ def test_in_a_hurry_the_first_clauses_end_between_phrases_and_never_beside_a_num
     text, splitter = marked.replace("|", ""), ClauseSplitter(hurried=True)
     clauses = [c for at in range(0, len(text), size) for c in splitter.push(text[at : at + size])]
     assert clauses + splitter.flush() == marked.split("|")
+
+
+@pytest.mark.parametrize(
+    ("first_token_s", "token_s", "first_clause"),
+    [
+        (0, 0.001, "The weather in Paris today is mostly sunny with a light wind."),
+        (5, 0.001, "The weather in Paris today is mostly sunny with a light wind."),
+        (0, 0.05, "The weather in Paris today is mostly sunny"),
+    ],
+)
+@on_virtual_time
+async def test_only_a_model_that_writes_slowly_is_hurried(first_token_s, token_s, first_clause):
+    class Paced(ScriptedModel):
+        async def generate(self, request):
+            await asyncio.sleep(first_token_s)
+            async for output in super().generate(request):
+                yield output
+                await asyncio.sleep(token_s)
+
+    text, voice = "The weather in Paris today is mostly sunny with a light wind.", ScriptedVoice()
+    parts = ScriptedRecogniser(), Paced([f" {word}" for word in text.split()]), voice
+    async with calling(Cascade("test", *parts, detector(), hurry_after_s=0.08)) as caller:
+        await caller.ask("r", HELLO)
+    assert (voice.said[0], " ".join(voice.said)) == (first_clause, text)

@@ -67,7 +67,7 @@ async def pair(server, **options):
 async def fronting(*flags):
     """The front in this event loop. Sockets stay with it while the list that it yields has any."""
     config = parse_config([*SIM, "--port", "0", *flags])
-    front, keep = FrontService(config), []
+    front, keep = FrontService(config, config.workers), []
     protocol = functools.partial(
         FrontProtocol, front, lambda *offered: not keep and front.hand_over(*offered)
     )
@@ -355,7 +355,7 @@ async def test_a_worker_that_cannot_start_stops_the_server_with_the_cause(monkey
 
 def test_an_engine_that_cannot_be_shared_is_refused():
     with pytest.raises(StartupError, match=r"voxtral and sim.*This is local"):
-        FrontService(parse_config(["--engine", "local", "--workers", "2"]))
+        FrontService(parse_config(["--engine", "local", "--workers", "2"]), 2)
 
 
 @pytest.fixture(scope="module")
@@ -414,10 +414,15 @@ async def test_a_dead_workers_places_and_slots_come_back(said, expected):
             assert await asyncio.gather(*map(Caller.transcribe, callers, said)) == expected
 
 
-@pytest.mark.parametrize("workers", ["1", "2"])
+@pytest.mark.parametrize(
+    ("workers", "trouble"),
+    [("1", {"step_ms": 40}), ("2", {"step_ms": 40}), ("1", {"kv_usage": 0.95})],
+)
 @pytest.mark.long
-async def test_a_model_that_falls_behind_refuses_new_callers_and_serves_the_admitted(workers, said):
-    with paced_voxtral("--workers", workers, step_ms=40) as server:
+async def test_a_slow_or_full_model_refuses_new_callers_and_serves_the_admitted(
+    workers, trouble, said
+):
+    with paced_voxtral("--workers", workers, **trouble) as server:
         async with contextlib.AsyncExitStack() as stack:
             crowd = [
                 await stack.enter_async_context(server.connect(turn_detection=None))
@@ -428,15 +433,3 @@ async def test_a_model_that_falls_behind_refuses_new_callers_and_serves_the_admi
             async with server.open_socket() as late:
                 error = (await Caller(late).receive())["error"]
             assert (error["code"], "its model" in error["message"]) == ("server_full", True)
-
-
-@pytest.mark.parametrize(
-    ("sessions", "workers", "advice"),
-    [(128, 1, []), (346, 1, ["6."]), (346, 2, []), (5000, 1, ["64."])],
-)
-@pytest.mark.long
-def test_a_server_too_large_for_one_process_says_how_many_workers_it_needs(
-    sessions, workers, advice
-):
-    with paced_voxtral("--max-sessions", str(sessions), "--workers", str(workers)) as server:
-        assert [line.split()[-1] for line in server.log if "pass --workers" in line] == advice

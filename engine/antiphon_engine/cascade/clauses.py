@@ -71,6 +71,10 @@ class ClauseSplitter:
             self._released_chars += end
         return clauses
 
+    def hurry(self) -> None:
+        """The model has turned out to be slow. Once a clause is out, no one is waiting."""
+        self._hurried = self._hurried or not self._released_chars
+
     def flush(self) -> list[str]:
         rest, self._text = self._text, ""
         return [rest] if rest else []

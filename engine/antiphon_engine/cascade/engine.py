@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -47,14 +48,14 @@ class Cascade:
         deadlines: Deadlines | None = None,
         reader: Reader | None = None,
         voice_starts_first: bool = False,
-        hurried: bool = False,
+        hurry_after_s: float = math.inf,
     ) -> None:
         """Without a reader, the voice is given the text as it was written.
 
         A voice must start first if it shares a GPU with a recogniser that takes what is free.
-        `hurried` gives it the start of a reply in phrases, which suits a slow language model.
+        It gets the start of a reply in phrases if a first clause takes `hurry_after_s` to write.
         """
-        self._hurried = hurried
+        self._hurry_after_s = hurry_after_s
         self._name = name
         self._recogniser = recogniser
         self._model = language_model
@@ -127,7 +128,8 @@ class Cascade:
         listener, model = self._listener, self._model
         speaker = None
         if model:
-            speaker = Speaker(model, self._voice, self._reader, listener.deadlines, self._hurried)
+            deadlines = listener.deadlines
+            speaker = Speaker(model, self._voice, self._reader, deadlines, self._hurry_after_s)
         session = _CascadeSession(listener, speaker, emit, self._note_tools)
         try:
             yield session
@@ -239,7 +241,7 @@ class _CascadeSession:
 
     def _begin(self, speaker: Speaker, request: ReplyRequest) -> ReplyPipeline:
         if request.recite:
-            speaker = replace(speaker, model=Recital(), hurried=False)
+            speaker = replace(speaker, model=Recital(), hurry_after_s=math.inf)
         reply = ReplyPipeline(speaker, request)
         self._working.add(reply)
         reply.task.add_done_callback(lambda _: self._working.discard(reply))

@@ -1,6 +1,7 @@
 """Produces one reply: the language model writes on while the voice says each clause."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator
@@ -72,7 +73,7 @@ class Speaker:
     voice: Voice | None
     reader: Reader | None
     deadlines: Deadlines
-    hurried: bool = False
+    hurry_after_s: float = math.inf
     dropped_history: list[HistoryEntry] = field(default_factory=list)
 
 
@@ -142,7 +143,7 @@ class ReplyPipeline:
 
     async def _write(self) -> None:
         """Fill the script: the words, a clause at a time if they are spoken, then the calls."""
-        clauses = _Clauses(self._speaker.hurried)
+        clauses = _Clauses(self._speaker.hurry_after_s)
         calls: list[GeneratedCall] = []
         async with aclosing(_without_reasoning(self._generate())) as outputs:
             async for output in outputs:
@@ -226,13 +227,20 @@ class ReplyPipeline:
 class _Clauses:
     """Regroups tokens into clauses, each with the usage up to its own last token."""
 
-    def __init__(self, hurried: bool) -> None:
-        self._splitter = ClauseSplitter(hurried)
+    def __init__(self, hurry_after_s: float) -> None:
+        self._splitter = ClauseSplitter()
+        self._hurry_after_s = hurry_after_s
+        self._began_s = math.inf
         self._tokens: deque[Generated] = deque()
         self._uncounted_chars = 0
         self._usage = Usage()
 
     def push(self, token: Generated) -> list[Generated]:
+        now_s = asyncio.get_running_loop().time()
+        if token.text:
+            self._began_s = min(self._began_s, now_s)
+        if now_s - self._began_s >= self._hurry_after_s:
+            self._splitter.hurry()
         self._tokens.append(token)
         return [self._counted(text) for text in self._splitter.push(token.text)]
 

@@ -45,6 +45,10 @@ _OPENAI_NAMES = {
 }
 
 
+def is_published(name: str) -> bool:
+    return name in PUBLISHED or name in _OPENAI_NAMES.values()
+
+
 def locale_of(name: str) -> str:
     return _LOCALES.get(name[0], "en-US") if name[1:3] in ("f_", "m_") else "en-US"
 

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import gc
 import logging
-import math
 import signal
 import socket
 import sys
@@ -19,14 +18,12 @@ from antiphon_server.hosting.socket_protocol import AudioSocketProtocol
 from antiphon_server.hosting.workers.front import FrontService
 from antiphon_server.hosting.workers.handover import FrontProtocol
 from antiphon_server.runtime.service import Service
-from antiphon_server.setup.config import MAX_WORKERS, Config
+from antiphon_server.setup.config import Config
 from antiphon_server.setup.logs import configure_logging
 from antiphon_server.setup.open_files import allow_many_sockets
+from antiphon_server.setup.sizing import most_workers, with_voice
 
 log = logging.getLogger(__name__)
-
-# What one core carries with turn detection on, and with room to spare.
-_SESSIONS_PER_WORKER = 64
 
 
 def prepare_process(config: Config) -> None:
@@ -46,10 +43,13 @@ def build_server(
     config: Config, replica: str | None = None
 ) -> tuple[Service, Callable[..., AudioSocketProtocol]]:
     """What `hosted` needs for a whole server, with its workers if it has any."""
-    if config.workers == 1:
+    config = with_voice(config)
+    # Ray has set aside a replica's cores, so the machine's do not say how many it may use.
+    workers = config.workers or (0 if replica else most_workers(config))
+    if workers < 2:
         prefix = session_id_prefix(Holder(replica, worker=None))
         return Service(config, session_id_prefix=prefix), AudioSocketProtocol
-    front = FrontService(config, replica)
+    front = FrontService(config, workers, replica)
     return front, functools.partial(FrontProtocol, front, front.hand_over)
 
 
@@ -57,7 +57,6 @@ async def start_server(service: Service) -> None:
     """Raises `StartupError`."""
     await service.start()
     freeze_loaded_objects()
-    _suggest_workers(service)
 
 
 def serve_until_signalled(config: Config) -> None:
@@ -80,18 +79,6 @@ async def _serve(config: Config, listener: socket.socket) -> None:
         signalled.clear()
         log.info("Shutting down; signal again to stop at once")
         await _unless(signalled, service.drain())
-
-
-def _suggest_workers(service: Service) -> None:
-    """A large GPU holds more sessions than one process can serve."""
-    needed = math.ceil(service.max_sessions / _SESSIONS_PER_WORKER)
-    # Few sessions speak without a pause, so one process gets the benefit of the doubt.
-    if needed > 2 and service.config.workers == 1 and service.engine.info.name == "voxtral":
-        log.warning(
-            "One process may not keep up with %d sessions. If that many speak, pass --workers %d.",
-            service.max_sessions,
-            min(needed, MAX_WORKERS),
-        )
 
 
 async def _unless(signalled: asyncio.Event, work: Coroutine[None, None, None]) -> None:

@@ -17,6 +17,7 @@ from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.setup import registry
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.gpu import describe_flush, emptiest_gpu
+from antiphon_server.setup.sizing import with_voice
 
 SHARED_MEMORY = Path("/dev/shm")
 # vLLM keeps only a lock there.
@@ -34,8 +35,9 @@ class Finding(NamedTuple):
 
 
 def examine(config: Config) -> Iterator[Finding]:
+    config = with_voice(config)
     models = registry.choose_models(config)
-    yield from _check_gpu(config, needed=any(model.runs_vllm for model in models.values()))
+    yield from _check_gpu(config, needed=registry.runs_vllm(config))
     # A whole engine starts its own parts.
     for model in [models["models"]] if "models" in models else models.values():
         if model.runs_vllm:

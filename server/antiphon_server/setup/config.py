@@ -239,11 +239,14 @@ class Config:
     ] = None
 
     workers: Annotated[
-        int,
+        int | None,
         _operation(
-            "N", "processes that hold sessions, for voxtral or sim", minimum=1, maximum=MAX_WORKERS
+            "N",
+            "processes that hold sessions, for voxtral or sim (default: what the GPU needs)",
+            minimum=1,
+            maximum=MAX_WORKERS,
         ),
-    ] = 1
+    ] = None
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
         _operation("LEVEL", "debug to error", str.lower),

@@ -1,5 +1,6 @@
 """The machine's NVIDIA card, and what its memory's speed means for Voxtral."""
 
+import os
 import subprocess
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ class Gpu(NamedTuple):
 def emptiest_gpu() -> Gpu:
     """Raises `LookupError`, with the reason, if there is none."""
     command = ["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"]
+    if visible := os.getenv("CUDA_VISIBLE_DEVICES"):
+        command.append(f"--id={visible}")
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
     except OSError:

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 # Linux with NVIDIA's driver, and WSL.
 GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg")
+# A whole clause sounds better, and is worth this wait. The local model never writes one so soon.
+_HURRY_AFTER_S = 0.08
 
 Part = Literal["models", "listening model", "language model", "voice"]
 """`models` is a whole engine. The others make up a cascade."""
@@ -65,10 +67,13 @@ def choose_models(config: Config) -> dict[Part, Model]:
     return chosen
 
 
+def runs_vllm(config: Config) -> bool:
+    return any(model.runs_vllm for model in choose_models(config).values())
+
+
 def build_engine(config: Config, shared: Shared) -> Engine:
     name, reason = choose_engine(config)
     log.info("Engine: %s, because %s", name, reason)
-    runs_vllm = any(model.runs_vllm for model in choose_models(config).values())
     return _build("models", config, shared) or Cascade(
         name,
         _build("listening model", config, shared),
@@ -76,8 +81,8 @@ def build_engine(config: Config, shared: Shared) -> Engine:
         _build("voice", config, shared),
         shared.detector,
         reader=_reader(config),
-        voice_starts_first=runs_vllm and _wants_kokoro(config),
-        hurried=not config.llm_url,
+        voice_starts_first=runs_vllm(config) and _wants_kokoro(config),
+        hurry_after_s=_HURRY_AFTER_S if config.llm_url else 0,
     )
 
 

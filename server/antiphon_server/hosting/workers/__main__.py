@@ -27,6 +27,7 @@ from antiphon_server.hosting.workers.shared_limit import SharedLimitService
 
 
 async def _work(setup: WorkerSetup, to_front: ControlSocket) -> None:
+    assert setup.config.workers
     loads = LoadTable(setup.loads_fd, setup.config.workers)
     service = SharedLimitService(
         setup.config, setup.hosts, setup.replica, setup.index, loads, setup.keys

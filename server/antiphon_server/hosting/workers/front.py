@@ -3,6 +3,7 @@ caller's socket only when no worker can take it."""
 
 import asyncio
 import contextlib
+import dataclasses
 import pickle
 import re
 import sys
@@ -16,19 +17,21 @@ from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.hosting.holders import worker_named_in
 from antiphon_server.hosting.workers.control import HEARTBEAT_S, PacketKind
 from antiphon_server.hosting.workers.load_table import LoadTable
-from antiphon_server.hosting.workers.metrics import FRONT, MergedMetrics
+from antiphon_server.hosting.workers.metrics import MetricsPage, SummedMetrics, labelled
 from antiphon_server.hosting.workers.shared_limit import SharedLimitService
 from antiphon_server.hosting.workers.supervisor import Supervisor
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.keys import Keys
 from antiphon_server.setup.registry import choose_engine
+from antiphon_server.setup.sizing import workers_for
 
 _SIDEBAND = re.compile(rb"[^\r]*[?&]call_id=")
 _SCRAPE_TIMEOUT_S = 3.0
 
 
 class FrontService(SharedLimitService):
-    def __init__(self, config: Config, replica: str | None = None) -> None:
+    def __init__(self, config: Config, workers: int, replica: str | None = None) -> None:
+        """With no --workers, only as many of `workers` start as the model's sessions need."""
         engine, reason = choose_engine(config)
         if engine not in ("voxtral", "sim"):
             raise StartupError(
@@ -36,13 +39,10 @@ class FrontService(SharedLimitService):
             )
         if sys.platform != "linux":
             raise StartupError("--workers needs Linux.")
-        hosts = ModelHosts()
-        loads = LoadTable.create(config.workers)
-        super().__init__(config, hosts, replica, config.workers, loads)
-        self._workers = [
-            Supervisor(config, index, loads, hosts, replica, self.keys)
-            for index in range(config.workers)
-        ]
+        self._hosts, self._replica = ModelHosts(), replica
+        super().__init__(config, self._hosts, replica, workers, LoadTable.create(workers))
+        self._workers: list[Supervisor] = []
+        self._summed = SummedMetrics()
         self._rescuing: asyncio.Task[None] | None = None
 
     def hand_over(self, fd: int, handshake: bytes) -> bool:
@@ -64,10 +64,12 @@ class FrontService(SharedLimitService):
             worker.replace_keys(keys)
 
     async def scrape(self) -> Collector:
+        restarts = [worker.restarts for worker in self._workers]
         scraped = await asyncio.gather(*map(_scrape, self._workers))
-        by_process = {str(index): families for index, families in enumerate(scraped)}
-        by_process[FRONT] = list(self.metrics.registry.collect())
-        return MergedMetrics(by_process, sum(worker.restarts for worker in self._workers))
+        front = list(self.metrics.registry.collect())
+        if self.config.workers:
+            return MetricsPage(labelled(front, scraped), sum(restarts))
+        return MetricsPage(self._summed.of(front, scraped, restarts), sum(restarts))
 
     async def drain(self) -> None:
         # A caller may resume through a worker that has drained, so each is asked a second time.
@@ -87,6 +89,13 @@ class FrontService(SharedLimitService):
     async def _load(self) -> None:
         # One after the other, so that a first start downloads each model once.
         await super()._load()
+        count = self.config.workers or min(self.index, workers_for(self.max_sessions))
+        # A worker finds its rows in the table of loads by this number.
+        config = dataclasses.replace(self.config, workers=self.index)
+        self._workers = [
+            Supervisor(config, index, self._loads, self._hosts, self._replica, self.keys)
+            for index in range(count)
+        ]
         await asyncio.gather(*(worker.start() for worker in self._workers))
         self._rescuing = asyncio.create_task(self._rescue_callers())
 
