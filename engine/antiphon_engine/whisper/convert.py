@@ -52,6 +52,7 @@ class _Writer:
     def __init__(self, graph: Graph, weights: Weights, config: Any) -> None:
         self._g, self._weights, self._config = graph, weights, config
         self._heads = config["decoder_attention_heads"]
+        self._scale = (config["d_model"] // self._heads) ** -0.5
 
     def encoder(self) -> None:
         """From `features`, the keys and values that each layer of the decoder reads: `audio.N`."""
@@ -76,7 +77,7 @@ class _Writer:
             layers = (f"model.decoder.layers.{number}.encoder_attn.{p}_proj" for p in "kv")
             keys, values = g.split(g.linear(x, *weights.linear(*layers)), 2)
             g.output(f"audio.{2 * number}", self._by_head(keys))
-            g.output(f"audio.{2 * number + 1}", self._by_head(values))
+            g.output(f"audio.{2 * number + 1}", self._turned(self._by_head(values)))
 
     def decoder(self) -> None:
         """Reads `ids` at `positions`, and gives `logits` for the `asked` ones among them.
@@ -97,23 +98,33 @@ class _Writer:
             for slot, new, whole in zip(slots, news, present, strict=True):
                 past = g.op("Gather", g.input(f"past.{slot}"), kept, axis=2)
                 g.output(*g.node("Concat", [past, self._by_head(new)], [whole], axis=2))
-            attended, _ = self._attend(queries, present, mask)
+            attended = self._attend_text(queries, *present, mask)
             x = self._added(x, attended, f"{name}.self_attn.out_proj")
             normed = self._norm(x, f"{name}.encoder_attn_layer_norm")
             queries = g.linear(normed, *weights.linear(f"{name}.encoder_attn.q_proj"))
-            attended, shares = self._attend(queries, [g.input(f"audio.{n}") for n in slots])
+            attended, shares = self._attend_audio(queries, *(g.input(f"audio.{n}") for n in slots))
             g.output(f"attention.{number}", shares)
             x = self._fed_forward(self._added(x, attended, f"{name}.encoder_attn.out_proj"), name)
         x = g.op("Gather", x, g.input("asked", "int64"), axis=1)
         g.output("logits", g.linear(self._norm(x, "model.decoder.layer_norm"), table))
 
-    def _attend(self, queries: str, memory: list[str], mask: str = "") -> tuple[str, str]:
-        g, scale = self._g, (self._config["d_model"] // self._heads) ** -0.5
-        queries, (keys, values) = self._by_head(queries), memory
-        scores = g.op("com.microsoft:FusedMatMul", queries, keys, alpha=scale, transB=1)
-        shares = g.op("Softmax", g.op("Add", scores, mask) if mask else scores)
-        attended = g.op("Transpose", g.op("MatMul", shares, values), perm=[0, 2, 1, 3])
-        return g.op("Reshape", attended, [0, 0, -1]), shares
+    def _attend_text(self, queries: str, keys: str, values: str, mask: str) -> str:
+        g, queries = self._g, self._by_head(queries)
+        scores = g.op("com.microsoft:FusedMatMul", queries, keys, alpha=self._scale, transB=1)
+        attended = g.op("MatMul", g.op("Softmax", g.op("Add", scores, mask)), values)
+        return g.op("Reshape", g.op("Transpose", attended, perm=[0, 2, 1, 3]), [0, 0, -1])
+
+    def _attend_audio(self, queries: str, keys: str, turned_values: str) -> tuple[str, str]:
+        """Also gives each step's share. onnxruntime copies the right side of a product, which for
+        the audio costs more than the product itself. So the audio stands on the left."""
+        g, queries = self._g, self._by_head(queries)
+        scores = g.op("com.microsoft:FusedMatMul", keys, queries, alpha=self._scale, transB=1)
+        shares = g.op("Softmax", self._turned(scores))
+        attended = g.op("com.microsoft:FusedMatMul", turned_values, shares, transB=1)
+        return g.op("Reshape", g.op("Transpose", attended, perm=[0, 3, 1, 2]), [0, 0, -1]), shares
+
+    def _turned(self, by_head: str) -> str:
+        return self._g.op("Transpose", by_head, perm=[0, 1, 3, 2])
 
     def _by_head(self, rows: str) -> str:
         split = self._g.op("Reshape", rows, [0, 0, self._heads, -1])

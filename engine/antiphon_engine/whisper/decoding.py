@@ -19,7 +19,7 @@ class Decoder:
     def __init__(self, network: Network, audio: list[Floats], unwanted: Unwanted) -> None:
         self._network, self._unwanted = network, unwanted
         self._audio = {f"audio.{slot}": part for slot, part in enumerate(audio)}
-        self._past = [part[:, :, :0] for part in audio]
+        self._past = [audio[0][:, :, :0]] * len(audio)
         self._seen = np.zeros((1, 0), bool)
         """For each beam, which entries of the past are its own."""
 
