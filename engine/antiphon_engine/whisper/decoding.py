@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from antiphon_engine.local.network import Network
 from antiphon_engine.local.threads import Unwanted
 from antiphon_engine.local.weights import Floats
-from antiphon_engine.whisper.rules import Rules
 
 
 class Decoder:
@@ -68,6 +67,12 @@ class Beam:
         return self.logprob / max(1, len(self.tokens))
 
 
+def log_softmax(logits: Floats) -> Floats:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    logprobs: Floats = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return logprobs
+
+
 def _largest(row: Floats, count: int) -> list[int]:
     """For so few, this is much faster than a partition."""
     rest, places = row.copy(), []
@@ -77,26 +82,23 @@ def _largest(row: Floats, count: int) -> list[int]:
     return places
 
 
-AVG = False
-
-
 def search(
-    decoder: Decoder, first: Beam, logits: Floats, rules: Rules, width: int, cap: int
+    decoder: Decoder, first: Beam, logits: Floats, bans: Floats, end_id: int, width: int, cap: int
 ) -> Beam:
-    """Whisper's own beam search. `logits` follow `first`."""
+    """Whisper's own beam search. `logits` follow `first`, and `bans` is added to all logits."""
     beams, ended = [first], list[Beam]()
     while True:
-        logprobs = [rules.logprobs(*pair) for pair in zip(logits, (b.tokens for b in beams), strict=True)]
+        logprobs = log_softmax(logits + bans)
         # One more than the width, since one of them may be the end.
         likeliest = [_largest(row, width + 1) for row in logprobs]
         choices = [
-            (beam.logprob + float(logprobs[parent][token]), parent, token)
+            (beam.logprob + float(logprobs[parent, token]), parent, token)
             for parent, beam in enumerate(beams)
             for token in likeliest[parent]
         ]
         parents, grown = list[int](), list[Beam]()
         for logprob, parent, token in sorted(choices, reverse=True):
-            if token == rules.end_id:
+            if token == end_id:
                 ended.append(Beam(beams[parent].tokens, logprob))
             else:
                 parents.append(parent)
@@ -104,10 +106,8 @@ def search(
             if len(grown) == width:
                 break
         beams = grown
-        is_cut = len(beams[0].tokens) >= cap
-        ended += beams * is_cut
+        if len(beams[0].tokens) >= cap:
+            ended += beams
         if len(ended) >= width:
-            best = max(ended, key=lambda beam: beam.avg_logprob)
-            if is_cut or not AVG or best.avg_logprob >= beams[0].avg_logprob:
-                return best
+            return max(ended, key=lambda beam: beam.avg_logprob)
         logits = decoder.extend(parents, [beam.tokens[-1] for beam in beams])

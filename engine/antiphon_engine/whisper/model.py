@@ -16,10 +16,9 @@ from antiphon_engine.local.tokenizer import UNFINISHED_CHARACTER, Tokenizer
 from antiphon_engine.local.weights import Floats
 from antiphon_engine.whisper.alignment import first_steps
 from antiphon_engine.whisper.convert import DECODER, ENCODER, SETTINGS
-from antiphon_engine.whisper.decoding import Beam, Decoder, search
+from antiphon_engine.whisper.decoding import Beam, Decoder, log_softmax, search
 from antiphon_engine.whisper.doubts import has_number_or_repeat, without_repeated_tail
 from antiphon_engine.whisper.features import HOP_SAMPLES, log_mel
-from antiphon_engine.whisper.rules import Rules, log_softmax
 
 FULL_WINDOW_SAMPLES = 30 * LISTEN_RATE_HZ
 # Whisper was trained on 30 s windows. A shorter one costs far less, but below 10 s, or with
@@ -27,11 +26,9 @@ FULL_WINDOW_SAMPLES = 30 * LISTEN_RATE_HZ
 PADDING_SAMPLES = 2 * LISTEN_RATE_HZ
 _MIN_WINDOW_SAMPLES = 10 * LISTEN_RATE_HZ
 
-TIMED = False
-_END, _UNTIMED = "<|endoftext|>", "<|notimestamps|>"
 _MAX_POSITIONS = 448
-# Three beams cost a tenth more than one for a whole pass, and make fewer errors.
-_BEAMS = 3
+# As in Whisper's own code. They share each reading of the weights and the audio, so cost little.
+_BEAMS = 5
 _MAX_PROMPT_TOKENS = 160
 # A language is more than a guess at this probability, or after this many seconds.
 _SURE_OF_LIKELY_LANGUAGE = (0.6, 3)
@@ -80,10 +77,11 @@ class WhisperModel:
         self._settings = settings = json.loads((folder / SETTINGS).read_bytes())
         self._encoder = Network(folder / ENCODER, threads, niceness)
         self._decoder = Network(folder / DECODER, threads, niceness)
-        end_id, untimed_id = map(tokenizer.control_ids.__getitem__, (_END, _UNTIMED))
-        self._rules = Rules(end_id, untimed_id + 1, settings["suppressed_ids"], settings["blank_ids"])
+        self._end_id = tokenizer.control_ids["<|endoftext|>"]
         # Its name differs between models, and its place does not.
-        self._no_speech_id = untimed_id - 1
+        self._no_speech_id = tokenizer.control_ids["<|notimestamps|>"] - 1
+        self._bans = np.zeros(settings["vocabulary_size"], np.float32)
+        self._bans[settings["suppressed_ids"]] = self._bans[self._end_id + 1 :] = -np.inf
 
     def transcribe(self, clip: Clip, unwanted: Unwanted, *, final: bool) -> Hypothesis:
         window = max(_MIN_WINDOW_SAMPLES, len(clip.samples) + PADDING_SAMPLES)
@@ -138,8 +136,7 @@ class WhisperModel:
     def _decode(
         self, decoder: Decoder, clip: Clip, language: str, sure: bool, *, may_be_noise: bool = True
     ) -> Hypothesis:
-        rules = replace(self._rules, timed=TIMED and clip.full_window)
-        start = self._start_tokens(clip.prompt, language)[: -1 if rules.timed else None]
+        start = self._start_tokens(clip.prompt, language)
         tokens_per_s = 8 if language == "en" else 24
         sayable = 16 + tokens_per_s * len(clip.samples) // LISTEN_RATE_HZ
         cap = min(max(sayable, len(clip.prefix) + 16), _MAX_POSITIONS - len(start))
@@ -147,20 +144,22 @@ class WhisperModel:
         asked = [opening, *range(len(start) - 1, len(start) + len(clip.prefix))]
         [logits] = decoder.begin([*start, *clip.prefix], asked)
         no_speech_prob = float(np.exp(log_softmax(logits[0])[self._no_speech_id]))
+        if not clip.prefix:
+            logits[-1, self._settings["blank_ids"]] = -np.inf
         first = Beam(clip.prefix, sum(self._logprobs(logits[1:-1], clip.prefix)))
-        best = search(decoder, first, logits[-1:], rules, _BEAMS, cap)
+        best = search(decoder, first, logits[-1:], self._bans, self._end_id, _BEAMS, cap)
         is_noise = no_speech_prob >= _NO_SPEECH_PROBABILITY and best.avg_logprob < _LOW_LOGPROB
-        words = tuple(token for token in best.tokens if token < rules.end_id)
-        tokens = () if is_noise and may_be_noise and not clip.prefix else words
-        ran_on = bool(tokens) and len(best.tokens) >= cap
+        tokens = () if is_noise and may_be_noise and not clip.prefix else best.tokens
+        ran_on = len(tokens) >= cap
         return Hypothesis(tokens, language, sure, best.avg_logprob, no_speech_prob, ran_on)
 
     def _logprobs(self, logits: Floats, tokens: tuple[int, ...]) -> list[float]:
-        return [float(self._rules.logprobs(logits[n], tokens[:n])[t]) for n, t in enumerate(tokens)]
+        rows = zip(logits, tokens, strict=True)
+        return [float(log_softmax(row + self._bans)[token]) for row, token in rows]
 
     def _align(self, decoder: Decoder, clip: Clip, heard: Hypothesis) -> Hypothesis:
         start = self._start_tokens(None, heard.language)
-        ids = [*start, *heard.tokens, self._rules.end_id]
+        ids = [*start, *heard.tokens, self._end_id]
         names = [f"attention.{layer}" for layer in range(self._settings["layers"])]
         logits, *layers = decoder.begin(ids, range(len(start) - 1, len(ids) - 2), *names)
         steps = max(1, len(clip.samples) // (2 * HOP_SAMPLES))
@@ -195,4 +194,4 @@ class WhisperModel:
         start.append(ids["<|startoftranscript|>"])
         if self._settings["language_ids"]:
             start += [ids[f"<|{language}|>"], ids["<|transcribe|>"]]
-        return [*start, ids[_UNTIMED]]
+        return [*start, ids["<|notimestamps|>"]]
