@@ -19,8 +19,8 @@ class Network:
         options.log_severity_level = _ONLY_FATAL_LOGS
         # Shapes differ from call to call, so a plan for each would only pile up.
         options.enable_mem_pattern = False
-        # A step is hundreds of short products, too short to sleep between. After it, threads rest.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Threads that spin make a step twice as slow as soon as other work wants a core.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # Without VNNI, the usual 8-bit product overflows. This picks one that is exact there too.
         options.add_session_config_entry("session.x64quantprecision", "1")
         self._background = background_threads(niceness) if niceness else None
