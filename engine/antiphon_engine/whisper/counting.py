@@ -64,7 +64,9 @@ def _with_count(run: re.Match[str], lengths_s: NDArray[np.float64]) -> str:
         return text
     count = _digits(run[0]) + missing
     own_s = lengths_s[_digits(text[: run.start()]) :][:count]
-    if not max(lengths_s) / _UNEVEN <= np.median(own_s) <= min(own_s) * _UNEVEN:
+    # A sound too few may well be two digits with no pause, so taking a digit away is stricter.
+    usual_s = min(own_s) if missing < 0 else np.median(own_s)
+    if not max(lengths_s) / _UNEVEN <= usual_s <= min(own_s) * _UNEVEN:
         return text
     return text[: run.end(1)] + run[2] * (count - 1) + text[run.end() :]
 

@@ -104,6 +104,8 @@ class WhisperModel:
 
     def _recount(self, decoder: Decoder, clip: Clip, heard: Hypothesis) -> Hypothesis:
         text = recounted(self._align(decoder, clip, heard).pieces, clip.samples)
+        if text == self._tokenizer.decode(heard.tokens):
+            return heard
         # Nothing from a number on is released before the final pass, so the prefix stands.
         rest = text[len(self._tokenizer.decode(clip.prefix)) :]
         tokens = (*clip.prefix, *self._tokenizer.encode(rest))
@@ -150,7 +152,8 @@ class WhisperModel:
         start = self._start_tokens(clip.prompt, language)
         tokens_per_s = 8 if language == "en" else 24
         sayable = 16 + tokens_per_s * len(clip.samples) // LISTEN_RATE_HZ
-        cap = min(max(sayable, len(clip.prefix) + 16), _MAX_POSITIONS - len(start))
+        # The alignment needs a position for the end of the text too.
+        cap = min(max(sayable, len(clip.prefix) + 16), _MAX_POSITIONS - len(start) - 1)
         opening = start.index(self._tokenizer.control_ids["<|startoftranscript|>"])
         asked = [opening, *range(len(start) - 1, len(start) + len(clip.prefix))]
         [logits] = decoder.begin([*start, *clip.prefix], asked)
