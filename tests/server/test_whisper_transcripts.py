@@ -14,7 +14,8 @@ from antiphon_engine.contract.engine import Turn
 from antiphon_engine.whisper.doubts import has_number_or_repeat
 from antiphon_engine.whisper.writing import tidy
 from benchmarks import accuracy
-from benchmarks.spoken_digits import WORDS, read_recordings, voiced
+from benchmarks.dictation import dictated, figures
+from benchmarks.spoken_digits import read_recordings, voiced
 from tests.support.digits import lay_out_as_published
 from tests.support.hard_sounds import cough, steady_speech
 from tests.support.scripted_parts import detector
@@ -33,7 +34,7 @@ async def server():
 
 @pytest.fixture(scope="module")
 def digits(tmp_path_factory):
-    return read_recordings(lay_out_as_published(tmp_path_factory.mktemp("digits")))
+    return lay_out_as_published(tmp_path_factory.mktemp("digits"))
 
 
 async def turns(server, clips, **transcription):
@@ -43,12 +44,6 @@ async def turns(server, clips, **transcription):
         for clip in clips:
             await caller.transcribe(clip)
         return caller.all(COMPLETED)
-
-
-def figures(text):
-    return re.sub(
-        r"\D", "", re.sub("|".join(WORDS), lambda m: str(WORDS.index(m[0])), text.lower())
-    )
 
 
 @pytest.mark.long
@@ -62,22 +57,22 @@ class TestRealModel:
             assert sum(score > 0.5 for score in scores) >= 2, "It must get as far as Whisper."
         assert [event["transcript"] for event in await turns(server, coughs)] == [""] * 4
 
-    async def test_a_lone_digit_is_neither_doubled_nor_taken_for_noise(self, server, digits):
-        clips = [join([silence(0.3), digit.samples, silence(0.2)]) for digit in digits[::25]]
+    @pytest.mark.parametrize("digit", range(10))
+    async def test_a_lone_digit_is_neither_doubled_nor_taken_for_noise(self, server, digits, digit):
+        takes = [r.samples for r in read_recordings(digits, range(1)) if r.digit == digit]
+        clips = [join([silence(0.3), samples, silence(0.2)]) for samples in takes]
         heard = [event["transcript"] for event in await turns(server, clips, language="en")]
         assert all(heard), heard
         assert not [text for text in heard if re.search(r"\b(\w+)\W+\1\b", text.lower())]
 
-    async def test_repeated_digits_are_counted_as_in_the_full_window(self, server, digits):
-        own = [recording for recording in digits if recording.speaker == "jackson"]
-        four, seven = (next(r for r in own if r.digit == digit) for digit in (4, 7))
-        zeros = [r for r in own if r.digit == 0]
-        said = [four, *zeros, zeros[0], seven]
-        samples = join([part for r in said for part in (silence(0.2), r.samples)])
-        [live] = await turns(server, [samples], language="en")
-        [full] = await turns(server, [samples], language="en", from_file=True)
-        assert figures(live["transcript"]) == figures(full["transcript"])
-        assert "000" in figures(live["transcript"])
+    @pytest.mark.parametrize("from_file", [False, True])
+    async def test_a_run_of_zeros_is_written_as_it_was_said(self, server, digits, from_file):
+        """Whisper itself gives this speaker a zero too many, in the full window too."""
+        own = [recording for recording in read_recordings(digits) if recording.speaker == "lucas"]
+        said = dictated("40000007", own, (0.1, 0.3), seed=0)
+        [event] = await turns(server, [said], language="en", from_file=from_file, word_times=True)
+        assert figures(event["transcript"]) == "40000007"
+        assert "".join(word["word"] for word in event["words"]) == event["transcript"]
 
     async def test_a_session_remembers_its_language_until_another_is_plain(self, server):
         """The accent is too strong for German to be detected, so the first turn names it."""
