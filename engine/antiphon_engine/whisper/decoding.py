@@ -82,10 +82,14 @@ def _largest(row: Floats, count: int) -> list[int]:
     return places
 
 
+def _best(beams: list[Beam]) -> Beam:
+    return max(beams, key=lambda beam: beam.avg_logprob)
+
+
 def search(
     decoder: Decoder, first: Beam, logits: Floats, bans: Floats, end_id: int, width: int, cap: int
 ) -> Beam:
-    """Whisper's own beam search. `logits` follow `first`, and `bans` is added to all logits."""
+    """A beam search. `logits` follow `first`, and `bans` is added to all logits."""
     beams, ended = [first], list[Beam]()
     while True:
         logprobs = log_softmax(logits + bans)
@@ -107,7 +111,8 @@ def search(
                 break
         beams = grown
         if len(beams[0].tokens) >= cap:
-            ended += beams
-        if len(ended) >= width:
-            return max(ended, key=lambda beam: beam.avg_logprob)
+            return _best(ended + beams)
+        # Whisper stops at the count alone, which loses a word when worse texts end a step sooner.
+        if len(ended) >= width and _best(ended).logprob >= beams[0].logprob:
+            return _best(ended)
         logits = decoder.extend(parents, [beam.tokens[-1] for beam in beams])
