@@ -1,7 +1,6 @@
 """Writes a network as an ONNX file. The usual exporters need torch."""
 
 import itertools
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +8,13 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import GraphProto, TensorProto, external_data_helper, helper, numpy_helper
 
 from antiphon_engine.local.weights import Floats
 
 Value: TypeAlias = str | int | float | list[int] | NDArray[Any]
 """The name of a tensor in the graph, or a constant."""
 
-_TYPE_CODES = {"float32": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7}
 _OPSETS = {"": 20, "com.microsoft": 1}
 _IR_VERSION = 9
 _PAGE_BYTES = 4096
@@ -27,27 +26,26 @@ def writing(path: Path) -> Iterator["Graph"]:
     with path.with_suffix(".weights").open("wb") as weights:
         graph = Graph(weights)
         yield graph
-    opsets = [_message(name, version) for name, version in _OPSETS.items()]
-    body = b"".join(graph.parts) + _field(2, path.stem)
-    path.write_bytes(_field(1, _IR_VERSION) + _field(7, body) + _field(8, opsets))
+    opsets = [helper.make_opsetid(*pair) for pair in _OPSETS.items()]
+    model = helper.make_model(graph.proto, ir_version=_IR_VERSION, opset_imports=opsets)
+    path.write_bytes(model.SerializeToString())
 
 
 class Graph:
-    """The field numbers here are those of onnx.proto."""
-
     def __init__(self, weights: BinaryIO) -> None:
-        self.parts: list[bytes] = []
+        self.proto = GraphProto(name="network")
         self._weights = weights
         self._names = (f"_{number}" for number in itertools.count())
 
     def input(self, name: str, kind: str = "float32") -> str:
-        self.parts.append(_field(11, _message(name, _message(_message(_TYPE_CODES[kind])))))
+        element = helper.np_dtype_to_tensor_dtype(np.dtype(kind))
+        self.proto.input.append(helper.make_tensor_value_info(name, element, None))
         return name
 
     def output(self, name: str, value: str | None = None) -> None:
         if value:
             self.node("Identity", [value], [name])
-        self.parts.append(_field(12, _message(name)))
+        self.proto.output.append(helper.make_empty_tensor_value_info(name))
 
     def op(self, kind: str, *inputs: Value, **attributes: Any) -> str:
         return self.node(kind, list(inputs), [next(self._names)], **attributes)[0]
@@ -60,9 +58,8 @@ class Graph:
         self, kind: str, inputs: list[Value], outputs: list[str], **attributes: Any
     ) -> list[str]:
         domain, _, kind = kind.rpartition(":")
-        node = _message([self._name(value) for value in inputs], outputs, next(self._names), kind)
-        node += _field(5, [_attribute(*pair) for pair in attributes.items()]) + _field(7, domain)
-        self.parts.append(_field(1, node))
+        names = [self._name(value) for value in inputs]
+        self.proto.node.append(helper.make_node(kind, names, outputs, domain=domain, **attributes))
         return outputs
 
     def linear(self, rows: str, matrix: Floats, bias: Floats | None = None) -> str:
@@ -80,52 +77,24 @@ class Graph:
 
     def embedding(self, ids: str, table: Floats) -> str:
         levels, steps = _quantised(table)
-        rows = self.op("Cast", self.op("Gather", levels, ids), to=_TYPE_CODES["float32"])
+        rows = self.op("Cast", self.op("Gather", levels, ids), to=TensorProto.FLOAT)
         return self.op("Mul", rows, self.op("Gather", steps[:, np.newaxis], ids))
 
     def _name(self, value: Value) -> str:
         if isinstance(value, str):
             return value
         array = np.asarray(value, np.float32 if isinstance(value, float) else None)
-        name = next(self._names)
-        tensor = _message(list(array.shape), _TYPE_CODES[array.dtype.name]) + _field(8, name)
-        if array.nbytes < _PAGE_BYTES:
-            tensor += _field(9, array.tobytes())
-        else:
+        tensor = numpy_helper.from_array(array, next(self._names))
+        if array.nbytes >= _PAGE_BYTES:
             self._weights.write(bytes(-self._weights.tell() % _PAGE_BYTES))
-            place = {"location": Path(self._weights.name).name, "offset": self._weights.tell()}
-            place["length"] = self._weights.write(array.tobytes())
-            tensor += _field(13, [_message(key, str(text)) for key, text in place.items()])
-            tensor += _field(14, 1)
-        self.parts.append(_field(5, tensor))
-        return name
+            place = Path(self._weights.name).name, self._weights.tell()
+            length = self._weights.write(tensor.raw_data)
+            external_data_helper.set_external_data(tensor, *place, length)
+            tensor.ClearField("raw_data")
+        self.proto.initializer.append(tensor)
+        return str(tensor.name)
 
 
 def _quantised(matrix: Floats) -> tuple[NDArray[np.int8], Floats]:
     steps = np.maximum(np.abs(matrix).max(axis=1), 1e-12) / 127
     return np.rint(matrix / steps[:, np.newaxis]).astype(np.int8), steps
-
-
-def _attribute(name: str, value: float | int | list[int]) -> bytes:
-    number, type_code = {float: (2, 1), int: (3, 2), list: (8, 7)}[type(value)]
-    return _field(1, name) + _field(number, value) + _field(20, type_code)
-
-
-def _message(*fields: Any) -> bytes:
-    """A Protocol Buffers message whose fields are numbered from 1."""
-    return b"".join(_field(number, value) for number, value in enumerate(fields, 1))
-
-
-def _field(number: int, value: Any) -> bytes:
-    if isinstance(value, list):
-        return b"".join(_field(number, item) for item in value)
-    if isinstance(value, int):
-        return _varint(number << 3) + _varint(value % 2**64)
-    if isinstance(value, float):
-        return _varint(number << 3 | 5) + struct.pack("<f", value)
-    content: bytes = value.encode() if isinstance(value, str) else value
-    return _varint(number << 3 | 2) + _varint(len(content)) + content
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
