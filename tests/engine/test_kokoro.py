@@ -97,6 +97,18 @@ def test_phrases_share_a_step_up_to_a_size_and_never_hold_up_more_urgent_ones():
     assert queue.rest() == [["a", "b"], ["c"], ["later"], ["for no call"]]
 
 
+@pytest.mark.parametrize("reason", ["time", "a full step", "first words", "nearly due"])
+def test_a_phrase_that_can_wait_gathers_company_until_there_is_a_reason(reason):
+    queue = Queue(group_phonemes=10 if reason == "a full step" else 100)
+    queue.ask("later", due_s=105)
+    assert queue.step() == []
+    if reason == "time":
+        queue.now_s += 0.1
+    else:
+        queue.ask(reason, due_s={"a full step": 106, "first words": 0, "nearly due": 100.2}[reason])
+    assert queue.step()
+
+
 def test_a_wave_that_is_not_finite_fails_only_its_own_phrase():
     queue = Queue(group_phonemes=100)
     queue.ask("spoilt", phonemes=[SPOILT])

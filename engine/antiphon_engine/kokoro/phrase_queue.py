@@ -13,10 +13,15 @@ from antiphon_engine.kokoro.files import Files
 from antiphon_engine.kokoro.messages import Description, KokoroKind, Order
 from antiphon_engine.kokoro.phrase import Phrase, PhraseRunner, finished
 
+# Phrases cost less together, so one that is not yet needed waits a moment for company.
+_GATHER_S = 0.06
+_SAFE_LEAD_S = 0.3
+
 
 class _Waiting(NamedTuple):
     need: Need
     phrase: Phrase
+    start_by_s: float
 
 
 class PhraseQueue:
@@ -52,11 +57,15 @@ class PhraseQueue:
             return
         order: Order = orjson.loads(payload)
         # A phrase that was asked for late, as for a caller who reads slowly, is not late here.
-        need = Need(order["is_background"], max(order["due_s"], self._clock()))
+        now_s = self._clock()
+        need = Need(order["is_background"], max(order["due_s"], now_s))
         phrase = Phrase.of(order["phonemes"], self._styles[order["voice"]], order["speed"])
-        self._waiting[stream_id] = _Waiting(need, phrase)
+        can_wait_s = 0 if need.is_background else min(_GATHER_S, need.due_s - now_s - _SAFE_LEAD_S)
+        self._waiting[stream_id] = _Waiting(need, phrase, now_s + can_wait_s)
 
     def step(self) -> bool:
+        if self._can_gather():
+            return False
         group = {stream_id: self._waiting.pop(stream_id) for stream_id in self._most_urgent()}
         phrases = [waiting.phrase for waiting in group.values()]
         for stream_id, phrase, wave in zip(group, phrases, self._runner.say(phrases), strict=True):
@@ -77,6 +86,11 @@ class PhraseQueue:
         news, self._news = self._news, []
         return news
 
+    def _can_gather(self) -> bool:
+        waiting, now_s = self._waiting.values(), self._clock()
+        has_room = sum(len(each.phrase.ids) for each in waiting) < self._runner.group_phonemes
+        return has_room and all(now_s < each.start_by_s for each in waiting)
+
     def _most_urgent(self) -> list[int]:
         """All come out together, so one that is due never shares a step with one that can wait."""
         now_s = self._clock()
@@ -85,7 +99,7 @@ class PhraseQueue:
             return need.is_background, need.due_s > now_s
 
         first, *others = sorted(self._waiting, key=lambda stream_id: self._waiting[stream_id].need)
-        need, phrase = self._waiting[first]
+        need, phrase, _ = self._waiting[first]
         group, room = [first], self._runner.group_phonemes - len(phrase.ids)
         for stream_id in others:
             other = self._waiting[stream_id]

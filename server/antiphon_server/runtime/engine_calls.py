@@ -28,8 +28,9 @@ log = logging.getLogger(__name__)
 
 _BUG = "The engine failed unexpectedly. The server's log has the cause."
 
-ReplyTimer: TypeAlias = Callable[[], Callable[[], None]]
-"""Called when a reply is asked for. What it returns is called at the reply's first audio."""
+ReplyTimer: TypeAlias = Callable[[float], Callable[[], None]]
+"""Called when a reply is asked for, with the seconds that its turn's transcript has already taken.
+What it returns is called at the reply's first audio."""
 
 
 class _Listen(NamedTuple):
@@ -55,6 +56,8 @@ class EngineCalls:
         self._turns: dict[str, _Listen] = {}
         self._replies: dict[str, asyncio.Task[None]] = {}
         self._on_first_audio: dict[str, Callable[[], None]] = {}
+        self._committed_at_s: float | None = None
+        self._transcript_wait_s = 0.0
 
     def configure(self, setup: SessionSetup) -> None:
         self._engine.configure(setup)
@@ -74,6 +77,7 @@ class EngineCalls:
     def commit_turn(self, turn_id: str) -> None:
         if listen := self._turns.get(turn_id):
             listen.audio.end()
+            self._committed_at_s = asyncio.get_running_loop().time()
 
     def drop_turn(self, turn_id: str) -> None:
         if listen := self._turns.pop(turn_id, None):
@@ -86,7 +90,8 @@ class EngineCalls:
         self._replies[reply_id] = task
         # A recital skips the language model, so its wait does not compare with an answer's.
         if self._time_reply and not request.recite:
-            self._on_first_audio[reply_id] = self._time_reply()
+            self._on_first_audio[reply_id] = self._time_reply(self._transcript_wait_s)
+        self._transcript_wait_s = 0
 
     def prepare(self, request: ReplyRequest | None) -> None:
         self._engine.prepare(request)
@@ -112,6 +117,10 @@ class EngineCalls:
             case Transcript(final=True) | Failed(turn_id=str()):
                 if listen := self._turns.pop(event.turn_id or "", None):
                     listen.audio.discard()
+                if self._committed_at_s is not None:
+                    now_s = asyncio.get_running_loop().time()
+                    self._transcript_wait_s = now_s - self._committed_at_s
+                    self._committed_at_s = None
             case ReplyEnded() | Listening() | Failed(reply_id=str()):
                 self._replies.pop(event.reply_id or "", None)
                 self._on_first_audio.pop(event.reply_id or "", None)

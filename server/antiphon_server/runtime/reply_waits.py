@@ -59,7 +59,7 @@ class _Recent:
 
 
 class ReplyWaits:
-    """Follows the time from asking the engine for a reply to its first audio."""
+    """Follows the time that the engine takes from a turn's end to the reply's first audio."""
 
     def __init__(self, counts_elsewhere: Callable[[], Iterable[bytes]]) -> None:
         """`counts_elsewhere` gives the `counts` of other processes that use the same models."""
@@ -70,7 +70,7 @@ class ReplyWaits:
         self._ceiling_callers = 0
         self._ceiling_until_s = 0.0
 
-    def begin(self, session_id: str) -> Callable[[], None]:
+    def begin(self, session_id: str, waited_s: float = 0) -> Callable[[], None]:
         """A reply has been asked for. Call the result at its first audio, if it has any."""
         asked_at_s = _now_s()
         self._asked.add(session_id, _Noted(asked_at_s))
@@ -78,7 +78,7 @@ class ReplyWaits:
         is_quiet = self._all_counts()["askers"].sum() < _BUSY_CALLERS
 
         def end() -> None:
-            step = int(_STEPS_S[:-1].searchsorted(_now_s() - asked_at_s))
+            step = int(_STEPS_S[:-1].searchsorted(waited_s + _now_s() - asked_at_s))
             self._answered.add(session_id, _Noted(_now_s(), step))
             if is_quiet:
                 self._quiet_steps.append(step)

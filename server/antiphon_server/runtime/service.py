@@ -168,7 +168,7 @@ class Service:
             observers=observers,
             any_speech_interrupts=self.config.interrupt_on == "speech",
             meter=meter,
-            time_reply=lambda: self._reply_waits.begin(session_id),
+            time_reply=lambda waited_s: self._reply_waits.begin(session_id, waited_s),
             on_ending=lambda: self._add_sessions(key, -1, upload),
         )
         self._key_of_session[runner.id] = key

@@ -67,10 +67,10 @@ def lengthened(x, rows):
 
 def stages(runner, phrase, reference, is_padded):
     """Each stage is given the reference's input, so that errors do not add up."""
-    (request,) = runner.upload([phrase])
+    request = runner.upload(phrase)
     wave, features, pitch_hz, source = (tensor.to(request.device) for tensor in reference)
     id_rows = padded(len(phrase.ids) + 1, ID_LENGTHS) if is_padded else len(phrase.ids)
-    phonemes, ends = runner.read(id_rows, request)
+    phonemes, ends = runner.lanes[0].read(id_rows, request)
     frames = len(wave) // FRAME_SAMPLES
     rows = padded(frames + 1, FRAME_LENGTHS) if is_padded else frames
     figures = {"extra_frames": int(ends[-1]) - frames}

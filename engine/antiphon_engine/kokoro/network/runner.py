@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +26,17 @@ FRAME_LENGTHS = (64, 96, 128, 160, 192, 240, 304, 384, 480, 608, 768)
 _MAX_IDS = ID_LENGTHS[-1]
 # A phrase goes to the device as one row of floats: its style, speed, length and ids.
 _SPEED, _COUNT, _IDS = STYLE_SIZE, STYLE_SIZE + 1, STYLE_SIZE + 2
+_MOST_LANES = 4
+# A lane has activations of its own, and a small card has better uses for that memory.
+_CARD_BYTES_PER_LANE = 18 << 30
+
+
+class _Lane(NamedTuple):
+    """One phrase is mostly small kernels, which leave the GPU room for others beside them."""
+
+    read: Padded
+    voice: Padded
+    stream: torch.cuda.Stream | None = None
 
 
 class TorchRunner:
@@ -39,9 +52,8 @@ class TorchRunner:
         self.max_phonemes = _MAX_IDS - 2 if is_gpu else CPU_MAX_PHONEMES
         self.strained_s = 0.1 if is_gpu else CPU_STRAINED_S
         # A process that shares a card waits for its turn after each result that it fetches.
-        self.group_phonemes = 256 if is_gpu else 0
-        self.read: Padded = self._read
-        self.voice: Padded = self._voice
+        self.group_phonemes = 160 if is_gpu else 0
+        self.lanes = [_Lane(self._read, self._voice)]
         self._device = device
 
     @classmethod
@@ -49,40 +61,45 @@ class TorchRunner:
         if not torch.cuda.is_available():
             return cls(path, torch.device("cpu"), torch.float32)
         runner = cls(path, torch.device("cuda"), torch.float16)
-        runner.capture()
+        affordable = torch.cuda.mem_get_info()[1] // _CARD_BYTES_PER_LANE
+        runner.lanes = [runner._capture() for _ in range(max(1, min(affordable, _MOST_LANES)))]
+        torch.cuda.empty_cache()
         return runner
 
     @torch.no_grad()
-    def capture(self) -> None:
-        (request,) = self.upload([Phrase([0, 0], np.zeros(STYLE_SIZE, np.float32), 4.0)])
-        phonemes, ends = self._read(ID_LENGTHS[0], request)
-        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        self.voice = Graphs(self._voice, FRAME_LENGTHS, (request, phonemes, ends), stream, pool)
-        self.read = Graphs(self._read, ID_LENGTHS, (request,), stream, pool)
-        torch.cuda.empty_cache()
-
-    @torch.no_grad()
     def say(self, phrases: Sequence[Phrase]) -> list[Wave]:
-        requests = self.upload(phrases)
-        readings = [
-            self.read(padded(len(phrase.ids), ID_LENGTHS), request)
-            for phrase, request in zip(phrases, requests, strict=True)
-        ]
-        frame_counts = torch.stack([ends[-1] for _, ends in readings]).tolist()
-        waves = [
-            self.voice(padded(count, FRAME_LENGTHS), request, *reading)[0][: count * FRAME_SAMPLES]
-            for count, request, reading in zip(frame_counts, requests, readings, strict=True)
-        ]
+        readings, waves = [], []
+        for phrase, lane in zip(phrases, cycle(self.lanes)):
+            with torch.cuda.stream(lane.stream):
+                request = self.upload(phrase)
+                readings.append((request, *lane.read(padded(len(phrase.ids), ID_LENGTHS), request)))
+        self._wait_for_lanes()
+        frame_counts = torch.stack([ends[-1] for _, _, ends in readings]).tolist()
+        for count, reading, lane in zip(frame_counts, readings, cycle(self.lanes)):
+            with torch.cuda.stream(lane.stream):
+                (wave,) = lane.voice(padded(count, FRAME_LENGTHS), *reading)
+                waves.append(wave[: count * FRAME_SAMPLES])
+        self._wait_for_lanes()
         return [wave.numpy() for wave in torch.cat(waves).cpu().split([len(w) for w in waves])]
 
-    def upload(self, phrases: Sequence[Phrase]) -> list[Tensor]:
-        requests = []
-        for phrase in phrases:
-            row = np.zeros(_IDS + _MAX_IDS, np.float32)
-            row[:_SPEED] = phrase.style
-            row[_SPEED : _IDS + len(phrase.ids)] = phrase.speed, len(phrase.ids), *phrase.ids
-            requests.append(torch.from_numpy(row).to(self._device, non_blocking=True))
-        return requests
+    def upload(self, phrase: Phrase) -> Tensor:
+        row = np.zeros(_IDS + _MAX_IDS, np.float32)
+        row[:_SPEED] = phrase.style
+        row[_SPEED : _IDS + len(phrase.ids)] = phrase.speed, len(phrase.ids), *phrase.ids
+        return torch.from_numpy(row).to(self._device, non_blocking=True)
+
+    @torch.no_grad()
+    def _capture(self) -> _Lane:
+        request = self.upload(Phrase([0, 0], np.zeros(STYLE_SIZE, np.float32), 4.0))
+        phonemes, ends = self._read(ID_LENGTHS[0], request)
+        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        voice = Graphs(self._voice, FRAME_LENGTHS, (request, phonemes, ends), stream, pool)
+        return _Lane(Graphs(self._read, ID_LENGTHS, (request,), stream, pool), voice, stream)
+
+    def _wait_for_lanes(self) -> None:
+        for lane in self.lanes:
+            if lane.stream is not None:
+                torch.cuda.current_stream().wait_stream(lane.stream)
 
     def _read(self, rows: int, request: Tensor) -> tuple[Tensor, ...]:
         ids, span = request[_IDS : _IDS + rows].long(), layers.Span(rows, request[_COUNT].int())
