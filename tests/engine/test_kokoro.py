@@ -103,7 +103,7 @@ def test_a_phrase_that_can_wait_gathers_company_until_there_is_a_reason(reason):
     queue.ask("later", due_s=105)
     assert queue.step() == []
     if reason == "time":
-        queue.now_s += 0.1
+        queue.now_s += 0.2
     else:
         queue.ask(reason, due_s={"a full step": 106, "first words": 0, "nearly due": 100.2}[reason])
     assert queue.step()

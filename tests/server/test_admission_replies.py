@@ -15,6 +15,7 @@ from antiphon_server.hosting.workers.load_table import Load, LoadTable
 from antiphon_server.hosting.workers.shared_limit import SharedLimitService
 from antiphon_server.runtime.reply_waits import ReplyWaits
 from antiphon_server.setup.config import Config
+from tests.support.sim_speech import speech, words
 from tests.support.virtual_time import connect, in_memory, on_virtual_time
 
 PARTS = {"voice": (SimVoice, "speak"), "language model": (SimChat, "generate")}
@@ -81,6 +82,18 @@ async def test_a_slow_back_end_with_room_or_a_small_server_refuses_no_one(
 
 
 @on_virtual_time
+async def test_the_wait_for_a_turns_transcript_counts_once_towards_its_reply(monkeypatch):
+    waits_s, begin = [], ReplyWaits.begin
+    monkeypatch.setattr(ReplyWaits, "begin", lambda *args: waits_s.append(args[-1]) or begin(*args))
+    async with in_memory({"step_ms": 20, "step_ms_per_stream": 0}) as service:
+        caller = await connect(service, turn_detection=None)
+        await caller.transcribe(speech(words(2), 24_000))
+        await answer(caller)
+        await answer(caller)
+    assert waits_s[0] > 17 * 0.02 and waits_s[1] == 0
+
+
+@on_virtual_time
 async def test_workers_judge_by_each_others_replies(monkeypatch):
     slow_down(monkeypatch, "voice", 0.05, places=1)
     # Heartbeats are on the wall's clock.
@@ -115,8 +128,8 @@ async def crowd(waits, waits_s):
         ([0.1] * 20, [0.1] * 92 + [1] * 8, False),
         ([0.1] * 20, [0.1] * 90 + [1] * 10, True),
         ([0.1] * 20, [0.1] * 33 + [1] * 7, False),
-        ([0.01] * 20, [0.01] * 31 + [0.25] * 60, False),
-        ([0.01] * 20, [0.01] * 31 + [0.3] * 60, True),
+        ([0.01] * 20, [0.01] * 31 + [0.22] * 60, False),
+        ([0.01] * 20, [0.01] * 31 + [0.25] * 60, True),
         ([2] * 20, [2] * 31 + [3] * 60, False),
         ([2] * 20, [2] * 31 + [4] * 60, True),
         ([9] + [0.1] * 20, [0.1] * 31 + [1] * 60, True),

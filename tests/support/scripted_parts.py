@@ -55,7 +55,7 @@ class ScriptedSegment:
         assert len(samples) and not self.ended.is_set()
         self.chunks.append(samples)
 
-    def pause(self):
+    def pause(self, silent_samples=0):
         pass
 
     def end(self):

@@ -142,9 +142,9 @@ async def rest_of(segment):
         return "".join([output.text async for output in segment if isinstance(output, Progress)])
 
 
-async def until_draft(segment):
+async def until_draft(segment, silent_samples=0):
     """Pause, and give the text that comes before the draft, and the draft."""
-    segment.pause()
+    segment.pause(silent_samples)
     text = ""
     async with asyncio.timeout(DEADLINE_S):
         while isinstance(output := await anext(segment), Progress):

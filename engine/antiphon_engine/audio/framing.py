@@ -13,6 +13,8 @@ LEFT_PAD_TOKENS = 32
 # The flush goes on this far past the delay, to spell out the last word.
 LONGEST_WORD_TOKENS = 10
 _MIN_SPEECH_TOKENS = 15
+# What passes for silence may be a soft ending, so most of the last word's room always stays.
+_MOST_QUIET_TOKENS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,10 +22,15 @@ class Framing:
     """What depends on the delay by which the model's words trail the audio."""
 
     delay_tokens: int
+    quiet_tokens: int = 0
+    """Known silence at the audio's end, which has already served as the start of the flush."""
 
     @classmethod
     def with_delay(cls, delay_ms: float) -> "Framing":
         return cls(int(delay_ms) // TOKEN_MS)
+
+    def after_silence(self, samples: int) -> "Framing":
+        return Framing(self.delay_tokens, min(samples // TOKEN_SAMPLES, _MOST_QUIET_TOKENS))
 
     @property
     def delay_ms(self) -> int:
@@ -35,7 +42,7 @@ class Framing:
 
     @property
     def flush_tokens(self) -> int:
-        return self.delay_tokens + 1 + LONGEST_WORD_TOKENS
+        return self.delay_tokens + 1 + LONGEST_WORD_TOKENS - self.quiet_tokens
 
     @property
     def overhead_tokens(self) -> int:

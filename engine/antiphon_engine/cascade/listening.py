@@ -251,7 +251,7 @@ class TurnListening:
                     said = self._text.so_far
                     await self._emit(Draft(self._turn.turn_id, said, self._kept.end_samples))
                 else:
-                    segment.pause()
+                    segment.pause(item.silent_samples)
             elif item is None:
                 feed(cutter.release())
                 break

@@ -57,7 +57,7 @@ class Segment(Protocol):
 
     def feed(self, samples: Pcm) -> None: ...
 
-    def pause(self) -> None:
+    def pause(self, silent_samples: int = 0) -> None:
         """Ask for a `SegmentDraft`. A later `feed` or `end` may make it lapse."""
 
     def end(self) -> None:

@@ -20,6 +20,9 @@ class Pause:
     An engine that `gives_drafts` answers with one, unless more audio or the turn's end comes first.
     """
 
+    silent_samples: int = 0
+    """How much of the audio just before it is already silence."""
+
 
 @dataclass(frozen=True, slots=True)
 class VideoFrames:

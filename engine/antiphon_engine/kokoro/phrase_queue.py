@@ -14,7 +14,7 @@ from antiphon_engine.kokoro.messages import Description, KokoroKind, Order
 from antiphon_engine.kokoro.phrase import Phrase, PhraseRunner, finished
 
 # Phrases cost less together, so one that is not yet needed waits a moment for company.
-_GATHER_S = 0.06
+_GATHER_S = 0.15
 _SAFE_LEAD_S = 0.3
 
 

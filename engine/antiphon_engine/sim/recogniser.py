@@ -57,7 +57,7 @@ class _SimSegment:
         self._wants_draft = False
         self._set_steps_ready(framing.PUBLISHED.steps_ready(self._fed_samples))
 
-    def pause(self) -> None:
+    def pause(self, silent_samples: int = 0) -> None:
         self._wants_draft = self._gives_drafts
         self._changed.set()
 

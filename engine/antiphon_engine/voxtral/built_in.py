@@ -6,14 +6,14 @@ import dataclasses
 import logging
 from collections.abc import AsyncIterator
 
-from antiphon_engine.audio.framing import Framing
+from antiphon_engine.audio.framing import TOKEN_SAMPLES, Framing
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.errors import RecogniserRestarting
 from antiphon_engine.contract.parts import Segment
 from antiphon_engine.host.link import Send
 from antiphon_engine.host.supervisor import ModelHosts, ModelProgram
 from antiphon_engine.voxtral.messages import (
-    DRAFT_HEADER,
+    SAMPLE_COUNT,
     STEP_SEPARATOR,
     VoxtralKind,
     VoxtralOptions,
@@ -32,23 +32,30 @@ class _HostedSegment(VoxtralSegment):
     def __init__(self, framing: Framing, max_model_len: int) -> None:
         super().__init__(framing, max_model_len)
         self._utf8 = codecs.getincrementaldecoder("utf-8")("ignore")
+        self._paused_at_samples = 0
 
     def take(self, kind: int, payload: bytes) -> None:
         if kind == VoxtralKind.STEPS:
             for piece in payload.split(STEP_SEPARATOR):
                 self.take_step(self._utf8.decode(piece) if piece else "")
         else:
-            (at_samples,) = DRAFT_HEADER.unpack_from(payload)
-            self.offer_draft(at_samples, payload[DRAFT_HEADER.size :].decode(errors="ignore"))
+            (at_samples,) = SAMPLE_COUNT.unpack_from(payload)
+            self.offer_draft(at_samples, payload[SAMPLE_COUNT.size :].decode(errors="ignore"))
 
     def lose(self) -> None:
         self.fail(RecogniserRestarting("The speech recogniser has stopped and is restarting."))
 
+    def pause(self, silent_samples: int = 0) -> None:
+        if not self.fed_samples or self._ended:
+            return
+        # A flush that has begun cannot be made shorter, so the first pause here sets its length.
+        if self.fed_samples > self._paused_at_samples:
+            self._paused_at_samples = self.fed_samples
+            self._framing = self._framing.after_silence(silent_samples)
+        self.send(VoxtralKind.PAUSE, SAMPLE_COUNT.pack(self._framing.quiet_tokens * TOKEN_SAMPLES))
+
     def _send_audio(self, pcm: bytes) -> None:
         self.send(VoxtralKind.AUDIO, pcm)
-
-    def _send_pause(self) -> None:
-        self.send(VoxtralKind.PAUSE, b"")
 
     def _send_end(self) -> None:
         self.send(VoxtralKind.END, b"")

@@ -10,7 +10,7 @@ from antiphon_engine.host.messages import HostKind
 
 # Never part of UTF-8, so it can part the steps' bytes.
 STEP_SEPARATOR = b"\xff"
-DRAFT_HEADER = struct.Struct("<I")
+SAMPLE_COUNT = struct.Struct("<I")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +35,7 @@ class Capacity(TypedDict):
 class VoxtralKind(IntEnum):
     AUDIO = HostKind.FIRST_OF_MODEL
     PAUSE = AUDIO + 1
+    """With the samples of silence that the audio ends in."""
     END = AUDIO + 2
     STEPS = AUDIO + 3
     """From the process: the bytes of each new step's token, which for a pad are none."""

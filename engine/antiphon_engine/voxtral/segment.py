@@ -32,7 +32,7 @@ class VoxtralSegment(ABC):
     def _send_audio(self, pcm: bytes) -> None: ...
 
     @abstractmethod
-    def _send_pause(self) -> None: ...
+    def pause(self, silent_samples: int = 0) -> None: ...
 
     @abstractmethod
     def _send_end(self) -> None: ...
@@ -43,11 +43,8 @@ class VoxtralSegment(ABC):
         if len(samples):
             self.fed_samples += len(samples)
             self._draft = None
+            self._framing = self._framing.after_silence(0)
             self._send_audio(samples.tobytes())
-
-    def pause(self) -> None:
-        if self.fed_samples and not self._ended:
-            self._send_pause()
 
     def end(self) -> None:
         if self._ended:

@@ -52,7 +52,7 @@ class _SocketSegment(VoxtralSegment):
         for start in range(0, len(pcm), _APPEND_BYTES):
             self._unsent.put_nowait(pcm[start : start + _APPEND_BYTES])
 
-    def _send_pause(self) -> None:
+    def pause(self, silent_samples: int = 0) -> None:
         """Stock vLLM cannot flush and then go on, so there are no drafts."""
 
     def _send_end(self) -> None:

@@ -80,7 +80,7 @@ class WhisperSegment:
             self._paused = False
             self._changed.set()
 
-    def pause(self) -> None:
+    def pause(self, silent_samples: int = 0) -> None:
         self._paused = True
         self._changed.set()
 

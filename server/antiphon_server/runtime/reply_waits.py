@@ -25,7 +25,7 @@ _FEWEST_QUIET_REPLIES = 20
 _MOST_QUIET_REPLIES = 128
 _LATE_FACTOR = 1.5
 # With the silence that ends a turn, this is about 800 ms from the end of speech.
-_NEVER_LATE_S = 0.25
+_NEVER_LATE_S = 0.22
 _LATE_SHARE = 0.1
 _FEWEST_LATE_CALLERS = 8
 # Near capacity, lateness comes in waves that outlast the recent waits.

@@ -191,7 +191,7 @@ class TurnDetector:
                 if self._silent_ms >= min(_PAUSE_MS, max(self._finished_wait_ms, FRAME_MS)):
                     self._paused, self._finished = True, None
                     yield join(speech)
-                    yield Pause()
+                    yield Pause(self._silent_ms // FRAME_MS * FRAME_SAMPLES)
                     speech = []
         if speech:
             yield join(speech)

@@ -5,6 +5,7 @@ import logging
 import math
 import sys
 
+from antiphon_engine.kokoro import gpu_memory
 from antiphon_engine.kokoro.voices import is_published
 from antiphon_engine.local.threads import usable_cores
 from antiphon_server.setup.config import MAX_WORKERS, Config
@@ -20,7 +21,6 @@ _SESSIONS_WITHOUT_WORKERS = 128
 # Voxtral's weights, graphs and CUDA context, and then the KV cache of five sessions.
 _VOXTRAL_MIB = 10 * 1024
 _LEAST_KV_MIB = 1792
-_KOKORO_MIB = 1536
 
 
 def with_voice(config: Config) -> Config:
@@ -33,7 +33,7 @@ def with_voice(config: Config) -> Config:
         gpu = emptiest_gpu()
     except LookupError:
         return config
-    if gpu.free_mib < _voxtral_mib(config, gpu) + _KOKORO_MIB:
+    if gpu.free_mib < _voxtral_mib(config, gpu) + gpu_memory.mib_on(gpu.total_mib):
         log.info("Piper speaks on the CPU, because Kokoro does not fit on the GPU beside Voxtral")
         return config
     return dataclasses.replace(config, tts_model="kokoro")

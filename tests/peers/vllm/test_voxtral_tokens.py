@@ -108,6 +108,19 @@ async def test_a_draft_is_the_transcript_of_the_audio_so_far(ours):
         assert text + await rest_of(segment) == draft.text
 
 
+@pytest.mark.parametrize("goes_on", [False, True])
+async def test_silence_before_a_pause_counts_towards_the_flush(ours, goes_on):
+    quiet = np.concatenate([SHORT, np.zeros(2 * framing.TOKEN_SAMPLES, np.int16)])
+    async with ours.open_segment(Turn("turn")) as segment:
+        segment.feed(quiet)
+        text, draft = await until_draft(segment, len(quiet) - len(SHORT))
+        assert draft.text == await transcribe(ours, SHORT) != await transcribe(ours, quiet)
+        if goes_on:
+            segment.feed(OTHER)
+        whole = await transcribe(ours, np.concatenate([quiet, OTHER])) if goes_on else draft.text
+        assert text + await rest_of(segment) == whole
+
+
 async def test_chunking_and_pauses_change_no_token(ours, long_text):
     async def speak(rng):
         text, at = "", 0

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from antiphon_engine.host.cuda_graphs import Graphs, Padded
+from antiphon_engine.kokoro.gpu_memory import lanes_on
 from antiphon_engine.kokoro.network import layers
 from antiphon_engine.kokoro.network.sound import SoundModel
 from antiphon_engine.kokoro.network.text import TextModel
@@ -26,9 +27,6 @@ FRAME_LENGTHS = (64, 96, 128, 160, 192, 240, 304, 384, 480, 608, 768)
 _MAX_IDS = ID_LENGTHS[-1]
 # A phrase goes to the device as one row of floats: its style, speed, length and ids.
 _SPEED, _COUNT, _IDS = STYLE_SIZE, STYLE_SIZE + 1, STYLE_SIZE + 2
-_MOST_LANES = 4
-# A lane has activations of its own, and a small card has better uses for that memory.
-_CARD_BYTES_PER_LANE = 18 << 30
 
 
 class _Lane(NamedTuple):
@@ -61,8 +59,8 @@ class TorchRunner:
         if not torch.cuda.is_available():
             return cls(path, torch.device("cpu"), torch.float32)
         runner = cls(path, torch.device("cuda"), torch.float16)
-        affordable = torch.cuda.mem_get_info()[1] // _CARD_BYTES_PER_LANE
-        runner.lanes = [runner._capture() for _ in range(max(1, min(affordable, _MOST_LANES)))]
+        card_mib = torch.cuda.mem_get_info()[1] >> 20
+        runner.lanes = [runner._capture() for _ in range(lanes_on(card_mib))]
         torch.cuda.empty_cache()
         return runner
 

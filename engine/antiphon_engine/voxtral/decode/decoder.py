@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from antiphon_engine.audio.framing import Framing
 from antiphon_engine.host.messages import HostKind, HostMessage
 from antiphon_engine.voxtral.decode.stream_audio import SILENT_TOKENS, StreamAudio
-from antiphon_engine.voxtral.messages import DRAFT_HEADER, STEP_SEPARATOR, Capacity, VoxtralKind
+from antiphon_engine.voxtral.messages import SAMPLE_COUNT, STEP_SEPARATOR, Capacity, VoxtralKind
 
 # A stream that is flushing or catching up reports this many steps at once, to spare the server.
 _CATCH_UP_STEPS = 25
@@ -40,8 +40,9 @@ class Decoder:
     """A `HostedModel`. A pause runs the real flush early and keeps its tokens back. They are the
     draft; the end of the stream releases them with no further step; more audio takes them back."""
 
-    # A final waits for 17 steps, so at this pace it is near 500 ms by the time it arrives.
-    strained_step_s = 0.021
+    # A final waits for 17 steps and two under way, so at this pace it is near 500 ms. Taking turns
+    # on the card with a chat model and a voice makes steps of 21 ms, well short of capacity.
+    strained_step_s = 0.024
 
     def __init__(self, engine: Any, vocabulary: Vocabulary, capacity: Capacity) -> None:
         self.engine = engine
@@ -86,9 +87,11 @@ class Decoder:
         elif kind == VoxtralKind.END:
             stream.ended = stream.audio.flushing = True
             self._touched.add(stream_id)
-        elif stream.request and self._can_flush_early(stream):
-            stream.owes_draft = stream.audio.flushing = True
-            self._touched.add(stream_id)
+        else:
+            stream.audio.framing = self._framing.after_silence(*SAMPLE_COUNT.unpack(payload))
+            if stream.request and self._can_flush_early(stream):
+                stream.owes_draft = stream.audio.flushing = True
+                self._touched.add(stream_id)
         if stream.request:
             self._scheduler.gate(stream.request)
         elif stream.audio.ready_tokens > SILENT_TOKENS:
@@ -124,8 +127,8 @@ class Decoder:
     def _add_news(
         self, stream_id: int, news: list[HostMessage], least_steps: int = _CATCH_UP_STEPS
     ) -> None:
-        stream, framing = self._streams[stream_id], self._framing
-        samples, first = stream.audio.samples, stream.reported_steps
+        stream = self._streams[stream_id]
+        framing, samples, first = stream.audio.framing, stream.audio.samples, stream.reported_steps
         done = self._scheduler.sound_tokens(stream.request) - framing.prompt_tokens
         due = framing.total_steps(samples) if stream.ended else framing.steps_ready(samples)
         steps = min(done, due)
@@ -141,13 +144,14 @@ class Decoder:
             stream.owes_draft = False
             pieces = [self._vocabulary.pieces[token] for token in self._tokens(stream, 0, done)]
             news.append(
-                (VoxtralKind.DRAFT, stream_id, DRAFT_HEADER.pack(samples) + b"".join(pieces))
+                (VoxtralKind.DRAFT, stream_id, SAMPLE_COUNT.pack(samples) + b"".join(pieces))
             )
 
     def _append(self, stream: _OpenStream, pcm: bytes) -> None:
         if stream.audio.flushing:
             stream.owes_draft = stream.audio.flushing = False
             self._scheduler.rewind(stream.request, stream.audio.heard_tokens)
+        stream.audio.framing = self._framing
         stream.audio.append(pcm)
 
     def _can_flush_early(self, stream: _OpenStream) -> bool:

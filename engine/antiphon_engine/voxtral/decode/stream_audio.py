@@ -24,7 +24,8 @@ class StreamAudio:
     """Made for one request and dropped with it, so no other turn's audio can be read."""
 
     def __init__(self, framing: Framing) -> None:
-        self._prompt_tokens, self._flush_tokens = framing.prompt_tokens, framing.flush_tokens
+        self.framing = framing
+        self._prompt_tokens = framing.prompt_tokens
         self._pcm = bytearray((_LEAD_SAMPLES + LEFT_PAD_TOKENS * TOKEN_SAMPLES) * _SAMPLE_BYTES)
         self.samples = 0
         self.flushing = False
@@ -41,7 +42,7 @@ class StreamAudio:
     @property
     def ready_tokens(self) -> int:
         """How many positions may be computed."""
-        return self.heard_tokens + (self._flush_tokens if self.flushing else 0)
+        return self.heard_tokens + (self.framing.flush_tokens if self.flushing else 0)
 
     def window(self, position: int) -> bytearray:
         """The samples behind the token at `position`. Past the end they are the flush's zeros."""

@@ -1,0 +1,16 @@
+"""How much of a card Kokoro takes. The server asks too, so this imports no torch."""
+
+_SHARED_MIB = 1088
+_LANE_MIB = 448
+_MOST_LANES = 4
+# A small card has better uses for its memory than a second lane.
+_CARD_MIB_PER_LANE = 18 * 1024
+
+
+def lanes_on(card_mib: int) -> int:
+    """How many phrases it says side by side."""
+    return max(1, min(card_mib // _CARD_MIB_PER_LANE, _MOST_LANES))
+
+
+def mib_on(card_mib: int) -> int:
+    return _SHARED_MIB + _LANE_MIB * lanes_on(card_mib)
