@@ -34,17 +34,18 @@ def _settings(config: Any, generation: Any) -> dict[str, Any]:
     layers, heads = config["decoder_layers"], config["decoder_attention_heads"]
     # Where the publisher names no heads that follow the audio, Whisper's own code uses these.
     upper_half = [(layer, head) for layer in range(layers // 2, layers) for head in range(heads)]
+    # A distilled model may still name those of its larger teacher.
+    named = generation.get("alignment_heads") or []
+    are_own = named and all(layer < layers and head < heads for layer, head in named)
     languages = generation.get("lang_to_id", {})
     return {
         "bands": config["num_mel_bins"],
         "layers": layers,
-        "heads": heads,
-        "head_width": config["d_model"] // heads,
         "vocabulary_size": config["vocab_size"],
         "language_ids": {token.strip("<|>"): number for token, number in languages.items()},
         "suppressed_ids": generation.get("suppress_tokens") or [],
         "blank_ids": generation.get("begin_suppress_tokens") or [],
-        "alignment_heads": generation.get("alignment_heads") or upper_half,
+        "alignment_heads": named if are_own else upper_half,
     }
 
 
