@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import subprocess
@@ -10,7 +11,7 @@ from huggingface_hub import constants
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.local import store
 from antiphon_engine.smollm.convert import convert_llama
-from antiphon_engine.whisper.convert import convert_whisper
+from antiphon_engine.whisper.convert import SETTINGS, convert_whisper
 from antiphon_engine.whisper.recogniser import DEFAULT_MODEL, WhisperRecogniser
 from tests.support.engine_caller import started
 
@@ -54,6 +55,16 @@ def test_a_conversion_appears_whole_and_happens_once(empty_cache):
 async def test_a_folder_is_converted_and_served_from_an_empty_cache(empty_cache, whisper_folder):
     async with started(WhisperRecogniser(str(whisper_folder), None, None)) as whisper:
         assert whisper.healthy
+
+
+def test_alignment_heads_that_a_model_lacks_are_not_used(empty_cache, whisper_folder):
+    path = whisper_folder / "generation_config.json"
+    generation = json.loads(path.read_bytes()) | {"alignment_heads": [[3, 1], [25, 6]]}
+    path.unlink()
+    path.write_text(json.dumps(generation))
+    folder = store.converted(str(whisper_folder), "test", convert_whisper)
+    heads = json.loads((folder / SETTINGS).read_bytes())["alignment_heads"]
+    assert {layer for layer, _ in heads} == {3, 4, 5}
 
 
 def test_a_folder_is_converted_again_when_it_changes(empty_cache, whisper_folder):

@@ -39,9 +39,11 @@ def test_the_same_forty_utterances_are_chosen_among_others(published):
         accuracy.read_librispeech(published / "absent")
 
 
-@pytest.mark.parametrize("turns", [accuracy.manual_turns, accuracy.detected_turns])
+@pytest.mark.parametrize(
+    ("turns", "most"), [(accuracy.manual_turns, 0.13), (accuracy.detected_turns, 0.14)]
+)
 @pytest.mark.long
-async def test_the_word_error_rate_on_librispeech_is_at_most_14_percent(server, published, turns):
+async def test_the_word_error_rate_on_librispeech(server, published, turns, most):
     paths, references = zip(*accuracy.read_librispeech(published), strict=True)
     transcripts = await turns(server, [read_audio(p, rate_hz=accuracy.RATE_HZ) for p in paths])
-    assert accuracy.word_error_rate(references, transcripts) <= 0.14
+    assert accuracy.word_error_rate(references, transcripts) <= most

@@ -69,9 +69,9 @@ class Graph:
         zero = np.array(128, np.uint8)
         levels = self.op("QuantizeLinear", self.op("Div", rows, peak), 1 / 127, zero)
         weights, steps = _quantised(matrix)
-        product = self.op(
-            "com.microsoft:MatMulIntegerToFloat", levels, weights.T, 1 / 127, steps, zero
-        )
+        # The weights' zero is optional, but older releases of onnxruntime abort without it.
+        terms = levels, weights.T, 1 / 127, steps, zero, np.array(0, np.int8)
+        product = self.op("com.microsoft:MatMulIntegerToFloat", *terms)
         product = self.op("Mul", product, peak)
         return product if bias is None else self.op("Add", product, bias)
 
