@@ -56,7 +56,10 @@ class _Writer:
         self._scale = (config["d_model"] // self._heads) ** -0.5
 
     def encoder(self) -> None:
-        """From `features`, the keys and values that each layer of the decoder reads: `audio.N`."""
+        """From `features`, the keys and values that each layer of the decoder reads: `audio.N`.
+
+        Keys are shaped (1, heads, steps, head width). Values have the last two swapped.
+        """
         g, weights, x = self._g, self._weights, self._g.input("features")
         for stride in (1, 2):
             kernel, bias = weights.linear(f"model.encoder.conv{stride}")
@@ -99,7 +102,7 @@ class _Writer:
             for slot, new, whole in zip(slots, news, present, strict=True):
                 past = g.op("Gather", g.input(f"past.{slot}"), kept, axis=2)
                 g.output(*g.node("Concat", [past, self._by_head(new)], [whole], axis=2))
-            attended = self._attend_text(queries, *present, mask)
+            attended = self._attend_text(queries, present, mask)
             x = self._added(x, attended, f"{name}.self_attn.out_proj")
             normed = self._norm(x, f"{name}.encoder_attn_layer_norm")
             queries = g.linear(normed, *weights.linear(f"{name}.encoder_attn.q_proj"))
@@ -109,8 +112,8 @@ class _Writer:
         x = g.op("Gather", x, g.input("asked", "int64"), axis=1)
         g.output("logits", g.linear(self._norm(x, "model.decoder.layer_norm"), table))
 
-    def _attend_text(self, queries: str, keys: str, values: str, mask: str) -> str:
-        g, queries = self._g, self._by_head(queries)
+    def _attend_text(self, queries: str, present: list[str], mask: str) -> str:
+        g, queries, (keys, values) = self._g, self._by_head(queries), present
         scores = g.op("com.microsoft:FusedMatMul", queries, keys, alpha=self._scale, transB=1)
         attended = g.op("MatMul", g.op("Softmax", g.op("Add", scores, mask)), values)
         return g.op("Reshape", g.op("Transpose", attended, perm=[0, 2, 1, 3]), [0, 0, -1])

@@ -82,4 +82,4 @@ def _sounds_s(samples: Pcm) -> NDArray[np.float64]:
     loud = np.flatnonzero(energy >= np.percentile(energy, 90) / 10 ** (_QUIET_DB / 10))
     parts = np.split(loud, np.flatnonzero(np.diff(loud) > _MIN_PAUSE_BLOCKS) + 1)
     edges = [(part[0], part[-1] + 1) for part in parts if len(part) >= _MIN_WORD_BLOCKS]
-    return np.reshape(edges, (-1, 2)) * _BLOCK_SAMPLES / LISTEN_RATE_HZ
+    return np.array(edges, np.float64).reshape(-1, 2) * (_BLOCK_SAMPLES / LISTEN_RATE_HZ)
