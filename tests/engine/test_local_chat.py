@@ -183,5 +183,5 @@ async def test_on_few_cores_a_reply_waits_a_bounded_time_for_the_voice(monkeypat
     allowed_s = []
     monkeypatch.setattr(SPEAKING, "give", lambda s: (allowed_s.append(s), min(s, 0.5))[1])
     async with started(LocalChat(MODEL, LIMIT)) as chat:
-        await reply(chat, question(STORY, max_output_tokens=4, out_of_band=True))
+        await reply(chat, question(STORY, max_output_tokens=5, out_of_band=True))
     assert allowed_s == ([1, 0.5, 0, 0] if waits else [0] * 4)

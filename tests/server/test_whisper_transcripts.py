@@ -6,12 +6,16 @@ import re
 import numpy as np
 import pytest
 import pytest_asyncio
-from opencc import OpenCC
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
 from antiphon_engine.audio.vad import FRAME_SAMPLES, VadStream
 from antiphon_engine.contract.engine import Turn
+from antiphon_engine.local import store
+from antiphon_engine.local.tokenizer import Tokenizer
+from antiphon_engine.whisper.convert import convert_whisper
+from antiphon_engine.whisper.decoding import Beam
 from antiphon_engine.whisper.doubts import has_number_or_repeat
+from antiphon_engine.whisper.recogniser import DEFAULT_MODEL
 from antiphon_engine.whisper.writing import tidy
 from benchmarks import accuracy
 from benchmarks.dictation import dictated, figures
@@ -85,15 +89,21 @@ class TestRealModel:
         codes = [event["languages"][0]["code"] for event in (alone, *caller.all(COMPLETED))]
         assert codes == ["en", "de", "de", "en"]
 
-    @pytest.mark.parametrize(("language", "script"), [("zh-CN", "t2s"), ("zh-TW", "s2tw")])
-    async def test_chinese_keeps_the_script_of_its_region(self, server, language, script):
+    @pytest.mark.parametrize(
+        ("language", "text"),
+        [("zh-CN", MANDARIN), ("zh-TW", "我們今天下午開會。這個問題還沒有解決。")],
+    )
+    async def test_chinese_keeps_the_script_of_its_region(
+        self, server, monkeypatch, language, text
+    ):
+        """Whisper cannot follow the English voice's Mandarin, so the search's result is given."""
+        tokenizer = Tokenizer(store.converted(DEFAULT_MODEL, "whisper", convert_whisper))
+        mixed = Beam(tuple(tokenizer.encode("我們今天下午 开会。 這個问题 還沒有解决。")), -1)
+        monkeypatch.setattr("antiphon_engine.whisper.model.search", lambda *_: mixed)
         [event] = await turns(
             server, [steady_speech(MANDARIN, "cmn")], language=language, word_times=True
         )
-        text = event["transcript"]
-        assert OpenCC("t2s").convert(text) != OpenCC("s2tw").convert(text), "It shows no script."
-        assert OpenCC(script).convert(text) == text
-        assert not re.search(r"[\u3400-\u9fff]\W* [\u3400-\u9fff]", text)
+        assert event["transcript"] == text
         assert "".join(word["word"] for word in event["words"]) == text
 
     @pytest.mark.parametrize("from_file", [False, True])
