@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import gpu_conversations
 import gpu_equality
-from gpu_rig import ROOT, VLLM_ENV, Rig, checkout_env, narrow_down, random_weights
+from gpu_rig import ROOT, VLLM_ENV, Rig, checkout_env, given_flags, narrow_down, random_weights
 
 from antiphon_server.tools.cli.common import SPEECH_FOLDER
 
@@ -52,7 +52,7 @@ def overload(rig, args, ours):
 def graphs(rig, args, ours):
     vllm_args = random_weights(9, compilation_config={"cudagraph_mode": "PIECEWISE"})
     vllm_args |= args.vllm_args
-    flags = ("--max-sessions", 64, "--workers", args.workers)
+    flags = given_flags(max_sessions=64, workers=args.workers)
     piecewise = rig.antiphon("piecewise", rig.checkpoint("full"), vllm_args, *flags)
     yield
     piecewise.wait()
@@ -96,7 +96,7 @@ def equality(rig, args, ours):
 
 
 def compose(rig, args, ours):
-    """The two engines of docker/compose.yaml with its default split, both at work at once."""
+    """The two engines of docker/compose.yaml with a 24 GB card's split, both at work at once."""
     command = ["vllm.entrypoints.cli.main", "serve", args.chat_model, "--load-format=dummy"]
     command += ["--host=127.0.0.1", "--max-model-len=8192", "--max-num-seqs=16"]
     command += ["--max-num-batched-tokens=2048", "--kv-cache-memory-bytes=1342177280"]
@@ -138,16 +138,16 @@ def parse_args(argv=None):
     parser.add_argument("--audio", default=SPEECH_FOLDER / "greeting.flac", help="speech to loop")
     parser.add_argument("--out", required=True)
     parser.add_argument("--seconds", type=float, default=30)
-    parser.add_argument("--streams", type=int, nargs="*", default=[1, 64, 320, 512, 640, 704, 576])
+    parser.add_argument("--streams", type=int, nargs="*", default=[1, 640, 800, 704, 576, 512])
     parser.add_argument("--vad-streams", type=int, nargs="*", default=[512, 640, 432, 384])
     parser.add_argument("--stock-streams", type=int, nargs="*", default=[1, 8, 12, 16, 4, 6])
-    parser.add_argument("--workers", type=int, default=8, help="for `conversations`, 0 passes none")
-    parser.add_argument("--places", type=int, help="--max-sessions; 0 leaves it to the server")
+    parser.add_argument("--workers", type=int, help="default: the server's own choice")
+    parser.add_argument("--places", type=int, help="--max-sessions; likewise")
     parser.add_argument("--overload-places", type=int, default=352)
-    parser.add_argument("--kv-gib", type=float, default=98)
+    parser.add_argument("--kv-gib", type=float, default=104)
     parser.add_argument("--stock-kv-gib", type=float, default=12)
     parser.add_argument("--vllm-args", type=json.loads, default={})
-    parser.add_argument("--checkout", default=ROOT, help="of another commit, to serve `capacity`")
+    parser.add_argument("--checkout", default=ROOT, help="of another commit, to serve from")
     parser.add_argument(
         "--chat-model", help="a folder with a chat model's config. `compose` needs it"
     )
@@ -169,8 +169,7 @@ def main():
     args = parse_args()
     with Rig(args.out, args.audio) as rig:
         vllm_args = random_weights(args.kv_gib) | args.vllm_args
-        places = max(*args.streams, *args.vad_streams) if args.places is None else args.places
-        flags = ("--workers", args.workers, *(("--max-sessions", places) if places else ()))
+        flags = given_flags(workers=args.workers, max_sessions=args.places)
         env = checkout_env(args.checkout)
         ours = None
         if set(args.parts) != {"conversations"}:

@@ -14,6 +14,7 @@ from gpu_rig import (
     STOCK_GRAPH_SIZES,
     VLLM_SERVER,
     checkout_env,
+    given_flags,
     gpu_use,
     narrow_down,
     random_weights,
@@ -32,16 +33,13 @@ _OVERRUN_S = 120
 def add_arguments(parser):
     add = parser.add_argument_group("conversations").add_argument
     add("--tts-model", help="the voice, such as kokoro (default: the server's own)")
-    add("--calls", type=int, nargs="*", default=[64, 128, 192, 256, 224, 160, 96, 16, 32, 8])
+    add("--calls", type=int, nargs="*", default=[192, 256, 128, 16, 24, 8])
     add("--sentences", nargs="+", default=[], help="files of one sentence each")
-    add("--talk-kv-gib", type=float, default=90, help="Voxtral's KV cache")
-    add("--chat-kv-gib", type=float, default=12)
+    add("--talk-kv-gib", type=float, help="Voxtral's KV cache (default: what is free)")
+    add("--chat-kv-gib", type=float, default=4)
     add("--chat-args", type=json.loads, default={}, help="more arguments for the chat engine")
     add("--serve-flags", type=shlex.split, default=[], help="more flags for `antiphon serve`")
     add("--overload-ramp-s", type=float, default=30, help="0 leaves the overload out")
-    add("--beside", metavar="CHECKOUT", help="another commit to measure first, with its own voice")
-    add("--beside-calls", type=int, nargs="*", default=[16, 32, 24, 8, 12, 4])
-    add("--beside-kv-gib", type=float, default=6)
 
 
 def conversations(rig, args, ours):
@@ -49,33 +47,18 @@ def conversations(rig, args, ours):
     voxtral = rig.checkpoint("full")
     yield
     # Antiphon does not start without its chat server.
-    shared = ["--engine", "voxtral", "--model", voxtral, "--llm-url", f"{chat.wait().url}/v1"]
-
-    def start(name, checkout, kv_gib, *flags):
-        vllm_args = json.dumps(random_weights(kv_gib) | args.vllm_args)
-        command = ["antiphon_server", "serve", *shared, "--vllm-args", vllm_args, *flags]
-        return rig.start(name, command, "openai", checkout_env(checkout))
-
-    flags = _given(tts_model=args.tts_model, workers=args.workers, max_sessions=args.places)
-    server = start("talk", args.checkout, args.talk_kv_gib, *flags, *args.serve_flags)
-    beside = None
-    if args.beside:
-        # The release chooses neither from the machine.
-        flags = _given(workers=args.workers or 8, max_sessions=max(args.beside_calls))
-        beside = start("talk-beside", args.beside, args.beside_kv_gib, *flags)
-    server.wait()
-    if beside:
-        with _recording_failure(rig, beside):
-            beside.wait()
+    command = ["antiphon_server", "serve", "--engine", "voxtral", "--model", voxtral]
+    command += ["--llm-url", f"{chat.wait().url}/v1"]
+    vllm_args = random_weights(args.talk_kv_gib) if args.talk_kv_gib else {"load_format": "dummy"}
+    command += ["--vllm-args", json.dumps(vllm_args | args.vllm_args), *args.serve_flags]
+    command += given_flags(tts_model=args.tts_model, workers=args.workers, max_sessions=args.places)
+    server = rig.start("talk", command, "openai", checkout_env(args.checkout)).wait()
     yield
-    if beside:
-        with _recording_failure(rig, beside):
-            Calls(rig, args, beside, chat).find_capacity(args.beside_calls)
-        beside.stop()
     calls = Calls(rig, args, server, chat)
     held = calls.find_capacity(args.calls)
     if held and args.overload_ramp_s:
         calls.overload(held)
+    narrow_down(args.streams, lambda streams: rig.load(server, streams, args.seconds))
     server.stop()
     chat.stop()
 
@@ -142,7 +125,7 @@ class Calls:
         report = rig.out / f"{server.name}-{run}-{calls}.json"
         report.unlink(missing_ok=True)
         command = [sys.executable, "-m", "antiphon_server", "bench", "--conversations"]
-        command += _given(url=server.url, streams=calls, seconds=seconds, ramp_seconds=ramp_s)
+        command += given_flags(url=server.url, streams=calls, seconds=seconds, ramp_seconds=ramp_s)
         command += ["--json", report] + ["--server-vad"] * server_vad
         command += ["--audio", *self._args.sentences] if self._args.sentences else []
         bench = psutil.Popen(
@@ -165,20 +148,6 @@ class Calls:
             # Or the next level's callers would be refused for this one's lateness.
             self._rested_at_s = time.monotonic() + STRAIN_MEMORY_S
         return row
-
-
-def _given(**values):
-    """As flags, leaving to the program each that is 0 or absent."""
-    given = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value}
-    return [word for flag in given.items() for word in flag]
-
-
-@contextlib.contextmanager
-def _recording_failure(rig, server):
-    try:
-        yield
-    except Exception as error:
-        rig.record(server=server.name, error=str(error)[-1500:] or repr(error))
 
 
 def _kill_if_running(process):

@@ -1,4 +1,4 @@
-"""Draws docs/streams.png from the table of GPU figures in docs/performance.md.
+"""Draws docs/capacity.png from the tables of GPU figures in docs/performance.md.
 
 python -m benchmarks.gpu_plot
 """
@@ -7,39 +7,37 @@ from itertools import takewhile
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
+# By a table's second column: what its callers wait for, and the limit in ms.
+PANELS = {"Calls": ("the first audio", 800), "Streams": ("the transcript", 500)}
 
 
-def read_p95_ms() -> dict[str, dict[int, int]]:
-    """By server, then by streams."""
-    table = (DOCS / "performance.md").read_text().partition("| Server | Streams |")[2]
-    curves: dict[str, dict[int, int]] = {}
+def read_p95_ms(column: str) -> dict[str, dict[int, float]]:
+    """By server, then by callers."""
+    table = (DOCS / "performance.md").read_text().partition(f"| Server | {column} |")[2]
+    curves: dict[str, dict[int, float]] = {}
     for row in takewhile(bool, table.splitlines()[2:]):
-        _, server, streams, _, _, p95, *_ = (cell.strip(" `") for cell in row.split("|"))
+        _, server, callers, *_, p95, _ = (cell.strip() for cell in row.split("|"))
         if server:
-            curve = curves[server.replace("`", "")] = {}
-        curve[int(streams)] = int(p95.replace(",", ""))
+            curve = curves[server] = {}
+        curve[int(callers)] = float(p95.replace(",", ""))
     return curves
 
 
 def main() -> None:
-    figure = Figure(figsize=(7, 4), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    for server, curve in read_p95_ms().items():
-        axes.loglog(list(curve), list(curve.values()), "o-", label=server)
-    axes.axhline(500, color="grey", linestyle=":", label="Limit, 500 ms")
-    for axis, ticks in (
-        (axes.xaxis, [1, 2, 4, 8, 16, 32, 64, 128, 256, 512]),
-        (axes.yaxis, [100, 200, 300, 500, 700]),
+    figure = Figure(figsize=(8, 3.4), dpi=110, layout="constrained")
+    for axes, (column, (awaited, limit_ms)) in zip(
+        figure.subplots(1, len(PANELS)), PANELS.items(), strict=True
     ):
-        axis.set_ticks(ticks, map(str, ticks))
-        axis.set_minor_locator(NullLocator())
-    axes.set(xlabel="Concurrent streams", ylabel="End of turn to final transcript, p95 (ms)")
-    axes.grid(alpha=0.25)
-    axes.legend()
-    figure.savefig(DOCS / "streams.png")
+        for server, curve in read_p95_ms(column).items():
+            axes.plot(list(curve), list(curve.values()), "o-", label=server)
+        axes.axhline(limit_ms, color="grey", linestyle=":", label="Limit")
+        axes.set(xlabel=f"{column} at once", ylabel=f"Wait for {awaited}, p95 (ms)")
+        axes.set(xlim=(0, 1.08 * axes.dataLim.x1), ylim=(0, 1.1 * limit_ms))
+        axes.grid(alpha=0.25)
+        axes.legend(loc="lower left")
+    figure.savefig(DOCS / "capacity.png")
 
 
 if __name__ == "__main__":

@@ -49,6 +49,12 @@ def vllm_flags(engine_args):
     return flags
 
 
+def given_flags(**values):
+    """Leaves to the program each that is 0 or absent."""
+    given = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value}
+    return [word for flag in given.items() for word in flag]
+
+
 def narrow_down(levels, load):
     """Leaves out a level below one that has held, or above one that has not."""
     held, missed = 0, float("inf")

@@ -27,7 +27,7 @@ applications:
       # Any flag of `antiphon serve` but --host and --port, as ANTIPHON_<NAME>.
       env_vars:
         ANTIPHON_ENGINE: voxtral
-        # For a GPU that holds over 128 callers, one for each 64. Raise num_cpus to this plus two.
+        # For a GPU that holds over 128 callers, one for each 64. Raise num_cpus to this plus three.
         # ANTIPHON_WORKERS: "8"
         # ANTIPHON_LLM_URL: http://chat.internal:8001/v1
         # ANTIPHON_TTS_URL: http://speech.internal:8002/v1

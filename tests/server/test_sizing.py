@@ -21,6 +21,13 @@ def voxtral(*flags):
     return parse_config(["--engine", "voxtral", *flags])
 
 
+def plug_in_card(folder, monkeypatch, free_mib):
+    monkeypatch.setenv("PATH", str(folder))
+    if free_mib:
+        (folder / "nvidia-smi").write_text(f"#!/bin/sh\necho 'Card, {free_mib}, 24564, 580.65'\n")
+        (folder / "nvidia-smi").chmod(0o755)
+
+
 @pytest.mark.parametrize(
     ("free_mib", "flags", "voice"),
     [
@@ -44,11 +51,17 @@ def voxtral(*flags):
 def test_kokoro_speaks_where_it_fits_and_nothing_else_was_asked_for(
     tmp_path, monkeypatch, free_mib, flags, voice
 ):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    if free_mib:
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho 'Card, {free_mib}, 24564, 580.65'\n")
-        (tmp_path / "nvidia-smi").chmod(0o755)
+    plug_in_card(tmp_path, monkeypatch, free_mib)
+    monkeypatch.setattr(sizing, "hub_file", lambda *_: tmp_path)
     assert sizing.with_voice(voxtral(*flags)).tts_model == voice
+
+
+def test_an_offline_server_without_kokoro_keeps_piper(tmp_path, monkeypatch, caplog):
+    plug_in_card(tmp_path, monkeypatch, 24000)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert sizing.with_voice(voxtral()).tts_model is None
+    assert "Piper speaks on the CPU" in caplog.text and "Cannot download" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,10 @@ import logging
 import math
 import sys
 
-from antiphon_engine.kokoro import gpu_memory
-from antiphon_engine.kokoro.voices import is_published
+from antiphon_engine.contract.errors import StartupError
+from antiphon_engine.kokoro import DEFAULT_MODEL, gpu_memory
+from antiphon_engine.kokoro.voices import PUBLISHED, is_published
+from antiphon_engine.local.store import hub_file
 from antiphon_engine.local.threads import usable_cores
 from antiphon_server.setup.config import MAX_WORKERS, Config
 from antiphon_server.setup.gpu import Gpu, emptiest_gpu
@@ -18,8 +20,10 @@ log = logging.getLogger(__name__)
 _SESSIONS_PER_WORKER = 64
 # Few sessions speak without a pause, so one process gets the benefit of the doubt.
 _SESSIONS_WITHOUT_WORKERS = 128
-# Voxtral's weights, graphs and CUDA context, and then the KV cache of five sessions.
-_VOXTRAL_MIB = 10 * 1024
+# Voxtral's weights and CUDA context. Its graphs and activations grow with the KV cache.
+_VOXTRAL_MIB = 9984
+_MIB_PER_KV_MIB = 1.025
+# That of a few sessions.
 _LEAST_KV_MIB = 1792
 
 
@@ -35,6 +39,12 @@ def with_voice(config: Config) -> Config:
         return config
     if gpu.free_mib < _voxtral_mib(config, gpu) + gpu_memory.mib_on(gpu.total_mib):
         log.info("Piper speaks on the CPU, because Kokoro does not fit on the GPU beside Voxtral")
+        return config
+    try:
+        # A small file shows whether the rest can be had, which on an offline machine it cannot.
+        hub_file(DEFAULT_MODEL, f"voices/{PUBLISHED[0]}.bin")
+    except StartupError as error:
+        log.warning("Piper speaks on the CPU, because Kokoro is not to be had. %s", error)
         return config
     return dataclasses.replace(config, tts_model="kokoro")
 
@@ -58,4 +68,4 @@ def _voxtral_mib(config: Config, gpu: Gpu) -> float:
     share, kv_bytes = map(config.vllm_args.get, ("gpu_memory_utilization", "kv_cache_memory_bytes"))
     share_mib = share * gpu.total_mib if isinstance(share, int | float) else 0
     kv_mib = kv_bytes / 2**20 if isinstance(kv_bytes, int | float) else _LEAST_KV_MIB
-    return max(share_mib, _VOXTRAL_MIB + kv_mib)
+    return max(share_mib, _VOXTRAL_MIB + _MIB_PER_KV_MIB * kv_mib)

@@ -31,16 +31,9 @@ def compose_services(folder, variant, settings):
 
 
 def example_settings():
-    """Every setting that .env.example shows, once for each card's memory split."""
+    """Every setting that .env.example shows."""
     lines = re.findall(r"^#([A-Z_]+)=(.*)$", (DOCKER / ".env.example").read_text(), re.MULTILINE)
-    values = {}
-    for name, value in lines:
-        values.setdefault(name, []).append(value)
-    return {
-        card_gb: {"ANTIPHON_API_KEY": "key"}
-        | {name: shown[index % len(shown)] for name, shown in values.items()}
-        for index, card_gb in enumerate((24, 48, 80))
-    }
+    return {"ANTIPHON_API_KEY": "key", **dict(lines)}
 
 
 def instructions(dockerfile, kind):
@@ -64,5 +57,6 @@ def copy_build_context(folder):
     assert "*" in rules
     folder.mkdir()
     for name in (rule[1:] for rule in rules if rule.startswith("!")):
+        (folder / name).parent.mkdir(exist_ok=True)
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
     return folder

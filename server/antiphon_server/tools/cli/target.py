@@ -1,6 +1,7 @@
 """The server that a command talks to: a running one, or a private one in this process."""
 
 import argparse
+import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
@@ -78,7 +79,7 @@ async def reach(choice: Target | Config) -> AsyncIterator[Target]:
         # The engine says when a start will take long.
         logging.getLogger("antiphon_engine").setLevel(logging.INFO)
     with listen(config) as listener:
-        service = Service(with_voice(config))
+        service = Service(await asyncio.to_thread(with_voice, config))
         async with hosted(service, listener):
             await service.start()
             yield Target(url_of(listener), config.api_key)
