@@ -42,9 +42,11 @@ class Access:
             if hmac.compare_digest(offered, key.value.encode()):
                 return key
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-        raise HttpRefused(401, "invalid_api_key", message)
+        raise self._service.counted(HttpRefused(401, "invalid_api_key", message))
 
-    async def check_socket(self, connection: HTTPConnection, *, resuming: bool) -> Admission:
+    async def check_socket(
+        self, connection: HTTPConnection, *, resuming: bool = False
+    ) -> Admission:
         """Also admit a client secret, in the name of the key that issued it.
 
         A secret's expiry stops new sessions, and not the return of one that is running.
@@ -55,7 +57,8 @@ class Access:
         if not (issuer and grant and self._service.config.needs_key):
             issuer = self.check_request(connection)
         if grant and grant.expired and not resuming:
-            raise HttpRefused(401, "client_secret_expired", "The client secret has expired.")
+            message = "The client secret has expired."
+            raise self._service.counted(HttpRefused(401, "client_secret_expired", message))
         return Admission(issuer.name, grant)
 
     async def secrets_of(self, key: ApiKey) -> ClientSecrets:
@@ -66,11 +69,11 @@ class Access:
         host = connection.headers.get("host", "").lower()
         if not self._is_our_name(host):
             message = "This server has no key and does not answer to that Host. See --allow-host."
-            raise HttpRefused(403, "host_not_allowed", message)
+            raise self._service.counted(HttpRefused(403, "host_not_allowed", message))
         origin = connection.headers.get("origin", "").lower()
         if origin and origin not in (f"http://{host}", f"https://{host}", *self._origins):
             message = "This server has no key and does not serve that Origin. See --allow-origin."
-            raise HttpRefused(403, "origin_not_allowed", message)
+            raise self._service.counted(HttpRefused(403, "origin_not_allowed", message))
 
     def _is_our_name(self, host: str) -> bool:
         try:

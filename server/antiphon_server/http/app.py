@@ -1,7 +1,8 @@
 """The ASGI application. Whoever hosts it starts, drains and closes its `Service`."""
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
+from starlette.requests import HTTPConnection
 
 from antiphon_server.http.access import Access
 from antiphon_server.http.azure import AzurePaths
@@ -34,7 +35,8 @@ def create_app(service: Service) -> FastAPI:
         app.include_router(routes.router)
 
     @app.exception_handler(Refused)
-    async def refuse(_: Request, refusal: Refused) -> Response:
+    async def refuse(_: HTTPConnection, refusal: Refused) -> Response:
+        """Also answers the handshake of a socket that has not been accepted."""
         return error_response(refusal)
 
     app.add_middleware(AzurePaths)

@@ -128,11 +128,15 @@ class Service:
         else:
             refusal = self.refusal(key_name)
         if refusal:
-            self.metrics.refusals.labels(refusal.code).inc()
-            if isinstance(refusal, KeyFull):
-                self.metrics.key_refusals.labels(key_name).inc()
-            raise refusal
+            raise self.counted(refusal, key_name)
         return self.keys[key_name]
+
+    def counted(self, refusal: Refused, key_name: str = "") -> Refused:
+        """The same refusal, once the metrics have it."""
+        self.metrics.refusals.labels(refusal.code).inc()
+        if isinstance(refusal, KeyFull):
+            self.metrics.key_refusals.labels(key_name).inc()
+        return refusal
 
     async def start(self) -> None:
         """Load and warm the engine. Raises `StartupError`."""

@@ -9,14 +9,8 @@ from fastapi import APIRouter, Request, Response, WebSocket
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from antiphon_server.http.access import Access, Admission
-from antiphon_server.http.routes.common import (
-    AccessDep,
-    KeyDep,
-    ServiceDep,
-    error_response,
-    read_body,
-)
+from antiphon_server.http.access import Access
+from antiphon_server.http.routes.common import AccessDep, KeyDep, ServiceDep, read_body
 from antiphon_server.http.routes.sockets import SocketLink, serve_socket
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
@@ -37,11 +31,7 @@ _MAX_OFFER_CHARS = 64_000
 
 @router.post(_CALLS)
 async def create_call(request: Request, service: ServiceDep, access: AccessDep) -> Response:
-    try:
-        key_name, grant = await access.check_socket(request, resuming=False)
-    except HttpRefused as refusal:
-        service.metrics.refusals.labels(refusal.code).inc()
-        raise
+    key_name, grant = await access.check_socket(request)
     if not request.app.state.serves_webrtc:
         message = "WebRTC is not served behind Ray. Connect a WebSocket to /v1/realtime."
         raise Refused("unsupported_transport", message)
@@ -82,21 +72,19 @@ async def refuse_beta_offer() -> None:
 
 async def serve_sideband(socket: WebSocket, service: Service, access: Access) -> None:
     """It takes a key. A client secret would let one browser listen to another's call."""
-    call_id = socket.query_params["call_id"]
+    call_id, key = socket.query_params["call_id"], access.check_request(socket)
     try:
-        find_call(service, call_id, access.check_request(socket).name)
+        find_call(service, call_id, key.name)
     except HttpRefused as refusal:
-        service.metrics.refusals.labels(refusal.code).inc()
-        await socket.send_denial_response(error_response(refusal))
-        return
+        raise service.counted(refusal) from None
 
-    async def join(link: SocketLink, admission: Admission) -> CloseFrame:
-        runner = find_call(service, call_id, admission.key_name)
+    async def join(link: SocketLink) -> CloseFrame:
+        runner = find_call(service, call_id, key.name)
         closing = await EventChannel(service, runner).connect(link)
         assert isinstance(closing, CloseFrame)  # A call cannot resume.
         return closing
 
-    await serve_socket(socket, service, access, join)
+    await serve_socket(socket, join)
 
 
 async def _load_webrtc() -> None:

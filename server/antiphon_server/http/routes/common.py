@@ -30,12 +30,8 @@ ServiceDep = Annotated[Service, Depends(_service)]
 AccessDep = Annotated[Access, Depends(_access)]
 
 
-async def require_key(request: Request, service: ServiceDep, access: AccessDep) -> ApiKey:
-    try:
-        return access.check_request(request)
-    except HttpRefused as refusal:
-        service.metrics.refusals.labels(refusal.code).inc()
-        raise
+async def require_key(request: Request, access: AccessDep) -> ApiKey:
+    return access.check_request(request)
 
 
 KeyDep = Annotated[ApiKey, Depends(require_key)]

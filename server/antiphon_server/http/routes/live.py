@@ -2,8 +2,7 @@
 
 from fastapi import APIRouter, WebSocket
 
-from antiphon_server.http.access import Admission
-from antiphon_server.http.routes.common import AccessDep, ServiceDep, error_response
+from antiphon_server.http.routes.common import AccessDep, ServiceDep
 from antiphon_server.http.routes.sockets import SocketLink, peek, serve_socket
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.link import CloseFrame
@@ -20,23 +19,20 @@ _ONLY_THE_SOCKET = (
 
 @router.websocket("/v1/live/sessions")
 async def live(socket: WebSocket, service: ServiceDep, access: AccessDep) -> None:
-    async def converse(link: SocketLink, admission: Admission) -> CloseFrame:
+    key_name, grant = await access.check_socket(socket)
+
+    async def converse(link: SocketLink) -> CloseFrame:
         start = await peek(link)
         await link.receive()
         defaults = initial_settings(service)
-        if admission.grant:
-            defaults = merge_settings(defaults, admission.grant.session)
-        return await LiveTransport(service, link, start, defaults, admission.key_name).released
+        if grant:
+            defaults = merge_settings(defaults, grant.session)
+        return await LiveTransport(service, link, start, defaults, key_name).released
 
-    await serve_socket(socket, service, access, converse)
+    await serve_socket(socket, converse)
 
 
 @router.websocket("/v1/live/sessions/{session_id}/{action}")
-async def refuse_second_socket(socket: WebSocket) -> None:
-    refusal = Refused("unsupported_endpoint", _ONLY_THE_SOCKET)
-    await socket.send_denial_response(error_response(refusal))
-
-
 @router.post("/v1/live/sessions")
 @router.api_route("/v1/live/sessions/{session_id}/{action}", methods=["GET", "POST"])
 async def refuse_request() -> None:

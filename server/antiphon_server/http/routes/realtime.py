@@ -29,12 +29,12 @@ async def realtime(socket: WebSocket, service: ServiceDep, access: AccessDep) ->
     if "call_id" in socket.query_params:
         await serve_sideband(socket, service, access)
         return
-    converse = functools.partial(_converse, socket, service)
-    await serve_socket(socket, service, access, converse, resuming=_flag(socket, "resume"))
+    admission = await access.check_socket(socket, resuming=_flag(socket, "resume"))
+    await serve_socket(socket, functools.partial(_converse, socket, service, admission))
 
 
 async def _converse(
-    socket: WebSocket, service: Service, link: SocketLink, admission: Admission
+    socket: WebSocket, service: Service, admission: Admission, link: SocketLink
 ) -> CloseFrame:
     query, dialect = socket.query_params, _dialect(socket)
     key_name, grant = admission

@@ -1,4 +1,4 @@
-"""What every WebSocket route does: check the key, accept, turn away and close."""
+"""What every WebSocket route does: accept, turn away and close."""
 
 import asyncio
 import contextlib
@@ -8,12 +8,9 @@ import orjson
 from fastapi import WebSocket, WebSocketDisconnect
 
 from antiphon_engine.contract.ids import new_id
-from antiphon_server.http.access import Access, Admission
-from antiphon_server.http.routes.common import error_response
-from antiphon_server.runtime.service import Service, Unavailable
+from antiphon_server.runtime.service import Unavailable
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports import link as codes
-from antiphon_server.transports.errors import HttpRefused
 from antiphon_server.transports.link import CloseFrame, LinkClosed
 from antiphon_server.transports.parsing import Json, parse_object
 from antiphon_server.transports.realtime.render import render_refusal
@@ -53,25 +50,14 @@ class SocketLink:
 
 
 async def serve_socket(
-    socket: WebSocket,
-    service: Service,
-    access: Access,
-    converse: Callable[[SocketLink, Admission], Awaitable[CloseFrame]],
-    *,
-    resuming: bool = False,
+    socket: WebSocket, converse: Callable[[SocketLink], Awaitable[CloseFrame]]
 ) -> None:
-    """`converse` may raise `Refused`, which the caller gets as an event."""
-    try:
-        admission = await access.check_socket(socket, resuming=resuming)
-    except HttpRefused as refusal:
-        service.metrics.refusals.labels(refusal.code).inc()
-        await socket.send_denial_response(error_response(refusal))
-        return
+    """For a caller whom `Access` has admitted. A `Refused` from `converse` goes as an event."""
     await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
     link = SocketLink(socket)
     with contextlib.suppress(LinkClosed, TimeoutError, *_GONE):
         try:
-            close = await converse(link, admission)
+            close = await converse(link)
         except Refused as refusal:
             # After the handshake, because a browser cannot read a refused one's reason.
             close = await _turn_away(link, refusal)

@@ -24,15 +24,12 @@ class Allowance:
         """One of those that callers leave free, which a caller can still take. Raises `Refused`."""
         service, requests = self._service, self._requests_by_key
         service.admit(key_name, upload=True)
-        refusal = None
         if requests.total() >= min(MAX_REQUESTS, service.free_places()):
-            refusal = Unavailable("server_full", "The server has no room for more speech now.")
-        elif requests[key_name] >= service.free_places(key_name):
-            refusal = KeyFull("key_limit_reached", f"The key '{key_name}' has no session free.")
-            service.metrics.key_refusals.labels(key_name).inc()
-        if refusal:
-            service.metrics.refusals.labels(refusal.code).inc()
-            raise refusal
+            message = "The server has no room for more speech now."
+            raise service.counted(Unavailable("server_full", message))
+        if requests[key_name] >= service.free_places(key_name):
+            message = f"The key '{key_name}' has no session free."
+            raise service.counted(KeyFull("key_limit_reached", message), key_name)
         requests[key_name] += 1
         try:
             yield

@@ -60,8 +60,7 @@ class Call(Listed):
         try:
             await self._converse(peer, await peer.answer(self._offer, open_port))
         except Refused as refusal:
-            self._service.metrics.refusals.labels(refusal.code).inc()
-            self._refuse(refusal)
+            self._refuse(self._service.counted(refusal))
             self._runner.end(SessionEnded("closed", refusal.message))
         finally:
             await peer.aclose()
