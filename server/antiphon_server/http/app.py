@@ -1,12 +1,11 @@
 """The ASGI application. Whoever hosts it starts, drains and closes its `Service`."""
 
-from fastapi import FastAPI, Response
+from fastapi import Depends, FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 
 from antiphon_server.http.access import Access
 from antiphon_server.http.azure import AzurePaths
-from antiphon_server.http.caller_trace import CallerTrace
 from antiphon_server.http.routes import (
     calls,
     live,
@@ -19,13 +18,15 @@ from antiphon_server.http.routes import (
 )
 from antiphon_server.http.routes.common import error_response
 from antiphon_server.runtime.service import Service
+from antiphon_server.runtime.tracing import caller_trace_var
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.speech.allowance import Allowance
 from antiphon_server.transports.uploads.queue import UploadQueue
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="Antiphon", openapi_url=None)
+    dependencies = [Depends(_continue_trace)] if service.tracing else []
+    app = FastAPI(title="Antiphon", openapi_url=None, dependencies=dependencies)
     app.state.service = service
     app.state.uploads = UploadQueue(service)
     app.state.speech_allowance = Allowance(service)
@@ -40,8 +41,6 @@ def create_app(service: Service) -> FastAPI:
         return error_response(refusal)
 
     app.add_middleware(AzurePaths)
-    if service.tracing:
-        app.add_middleware(CallerTrace)
     if service.config.allow_origin:
         app.add_middleware(
             CORSMiddleware,
@@ -51,3 +50,11 @@ def create_app(service: Service) -> FastAPI:
             expose_headers=["Location"],  # It names a WebRTC call.
         )
     return app
+
+
+async def _continue_trace(request: HTTPConnection) -> None:
+    """A browser cannot set a socket's headers, so the query may hold the caller's trace instead."""
+    source = request.headers if "traceparent" in request.headers else request.query_params
+    caller_trace_var.set(
+        {key: source[key] for key in ("traceparent", "tracestate") if key in source}
+    )

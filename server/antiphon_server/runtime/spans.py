@@ -1,6 +1,7 @@
 """Each turn as an OpenTelemetry trace. Spans hold times, counts, ids and codes, and no words."""
 
 import asyncio
+import functools
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -35,16 +36,7 @@ class Tracing:
         resource = resource.merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-
-    def watch(
-        self,
-        session_id: str,
-        settings: SessionSettings,
-        engine: EngineInfo,
-        caller: Mapping[str, str],
-    ) -> "SessionSpans":
-        tracer = self._provider.get_tracer("antiphon")
-        return SessionSpans(tracer, session_id, settings, engine, _W3C.extract(caller, Context()))
+        self.watch = functools.partial(SessionSpans, self._provider.get_tracer("antiphon"))
 
     async def aclose(self) -> None:
         """On a daemon thread, so that a collector that is down cannot hold up the exit."""
@@ -104,13 +96,13 @@ class SessionSpans:
         session_id: str,
         settings: SessionSettings,
         engine: EngineInfo,
-        caller: Context,
+        caller: Mapping[str, str],
     ) -> None:
         self._tracer = tracer
         self._session_id = session_id
         self._settings = settings
         self._models = {model.role: model.name for model in reversed(engine.models)}
-        self._caller = caller
+        self._caller = _W3C.extract(caller, Context())
         self._listening: dict[str, _Step] = {}
         self._responses: dict[str, _Step] = {}
         self._unanswered: _TurnSpan | None = None
