@@ -1,14 +1,13 @@
 """The life of the `antiphon serve` process: start, serve, drain on a signal, and exit."""
 
 import asyncio
-import contextlib
 import functools
 import gc
 import logging
 import signal
 import socket
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 
 import uvloop
 
@@ -22,6 +21,7 @@ from antiphon_server.setup.config import Config
 from antiphon_server.setup.logs import configure_logging
 from antiphon_server.setup.open_files import allow_many_sockets
 from antiphon_server.setup.sizing import most_workers, with_voice
+from antiphon_server.transports.uploads.racing import race
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +31,6 @@ def prepare_process(config: Config) -> None:
     allow_many_sockets()
     # A model's thread needs the GIL between calls, and by default a busy loop keeps it for 5 ms.
     sys.setswitchinterval(0.0005)
-
-
-def freeze_loaded_objects() -> None:
-    """A full collection would otherwise walk every loaded library, and stall all callers."""
-    gc.collect()
-    gc.freeze()
 
 
 def build_server(
@@ -56,7 +50,9 @@ def build_server(
 async def start_server(service: Service) -> None:
     """Raises `StartupError`."""
     await service.start()
-    freeze_loaded_objects()
+    # A full collection would otherwise walk every loaded library, and stall all callers.
+    gc.collect()
+    gc.freeze()
 
 
 def serve_until_signalled(config: Config) -> None:
@@ -72,20 +68,10 @@ async def _serve(config: Config, listener: socket.socket) -> None:
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     async with hosted(service, listener, protocol):
         log.info("Listening on %s, and loading the models", url_of(listener))
-        await _unless(signalled, start_server(service))
+        await race(start_server(service), signalled.wait())
         if service.started:
             log.info("Ready for up to %d sessions: open %s", service.max_sessions, url_of(listener))
         await signalled.wait()
         signalled.clear()
         log.info("Shutting down; signal again to stop at once")
-        await _unless(signalled, service.drain())
-
-
-async def _unless(signalled: asyncio.Event, work: Coroutine[None, None, None]) -> None:
-    """Run the work until it is done or a signal comes."""
-    working, waiting = asyncio.create_task(work), asyncio.create_task(signalled.wait())
-    await asyncio.wait((working, waiting), return_when=asyncio.FIRST_COMPLETED)
-    waiting.cancel()
-    working.cancel()
-    with contextlib.suppress(asyncio.CancelledError):
-        await working
+        await race(service.drain(), signalled.wait())

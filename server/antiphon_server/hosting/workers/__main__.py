@@ -12,7 +12,7 @@ import uvicorn
 import uvloop
 
 from antiphon_engine.contract.errors import StartupError
-from antiphon_server.hosting.process import freeze_loaded_objects, prepare_process
+from antiphon_server.hosting.process import prepare_process, start_server
 from antiphon_server.hosting.server import hosted
 from antiphon_server.hosting.workers.control import (
     HEARTBEAT_S,
@@ -26,13 +26,14 @@ from antiphon_server.hosting.workers.load_table import LoadTable
 from antiphon_server.hosting.workers.shared_limit import SharedLimitService
 
 
-async def _work(setup: WorkerSetup, to_front: ControlSocket) -> None:
+async def _work(setup: WorkerSetup, control_fd: int, callers_fd: int, loads_fd: int) -> None:
     assert setup.config.workers
-    loads = LoadTable(setup.loads_fd, setup.config.workers)
+    loads = LoadTable(loads_fd, setup.config.workers)
     service = SharedLimitService(
         setup.config, setup.hosts, setup.replica, setup.index, loads, setup.keys
     )
-    callers = ControlSocket(socket.socket(fileno=setup.callers_fd))
+    to_front = ControlSocket(socket.socket(fileno=control_fd))
+    callers = ControlSocket(socket.socket(fileno=callers_fd))
     tasks: set[asyncio.Task[None]] = set()
 
     async def follow(source: ControlSocket) -> None:
@@ -42,7 +43,12 @@ async def _work(setup: WorkerSetup, to_front: ControlSocket) -> None:
             task.add_done_callback(tasks.discard)
 
     async def run() -> None:
-        if await _start(service, to_front):
+        try:
+            await start_server(service)
+        except Exception as error:
+            cause = str(error) if isinstance(error, StartupError) else repr(error)
+            to_front.send(PacketKind.FAULT, cause[:10_000].encode(errors="replace"))
+        else:
             await asyncio.gather(_beat(service, to_front), follow(callers))
 
     async with hosted(service, None) as server:
@@ -52,17 +58,6 @@ async def _work(setup: WorkerSetup, to_front: ControlSocket) -> None:
         await asyncio.wait([running])
     for task in tasks:
         task.cancel()
-
-
-async def _start(service: SharedLimitService, to_front: ControlSocket) -> bool:
-    try:
-        await service.start()
-    except Exception as error:
-        cause = str(error) if isinstance(error, StartupError) else repr(error)
-        to_front.send(PacketKind.FAULT, cause[:10_000].encode(errors="replace"))
-        return False
-    freeze_loaded_objects()
-    return True
 
 
 async def _beat(service: SharedLimitService, to_front: ControlSocket) -> None:
@@ -100,9 +95,9 @@ def main() -> None:
     # A service manager may signal every process at once, and the front must lead the drain.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    setup: WorkerSetup = pickle.load(sys.stdin.buffer)
+    setup, fds = pickle.load(sys.stdin.buffer)
     prepare_process(setup.config)
-    uvloop.run(_work(setup, ControlSocket(socket.socket(fileno=setup.control_fd))))
+    uvloop.run(_work(setup, *fds))
 
 
 if __name__ == "__main__":

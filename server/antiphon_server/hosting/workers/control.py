@@ -22,9 +22,6 @@ class WorkerSetup:
     config: Config
     replica: str | None
     index: int
-    control_fd: int
-    callers_fd: int
-    loads_fd: int
     hosts: ModelHosts
     keys: Keys
 

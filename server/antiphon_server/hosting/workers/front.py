@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.hosting.holders import worker_named_in
-from antiphon_server.hosting.workers.control import HEARTBEAT_S, PacketKind
+from antiphon_server.hosting.workers.control import HEARTBEAT_S, PacketKind, WorkerSetup
 from antiphon_server.hosting.workers.load_table import LoadTable
 from antiphon_server.hosting.workers.metrics import MetricsPage, SummedMetrics, labelled
 from antiphon_server.hosting.workers.shared_limit import SharedLimitService
@@ -92,8 +92,9 @@ class FrontService(SharedLimitService):
         count = self.config.workers or min(self.index, workers_for(self.max_sessions))
         # A worker finds its rows in the table of loads by this number.
         config = dataclasses.replace(self.config, workers=self.index)
+        hosts = dataclasses.replace(self._hosts, in_worker=True)
         self._workers = [
-            Supervisor(config, index, self._loads, self._hosts, self._replica, self.keys)
+            Supervisor(WorkerSetup(config, self._replica, index, hosts, self.keys), self._loads)
             for index in range(count)
         ]
         await asyncio.gather(*(worker.start() for worker in self._workers))

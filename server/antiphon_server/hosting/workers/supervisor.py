@@ -10,10 +10,8 @@ from collections.abc import AsyncIterator
 
 from antiphon_engine.contract.delays import hear_within
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.hosting.workers.control import ControlSocket, Packet, PacketKind, WorkerSetup
 from antiphon_server.hosting.workers.load_table import LoadTable
-from antiphon_server.setup.config import Config
 from antiphon_server.setup.keys import Keys
 
 log = logging.getLogger(__name__)
@@ -26,25 +24,15 @@ _MAX_RETRY_DELAY_S = 60.0
 
 
 class Supervisor:
-    def __init__(
-        self,
-        config: Config,
-        index: int,
-        loads: LoadTable,
-        hosts: ModelHosts,
-        replica: str | None,
-        keys: Keys,
-    ) -> None:
-        self.index = index
+    def __init__(self, setup: WorkerSetup, loads: LoadTable) -> None:
+        self.index = setup.index
         self.control: ControlSocket | None = None
         """Set while the worker is ready."""
         self.sockets_handed = 0
         self.restarts = 0
-        self._config = config
+        self._setup = setup
         self._loads = loads
-        self._hosts = dataclasses.replace(hosts, in_worker=True)
-        self._replica = replica
-        self._keys = self._keys_sent = keys
+        self._keys = self._keys_sent = setup.keys
         # The front keeps the worker's end of this queue too, to take back what it leaves there.
         self._callers, self._their_callers = ControlSocket.pair()
         self._draining = False
@@ -140,9 +128,9 @@ class Supervisor:
                 )
             lifetime.push_async_callback(self._kill, process)
             assert process.stdin
-            keys = self._keys_sent = self._keys
-            setup = WorkerSetup(self._config, self._replica, self.index, *fds, self._hosts, keys)
-            process.stdin.write(pickle.dumps(setup))
+            self._keys_sent = self._keys
+            setup = dataclasses.replace(self._setup, keys=self._keys)
+            process.stdin.write(pickle.dumps((setup, fds)))
             process.stdin.close()
             try:
                 yield control
