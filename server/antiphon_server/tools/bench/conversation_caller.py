@@ -1,18 +1,15 @@
 """A caller who says a sentence, plays the whole spoken reply in real time, and speaks again."""
 
-import contextlib
 import random
 import time
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from antiphon_engine.audio.pcm import Pcm
-from antiphon_server.client import ClientError, Event, Session, connect
+from antiphon_server.client import ClientError, Event, Session
 from antiphon_server.client_socket.errors import error_in
 from antiphon_server.tools import event_names as names
-from antiphon_server.tools.bench import openai_caller
 from antiphon_server.tools.bench.caller import RATES_HZ, TURN_TIMEOUT_S, Caller, Timings, Workload
 
 PLAYER_BUFFER_MS = 100
@@ -35,19 +32,12 @@ def as_sentence(clip: Pcm) -> bytes:
     return bytes(-len(speech) % _CHUNK_BYTES) + speech
 
 
-@contextlib.asynccontextmanager
-async def open_caller(
-    load: Workload, timings: Timings, rng: random.Random
-) -> AsyncIterator[Caller]:
-    settings = openai_caller.settings_for(load) | {
+def conversation_settings(rng: random.Random) -> Event:
+    return {
         # Callers differ from the start, so that a chat server cannot cache one prompt for all.
         "instructions": f"You take calls for branch {rng.randrange(2000)}. Keep answers short.",
         "max_output_tokens": _MAX_REPLY_TOKENS,
     }
-    async with connect(
-        load.url, api_key=load.api_key, settings=settings, resume_timeout_s=0
-    ) as session:
-        yield ConversationCaller(session, load, timings, rng)
 
 
 @dataclass(slots=True)

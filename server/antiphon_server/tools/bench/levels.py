@@ -1,6 +1,7 @@
 """Runs one level of load, in several processes when one would slow its own callers."""
 
 import asyncio
+import contextlib
 import dataclasses
 import gc
 import multiprocessing
@@ -8,19 +9,24 @@ import os
 import random
 import signal
 import time
+from collections.abc import AsyncIterator
 from multiprocessing.synchronize import Barrier
 
 import uvloop
 
 from antiphon_server.client import ClientError, connect
 from antiphon_server.client_socket.endpoint import Endpoint
-from antiphon_server.tools.bench import conversation_caller, openai_caller, vllm_caller
-from antiphon_server.tools.bench.caller import TURN_TIMEOUT_S, Timings, Workload
+from antiphon_server.tools.bench.caller import TURN_TIMEOUT_S, Caller, Timings, Workload
+from antiphon_server.tools.bench.conversation_caller import (
+    ConversationCaller,
+    conversation_settings,
+)
+from antiphon_server.tools.bench.openai_caller import OpenAiCaller, settings_for
+from antiphon_server.tools.bench.vllm_caller import VllmCaller
 
 STREAMS_PER_PROCESS = 64
 _START_DEADLINE_S = 120
 _REFUSALS = ("server_full", "key_limit_reached")
-_OPENERS = {"openai": openai_caller.open_caller, "vllm": vllm_caller.open_caller}
 
 _all_ready: Barrier | None = None
 
@@ -30,7 +36,7 @@ async def prepare(load: Workload) -> Workload:
     if load.dialect == "vllm":
         model = await Endpoint(load.url, load.api_key).first_model()
         return dataclasses.replace(load, model=str(model.get("id")))
-    async with connect(load.url, api_key=load.api_key, settings=openai_caller.settings_for(load)):
+    async with connect(load.url, api_key=load.api_key, settings=settings_for(load)):
         return load
 
 
@@ -76,10 +82,9 @@ async def _call(load: Workload, seed: int) -> Timings:
     timings, rng = Timings(), random.Random(seed)
     end_s = time.monotonic() + load.seconds
     await asyncio.sleep(rng.uniform(0, load.arrivals_s))
-    open_caller = conversation_caller.open_caller if load.sentences else _OPENERS[load.dialect]
     try:
         async with (
-            open_caller(load, timings, rng) as caller,
+            _open_caller(load, timings, rng) as caller,
             asyncio.timeout(load.longest_call_s),
             asyncio.TaskGroup() as tasks,
         ):
@@ -93,3 +98,20 @@ async def _call(load: Workload, seed: int) -> Timings:
     except* TimeoutError:
         timings.failure = "The server fell far behind the audio."
     return timings
+
+
+@contextlib.asynccontextmanager
+async def _open_caller(
+    load: Workload, timings: Timings, rng: random.Random
+) -> AsyncIterator[Caller]:
+    if load.dialect == "vllm":
+        async with await Endpoint(load.url, load.api_key).open() as socket:
+            caller = VllmCaller(socket, load, timings, rng)
+            await caller.send({"type": "session.update", "model": load.model})
+            yield caller
+        return
+    settings = settings_for(load) | (conversation_settings(rng) if load.sentences else {})
+    async with connect(
+        load.url, api_key=load.api_key, settings=settings, resume_timeout_s=0
+    ) as session:
+        yield (ConversationCaller if load.sentences else OpenAiCaller)(session, load, timings, rng)

@@ -5,9 +5,8 @@ import contextlib
 import math
 import random
 import time
-from collections.abc import AsyncIterator
 
-from antiphon_server.client import ClientError, Event, Session, connect
+from antiphon_server.client import ClientError, Event, Session
 from antiphon_server.client_socket.errors import error_in
 from antiphon_server.tools import event_names as names
 from antiphon_server.tools.bench.caller import (
@@ -26,16 +25,6 @@ SILENCE_WAIT_MS = 500
 _GAP_CHUNKS = math.ceil((SILENCE_WAIT_MS + 200) / CHUNK_MS)
 _SILENCE = bytes(chunk_bytes("openai"))
 _MAX_REPLY_TOKENS = 48
-
-
-@contextlib.asynccontextmanager
-async def open_caller(
-    load: Workload, timings: Timings, rng: random.Random
-) -> AsyncIterator[Caller]:
-    async with connect(
-        load.url, api_key=load.api_key, settings=settings_for(load), resume_timeout_s=0
-    ) as session:
-        yield OpenAiCaller(session, load, timings, rng)
 
 
 def settings_for(load: Workload) -> Event:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import random
 import time
-from collections.abc import AsyncIterator
 
 import orjson
 import pybase64
@@ -12,19 +11,9 @@ from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed
 
 from antiphon_server.client import ClientError, Event
-from antiphon_server.client_socket.endpoint import Endpoint, close_error, parse_event
+from antiphon_server.client_socket.endpoint import close_error, parse_event
 from antiphon_server.client_socket.errors import error_in
 from antiphon_server.tools.bench.caller import TURN_TIMEOUT_S, Caller, Timings, Workload, too_slow
-
-
-@contextlib.asynccontextmanager
-async def open_caller(
-    load: Workload, timings: Timings, rng: random.Random
-) -> AsyncIterator[Caller]:
-    async with await Endpoint(load.url, load.api_key).open() as socket:
-        caller = VllmCaller(socket, load, timings, rng)
-        await caller.send({"type": "session.update", "model": load.model})
-        yield caller
 
 
 class VllmCaller(Caller):

@@ -67,9 +67,10 @@ def check_writable(path: Path | None, *inputs: Path | None) -> None:
         raise CommandError(f"Cannot write {path}: it is also the input.")
 
 
-def write_file(path: Path, data: bytes) -> None:
+def write_file(path: Path, data: bytes, mode: str = "wb") -> None:
     try:
-        path.write_bytes(data)
+        with path.open(mode) as file:
+            file.write(data)
     except OSError as error:
         raise CommandError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -18,7 +18,7 @@ from antiphon_server.client import connect
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import Transcription
 from antiphon_server.setup.config import Config
-from antiphon_server.tools.cli.common import CommandError, printable, tell
+from antiphon_server.tools.cli.common import CommandError, printable, tell, write_file
 from antiphon_server.tools.cli.remote_runner import RemoteRunner
 from antiphon_server.tools.cli.target import Target, reach
 from antiphon_server.transports.parsing import validate
@@ -104,12 +104,8 @@ class _Writer:
         if path is None:
             sys.stdout.buffer.write(data)
             sys.stdout.flush()
-            return
-        try:
-            with path.open(mode) as file:
-                file.write(data)
-        except OSError as error:
-            raise CommandError(f"Cannot write {path}: {error.strerror}.") from None
+        else:
+            write_file(path, data, mode)
 
 
 async def transcribe_all(
