@@ -1,7 +1,6 @@
 """The life of one call, from its offer until its port is closed. Importing this loads aiortc."""
 
 import asyncio
-import functools
 import logging
 
 from antiphon_engine.audio.pcm import Resampler
@@ -12,7 +11,6 @@ from antiphon_server.session.events import SessionEnded, SessionEvent
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.transports.webrtc.channel import EventChannel
 from antiphon_server.transports.webrtc.directory import Listed
-from antiphon_server.transports.webrtc.media_port import open_media_port
 from antiphon_server.transports.webrtc.microphone import Microphone, Overrun
 from antiphon_server.transports.webrtc.opus import CLOCK_HZ
 from antiphon_server.transports.webrtc.output_buffer import OutputBuffer
@@ -54,11 +52,9 @@ class Call(Listed):
     async def run(self) -> None:
         left = SessionEnded("caller_left", "The WebRTC connection closed.")
         peer = Peer(self._microphone, self._rate_hz, lambda: self._runner.end(left))
-        open_port = functools.partial(
-            open_media_port, config=self._service.config, reached_at=self._reached_at
-        )
         try:
-            await self._converse(peer, await peer.answer(self._offer, open_port))
+            answer = await peer.answer(self._offer, self._service.config, self._reached_at)
+            await self._converse(peer, answer)
         except Refused as refusal:
             self._refuse(self._service.counted(refusal))
             self._runner.end(SessionEnded("closed", refusal.message))

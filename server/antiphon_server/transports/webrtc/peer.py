@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 
-from aioice.ice import Connection
 from aiortc import (
     MediaStreamTrack,
     RTCConfiguration,
@@ -16,7 +15,9 @@ from aiortc.rtp import RtpPacket
 
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_server.session.errors import Refused
+from antiphon_server.setup.config import Config
 from antiphon_server.transports.webrtc.data_link import DataLink
+from antiphon_server.transports.webrtc.media_port import open_media_port
 from antiphon_server.transports.webrtc.microphone import Microphone
 from antiphon_server.transports.webrtc.opus import Encoder, Packet
 
@@ -67,7 +68,7 @@ class Peer:
         self._audio.setCodecPreferences([codec for codec in codecs if codec.mimeType == _OPUS])
         vars(self._audio.receiver)["_RTCRtpReceiver__jitter_buffer"] = _PacketTap(microphone)
 
-    async def answer(self, offer: str, open_port: Callable[[Connection], Awaitable[None]]) -> str:
+    async def answer(self, offer: str, config: Config, reached_at: str) -> str:
         """Raises `Refused`."""
         connection = self._connection
         description = RTCSessionDescription(_trimmed(offer), "offer")
@@ -85,7 +86,7 @@ class Peer:
         if connection.sctp:
             self.data_link = DataLink()
             connection.on("datachannel", self.data_link.adopt)
-        await open_port(transport.transport._connection)
+        await open_media_port(transport.transport._connection, config, reached_at)
         with _blaming_the_offer():
             await connection.setLocalDescription()
         return connection.localDescription.sdp
