@@ -1,7 +1,6 @@
 """The server that a command talks to: a running one, or a private one in this process."""
 
 import argparse
-import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
@@ -58,6 +57,7 @@ async def reach(choice: Target | Config) -> AsyncIterator[Target]:
     if isinstance(choice, Target):
         yield choice
         return
+    import asyncio
     import logging
     import secrets
 
