@@ -120,3 +120,15 @@ async def test_without_a_key_a_rebound_host_name_is_refused():
             *(server.request("GET", "/v1/models", headers={"Host": host}) for host in hosts)
         )
     assert [response.status_code for response in responses] == list(hosts.values())
+
+
+async def test_each_way_in_counts_a_wrong_key_once():
+    async with serving(*KEYED) as server:
+        for query in ({}, {"call_id": "rtc_1"}):
+            assert await handshake_status(server, **query) == 401
+        for path in (SECRETS, "/v1/realtime/calls"):
+            assert (await server.request("POST", path)).status_code == 401
+        assert await handshake_status(server, headers=bearer(KEY), call_id="rtc_1") == 404
+        read = server.service.metrics.registry.get_sample_value
+        assert read("antiphon_refusals_total", {"reason": "invalid_api_key"}) == 4
+        assert read("antiphon_refusals_total", {"reason": "call_not_found"}) == 1
