@@ -17,13 +17,12 @@ from antiphon_engine.contract.engine import (
 from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded, StartupError
 from antiphon_engine.contract.parts import Finished, Generated, GeneratedCall
 from antiphon_engine.remote.chat import RemoteChat
-from antiphon_engine.remote.http import Api, HttpTimeouts
+from antiphon_engine.remote.http import Api
 from tests.support.backends import MODEL, Backend, Call, Reply
 from tests.support.engine_caller import question, started
 
 WEATHER = Tool("weather", "Look at the sky", {"type": "object", "properties": {}})
 CLOCK = Tool("clock", "Tell the time", {})
-IMPATIENT = HttpTimeouts(between_outputs_s=0.2)
 
 
 @pytest.fixture
@@ -141,11 +140,12 @@ async def test_reasoning_is_not_spoken_and_the_log_has_the_remedy_once(backend, 
 
 
 @pytest.mark.parametrize("thought", [delta(reasoning="Hmm"), delta(content="<think>Hmm")])
-async def test_a_model_that_only_thinks_fails_with_that_cause(backend, thought):
+async def test_a_model_that_only_thinks_fails_with_that_cause(backend, monkeypatch, thought):
     backend.replies.append(Reply(events=[thought, thought, "[DONE]"]))
     backend.replies.append(Reply(events=itertools.repeat(thought)))
     for thinking_s, cause in ((55, "reasoning and no answer"), (0, "think for 0 s")):
-        async with chat_at(backend, timeouts=HttpTimeouts(thinking_s=thinking_s)) as chat:
+        monkeypatch.setattr("antiphon_engine.remote.chat.THINKING_TIMEOUT_S", thinking_s)
+        async with chat_at(backend) as chat:
             with pytest.raises(BackendError, match=cause):
                 await collect(chat.generate(question("Hi")))
 
@@ -203,9 +203,10 @@ async def test_a_passing_fault_gets_one_more_try(backend, fault):
     ],
     ids=["lasting", "a long wait", "past the deadline", "after output"],
 )
-async def test_no_other_fault_is_tried_again(backend, fault):
+async def test_no_other_fault_is_tried_again(backend, monkeypatch, fault):
     backend.replies.append(fault)
-    async with chat_at(backend, timeouts=HttpTimeouts(first_output_s=1.8)) as chat:
+    monkeypatch.setattr("antiphon_engine.remote.http.FIRST_OUTPUT_TIMEOUT_S", 1.8)
+    async with chat_at(backend) as chat:
         with pytest.raises(BackendError, match="answered"):
             await collect(chat.generate(question("Hi")))
     assert len(backend.chat_requests) == 1
@@ -262,10 +263,11 @@ async def test_a_refusal_of_the_cap_alone_does_not_fail_the_reply(backend, refus
         (Reply(events=[delta(content="a"), *[delta()] * 999], delay_s=0.02), "llm_timeout", ""),
     ],
 )
-async def test_a_fault_is_named_and_the_next_reply_works(backend, reply, code, cause):
+async def test_a_fault_is_named_and_the_next_reply_works(backend, monkeypatch, reply, code, cause):
     backend.replies += [reply, Reply("Fine", events=[delta(content="Fine"), "[DONE]"])]
-    timeouts = IMPATIENT if code == "llm_timeout" else HttpTimeouts()
-    async with chat_at(backend, timeouts=timeouts) as chat:
+    if code == "llm_timeout":
+        monkeypatch.setattr("antiphon_engine.remote.http.NEXT_OUTPUT_TIMEOUT_S", 0.2)
+    async with chat_at(backend) as chat:
         with pytest.raises(BackendError) as failure:
             await collect(chat.generate(question("Hi")))
         async with aclosing(chat.generate(question("Hi"))) as outputs:
@@ -274,9 +276,10 @@ async def test_a_fault_is_named_and_the_next_reply_works(backend, reply, code, c
     assert cause in f"{failure.value.message} {failure.value.detail}"
 
 
-async def test_the_first_token_has_a_deadline(backend):
+async def test_the_first_token_has_a_deadline(backend, monkeypatch):
     backend.replies.append(Reply("a", stall_after=0))
-    async with chat_at(backend, timeouts=HttpTimeouts(first_output_s=1.5)) as chat:
+    monkeypatch.setattr("antiphon_engine.remote.http.FIRST_OUTPUT_TIMEOUT_S", 1.5)
+    async with chat_at(backend) as chat:
         with pytest.raises(BackendError, match="deadline"):
             await anext(chat.generate(question("Hi")))
 
@@ -353,4 +356,4 @@ async def test_an_unusable_proxy_stops_the_start_with_the_remedy(monkeypatch):
     monkeypatch.setenv("all_proxy", "gopher://127.0.0.1")
     monkeypatch.setenv("no_proxy", "")
     with pytest.raises(StartupError, match="ALL_PROXY"):
-        await Api("llm", "http://chat.invalid", None, IMPATIENT).open()
+        await Api("llm", "http://chat.invalid", None).open()

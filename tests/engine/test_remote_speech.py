@@ -7,7 +7,6 @@ import soundfile
 
 from antiphon_engine.audio.pcm import join, to_float
 from antiphon_engine.contract.errors import BackendError
-from antiphon_engine.remote.http import HttpTimeouts
 from antiphon_engine.remote.speech import RemoteSpeech
 from antiphon_engine.remote.wav_stream import WavStream
 from tests.support.backends import MODEL, Backend, Speech, tone, wav_header
@@ -160,10 +159,11 @@ async def test_a_voice_that_the_server_lacks_is_replaced_and_not_asked_for_at_on
         (Speech(stall_after=1), "tts_timeout"),
     ],
 )
-async def test_a_fault_of_the_voice_is_named(backend, speech, code):
+async def test_a_fault_of_the_voice_is_named(backend, monkeypatch, speech, code):
     backend.default_speech = speech
-    timeouts = HttpTimeouts(between_outputs_s=0.2) if code == "tts_timeout" else HttpTimeouts()
-    async with voice_at(backend, timeouts=timeouts) as voice:
+    if code == "tts_timeout":
+        monkeypatch.setattr("antiphon_engine.remote.http.NEXT_OUTPUT_TIMEOUT_S", 0.2)
+    async with voice_at(backend) as voice:
         with pytest.raises(BackendError) as failure:
             await collect(voice.speak("Hello there", "marin", 1))
     assert failure.value.code == code

@@ -14,10 +14,12 @@ from antiphon_engine.contract.engine import ModelInfo, NamedTool, ReplyRequest
 from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded, StartupError
 from antiphon_engine.contract.parts import Finished, ModelOutput
 from antiphon_engine.remote.chat_stream import ChatStream
-from antiphon_engine.remote.http import DEFAULT_TIMEOUTS, Answer, Api, HttpRefusal, HttpTimeouts
+from antiphon_engine.remote.http import Answer, Api, HttpRefusal
 
 logger = logging.getLogger(__name__)
 
+# Just short of the cascade's own deadline, whose error could not name the cause.
+THINKING_TIMEOUT_S = 55.0
 _MAX_LINE_BYTES = 4 << 20
 _OWN_FIELDS = {"model", "messages", "stream", "n", "tools", "tool_choice"}
 _CAP_FIELDS = ("max_tokens", "max_completion_tokens")
@@ -44,10 +46,9 @@ class RemoteChat:
         model: str | None,
         max_model_len: int | None,
         api_key: str | None,
-        timeouts: HttpTimeouts = DEFAULT_TIMEOUTS,
         extra_body: Mapping[str, Any] | None = None,
     ) -> None:
-        self._api = Api("llm", url, api_key, timeouts)
+        self._api = Api("llm", url, api_key)
         self._model = model or ""
         self._limit = max_model_len
         self._served_limit: int | None = None
@@ -169,8 +170,8 @@ class RemoteChat:
 
     async def _read(self, answer: Answer) -> AsyncGenerator[ModelOutput]:
         reply = ChatStream(self._api)
-        now_s, thinking_s = asyncio.get_running_loop().time, self._api.timeouts.thinking_s
-        answer_due_s = now_s() + thinking_s
+        now_s = asyncio.get_running_loop().time
+        answer_due_s = now_s() + THINKING_TIMEOUT_S
         has_output = False
         async with aclosing(self._data_lines(answer)) as lines:
             async for data in lines:
@@ -183,7 +184,7 @@ class RemoteChat:
                 if reply.has_thought:
                     self._note_thinking()
                     if not reply.has_answered and now_s() > answer_due_s:
-                        what = f"let its model think for {thinking_s:g} s without an answer"
+                        what = f"let its model think for {THINKING_TIMEOUT_S:g} s without an answer"
                         raise self._api.fault(what, "timeout")
                 for output in outputs:
                     has_output = True

@@ -5,7 +5,6 @@ import logging
 import random
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.request import getproxies, proxy_bypass
 
@@ -18,6 +17,9 @@ from antiphon_engine.contract.tracing import trace_headers
 
 logger = logging.getLogger(__name__)
 
+CONNECT_TIMEOUT_S = 5.0
+FIRST_OUTPUT_TIMEOUT_S = 30.0
+NEXT_OUTPUT_TIMEOUT_S = 15.0
 _MAX_DOCUMENT_BYTES = 4 << 20
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # Longer than the pause between a caller's turns, so that a reply seldom waits for a handshake.
@@ -29,18 +31,6 @@ _RETRY_WAIT_S = (0.05, 0.25)
 _MAX_RETRY_WAIT_S = 2.0
 
 _T = TypeVar("_T")
-
-
-@dataclass(frozen=True, slots=True)
-class HttpTimeouts:
-    connect_s: float = 5.0
-    first_output_s: float = 30.0
-    between_outputs_s: float = 15.0
-    thinking_s: float = 55.0
-    """Just short of the cascade's own deadline, whose error could not name the cause."""
-
-
-DEFAULT_TIMEOUTS = HttpTimeouts()
 
 
 class HttpRefusal(BackendError):
@@ -81,7 +71,7 @@ class Answer:
 
     def note_output(self) -> None:
         """Call once an output has been handed on, so that a slow reader is not held against it."""
-        self._due_s = asyncio.get_running_loop().time() + self._api.timeouts.between_outputs_s
+        self._due_s = asyncio.get_running_loop().time() + NEXT_OUTPUT_TIMEOUT_S
 
     async def read(self) -> bytes:
         """Empty at the end."""
@@ -115,9 +105,8 @@ class Answer:
 class Api:
     """`flag` is "llm" or "tts". Messages name the flag, because the URL may hold a secret."""
 
-    def __init__(self, flag: str, url: str, api_key: str | None, timeouts: HttpTimeouts) -> None:
+    def __init__(self, flag: str, url: str, api_key: str | None) -> None:
         self.flag = flag
-        self.timeouts = timeouts
         self._url = url
         self._api_key = (api_key or "").strip()
         self._client: aiohttp.ClientSession | None = None
@@ -143,7 +132,7 @@ class Api:
             # Sessions bound the connections.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
             headers={"Authorization": f"Bearer {key}"} if key and not base.user else {},
-            timeout=aiohttp.ClientTimeout(connect=self.timeouts.connect_s),
+            timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S),
             proxy=proxy,
         )
 
@@ -200,7 +189,7 @@ class Api:
             await asyncio.sleep(wait_s)
 
     def _first_output_due_s(self) -> float:
-        return asyncio.get_running_loop().time() + self.timeouts.first_output_s
+        return asyncio.get_running_loop().time() + FIRST_OUTPUT_TIMEOUT_S
 
     @asynccontextmanager
     async def _request(

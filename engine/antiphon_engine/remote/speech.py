@@ -11,14 +11,7 @@ from antiphon_engine.audio.files import AudioFileError, read_audio
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.engine import ModelInfo
 from antiphon_engine.contract.need import AT_ONCE, Need
-from antiphon_engine.remote.http import (
-    DEFAULT_TIMEOUTS,
-    Answer,
-    AnswerLost,
-    Api,
-    HttpRefusal,
-    HttpTimeouts,
-)
+from antiphon_engine.remote.http import Answer, AnswerLost, Api, HttpRefusal
 from antiphon_engine.remote.wav_stream import WAV_MAGIC, WavStream
 
 logger = logging.getLogger(__name__)
@@ -46,10 +39,9 @@ class RemoteSpeech:
         url: str,
         model: str | None,
         api_key: str | None,
-        timeouts: HttpTimeouts = DEFAULT_TIMEOUTS,
         default_voice: str | None = None,
     ) -> None:
-        self._api = Api("tts", url, api_key, timeouts)
+        self._api = Api("tts", url, api_key)
         self._model = model or ""
         self._default_voice = default_voice or DEFAULT_VOICE
         self._refused_until_s: dict[str, float] = {}
