@@ -5,14 +5,12 @@ import logging
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade.faults import Deadlines, failure, sole_error
 from antiphon_engine.cascade.listening import Listener, TurnListening
 from antiphon_engine.cascade.reading.reader import Reader
-from antiphon_engine.cascade.recital import Recital
 from antiphon_engine.cascade.replying import ReplyPipeline, Speaker
 from antiphon_engine.contract.engine import (
     Emit,
@@ -240,8 +238,6 @@ class _CascadeSession:
         return None
 
     def _begin(self, speaker: Speaker, request: ReplyRequest) -> ReplyPipeline:
-        if request.recite:
-            speaker = replace(speaker, model=Recital(), hurry_after_s=math.inf)
         reply = ReplyPipeline(speaker, request)
         self._working.add(reply)
         reply.task.add_done_callback(lambda _: self._working.discard(reply))

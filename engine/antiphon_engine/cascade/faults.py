@@ -67,29 +67,18 @@ async def stall_deadline(
     Sampling keeps timers off the path of each chunk.
     """
     async with deadline(None, code, message) as timeout:
-        sampler = _Sampler(seconds / _CHECKS_PER_DEADLINE, is_stuck, timeout)
+        sampler = asyncio.create_task(_expire_when_stuck(timeout, seconds, is_stuck))
         try:
             yield
         finally:
-            sampler.timer.cancel()
+            sampler.cancel()
 
 
-class _Sampler:
-    """Not a closure that calls itself: that cycle would keep a segment's audio until a full GC."""
-
-    def __init__(
-        self, interval_s: float, is_stuck: Callable[[], bool], timeout: asyncio.Timeout
-    ) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._interval_s = interval_s
-        self._is_stuck = is_stuck
-        self._timeout = timeout
-        self._strikes = 0
-        self.timer = self._loop.call_later(interval_s, self._check)
-
-    def _check(self) -> None:
-        self._strikes = self._strikes + 1 if self._is_stuck() else 0
-        if self._strikes > _CHECKS_PER_DEADLINE:
-            self._timeout.reschedule(self._loop.time())
-        else:
-            self.timer = self._loop.call_later(self._interval_s, self._check)
+async def _expire_when_stuck(
+    scope: asyncio.Timeout, seconds: float, is_stuck: Callable[[], bool]
+) -> None:
+    strikes = 0
+    while strikes <= _CHECKS_PER_DEADLINE:
+        await asyncio.sleep(seconds / _CHECKS_PER_DEADLINE)
+        strikes = strikes + 1 if is_stuck() else 0
+    scope.reschedule(asyncio.get_running_loop().time())

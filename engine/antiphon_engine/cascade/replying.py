@@ -73,7 +73,7 @@ class Speaker:
     voice: Voice | None
     reader: Reader | None
     deadlines: Deadlines
-    hurry_after_s: float = math.inf
+    hurry_after_s: float
     dropped_history: list[HistoryEntry] = field(default_factory=list)
 
 
@@ -143,7 +143,7 @@ class ReplyPipeline:
 
     async def _write(self) -> None:
         """Fill the script: the words, a clause at a time if they are spoken, then the calls."""
-        clauses = _Clauses(self._speaker.hurry_after_s)
+        clauses = _Clauses(math.inf if self.request.recite else self._speaker.hurry_after_s)
         calls: list[GeneratedCall] = []
         async with aclosing(_without_reasoning(self._generate())) as outputs:
             async for output in outputs:
@@ -167,10 +167,11 @@ class ReplyPipeline:
         """The model's output, for as much of the history as fits."""
         speaker, request = self._speaker, self.request
         stall_s = speaker.deadlines.stall_s
-        remembers = request.truncate_history and not request.out_of_band
+        generate = _recite if request.recite else speaker.model.generate
+        remembers = request.truncate_history and not (request.out_of_band or request.recite)
         truncation = Truncation(request, speaker.dropped_history if remembers else ())
         while True:
-            outputs = traced("language model", speaker.model.generate(truncation.request))
+            outputs = traced("language model", generate(truncation.request))
             async with aclosing(outputs):
                 try:
                     # Reading a long prompt on a CPU takes a while.
@@ -254,6 +255,12 @@ class _Clauses:
             self._uncounted_chars -= len(token.text)
             self._usage = token.usage
         return Generated(text, self._usage)
+
+
+async def _recite(request: ReplyRequest) -> AsyncGenerator[ModelOutput]:
+    """Stands in for the language model where a reply's text is already written."""
+    yield Generated(request.recite, Usage())
+    yield Finished(Usage(), hit_limit=False)
 
 
 async def _without_reasoning(outputs: AsyncGenerator[ModelOutput]) -> AsyncGenerator[ModelOutput]:

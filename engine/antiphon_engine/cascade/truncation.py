@@ -82,12 +82,15 @@ def _role(entry: HistoryEntry) -> str | None:
     return entry.role if isinstance(entry, Message) else None
 
 
-def _chars(entry: HistoryEntry) -> int:
+def text_of(entry: HistoryEntry) -> str:
     match entry:
         case Message():
-            text = entry.text
+            return entry.text
         case FunctionCall():
-            text = entry.name + entry.arguments
+            return f"{entry.name} {entry.arguments}"
         case FunctionResult():
-            text = entry.output
-    return len(text) + _ENTRY_OVERHEAD_CHARS
+            return entry.output
+
+
+def _chars(entry: HistoryEntry) -> int:
+    return len(text_of(entry)) + _ENTRY_OVERHEAD_CHARS

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
+from antiphon_engine.cascade.truncation import text_of
 from antiphon_engine.contract.engine import (
     FunctionCall,
     FunctionResult,
@@ -50,7 +51,7 @@ class SimChat:
         pass
 
     async def generate(self, request: ReplyRequest) -> AsyncGenerator[ModelOutput]:
-        texts = (request.instructions, *map(_text, request.history))
+        texts = (request.instructions, *map(text_of, request.history))
         prompt_tokens = sum(len(text.split()) for text in texts)
         if prompt_tokens >= self._limit_tokens:
             raise ContextLengthExceeded(prompt_tokens, self._limit_tokens)
@@ -78,16 +79,6 @@ class SimChat:
         yield Finished(usage, hit_limit=len(words) >= budget)
 
 
-def _text(entry: HistoryEntry) -> str:
-    match entry:
-        case Message():
-            return entry.text
-        case FunctionCall():
-            return f"{entry.name} {entry.arguments}"
-        case FunctionResult():
-            return entry.output
-
-
 def _label(entry: HistoryEntry) -> str:
     if isinstance(entry, Message):
         return entry.role
@@ -95,12 +86,12 @@ def _label(entry: HistoryEntry) -> str:
 
 
 def _last_user_text(request: ReplyRequest) -> str:
-    return next((_text(e) for e in reversed(request.history) if _label(e) == "user"), "")
+    return next((text_of(e) for e in reversed(request.history) if _label(e) == "user"), "")
 
 
 def _words(request: ReplyRequest, heard: str, directives: Mapping[str, str]) -> list[str]:
     if "history" in directives:
-        entries = [f"{_label(entry)}: {_text(entry)}" for entry in request.history]
+        entries = [f"{_label(entry)}: {text_of(entry)}" for entry in request.history]
         return " | ".join([f"instructions: {request.instructions}", *entries]).split()
     if request.history and isinstance(newest := request.history[-1], FunctionResult):
         reply = f"The tool said: {newest.output}"
