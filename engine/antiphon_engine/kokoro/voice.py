@@ -22,23 +22,17 @@ from antiphon_engine.local.threads import ModelThreads
 logger = logging.getLogger(__name__)
 
 
-class _Answer:
-    def __init__(self) -> None:
-        self.outcome: asyncio.Future[Pcm | BackendError] = asyncio.Future()
-
+class _Answer(asyncio.Queue[Pcm | BackendError]):
     def take(self, kind: int, payload: bytes) -> None:
         if kind == KokoroKind.SAMPLES:
-            self._settle(np.frombuffer(payload, np.int16))
+            self.put_nowait(np.frombuffer(payload, np.int16))
         else:
-            self._settle(BackendError("model_error", "The local voice failed on a phrase."))
+            self.put_nowait(BackendError("model_error", "The local voice failed on a phrase."))
 
     def lose(self) -> None:
         # A restart takes longer than a caller would wait in the middle of a reply.
-        self._settle(BackendError("engine_restarting", "The voice has stopped and is restarting."))
-
-    def _settle(self, outcome: Pcm | BackendError) -> None:
-        if not self.outcome.done():
-            self.outcome.set_result(outcome)
+        message = "The voice has stopped and is restarting."
+        self.put_nowait(BackendError("engine_restarting", message))
 
 
 class KokoroVoice:
@@ -102,7 +96,7 @@ class KokoroVoice:
         answer = _Answer()
         with self.link.open_stream(answer) as send:
             send(KokoroKind.SAY, orjson.dumps(order))
-            outcome = await answer.outcome
+            outcome = await answer.get()
         if isinstance(outcome, BackendError):
             raise outcome
         return outcome
