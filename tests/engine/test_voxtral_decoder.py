@@ -1,11 +1,13 @@
 """The host's bookkeeping, over an engine that emits scripted tokens."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from antiphon_engine.audio.framing import PUBLISHED, TOKEN_SAMPLES
+from antiphon_engine.audio.pcm import NO_SAMPLES
 from antiphon_engine.contract.parts import Progress
 from antiphon_engine.voxtral.built_in import _HostedSegment
 from antiphon_engine.voxtral.decode.decoder import CROWD_HOLD_S, CROWD_STREAMS, Decoder, Vocabulary
@@ -122,3 +124,50 @@ def test_a_crowds_partial_text_leaves_together():
         assert decoder.report(now_s) == []
     assert sorted(stream_id for _, stream_id, _ in decoder.report(CROWD_HOLD_S)) == [7, 8]
     assert not decoder.holds_output
+
+
+class PromptEngine(ScriptedEngine):
+    """Computes at once all that the audio allows, and takes back what it is told to."""
+
+    max_model_len = 1024
+
+    def open(self, _, __, audio):
+        self._audio = audio
+        return self
+
+    def rewind(self, _, position):
+        del self.all_token_ids[max(position + 1, PUBLISHED.prompt_tokens) :]
+
+    def step_fn(self):
+        self.all_token_ids += [LETTER] * (self._audio.ready_tokens + 1 - len(self.all_token_ids))
+        return {0: SimpleNamespace(outputs=[SimpleNamespace(request_id="7")])}, True
+
+
+@pytest.mark.parametrize("first_samples", [40, 20_000])
+def test_both_processes_count_the_same_flush_after_any_pauses(first_samples):
+    moves = [("feed", 0), ("feed", 700), *(("pause", n * TOKEN_SAMPLES) for n in (0, 1, 9))]
+    for script in itertools.product(moves, repeat=3):
+        vocabulary = Vocabulary([], PIECES, END_TOKEN)
+        decoder = Decoder(PromptEngine([]), vocabulary, {"slots": 1, "delay_ms": 480})
+        segment = _HostedSegment(PUBLISHED, 1024)
+
+        def send(kind, payload, decoder=decoder, segment=segment):
+            decoder.apply(kind, 7, payload)
+            decoder.step()
+            for answer, _, content in decoder.report(0):
+                segment.take(answer, content)
+
+        segment.send, first_silence = send, None
+        for move, samples in (("feed", first_samples), *script):
+            if move == "pause":
+                segment.pause(samples)
+                first_silence = samples if first_silence is None else first_silence
+            elif samples:
+                segment.feed(np.zeros(samples, np.int16))
+                first_silence = None
+            else:
+                segment.feed(NO_SAMPLES)
+        segment.end()
+        spared_steps = min((first_silence or 0) // TOKEN_SAMPLES, 2)
+        assert segment.flushed, script
+        assert segment.steps == PUBLISHED.total_steps(segment.fed_samples) - spared_steps, script
