@@ -57,6 +57,7 @@ async def reach(choice: Target | Config) -> AsyncIterator[Target]:
     if isinstance(choice, Target):
         yield choice
         return
+    import asyncio
     import logging
     import secrets
 
@@ -78,7 +79,7 @@ async def reach(choice: Target | Config) -> AsyncIterator[Target]:
         # The engine says when a start will take long.
         logging.getLogger("antiphon_engine").setLevel(logging.INFO)
     with listen(config) as listener:
-        service = Service(with_voice(config))
+        service = Service(await asyncio.to_thread(with_voice, config))
         async with hosted(service, listener):
             await service.start()
             yield Target(url_of(listener), config.api_key)
