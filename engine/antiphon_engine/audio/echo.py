@@ -1,21 +1,22 @@
 """Tells a reply's echo in the microphone from the caller's own voice. Samples are the only clock.
 
-A frame is echo if its harmonics are those that the reply had a moment before. Such frames show how
-late and how loud the echo is, and from then on any frame that is no louder than that is echo too.
-Nothing is subtracted, so the caller's audio reaches the recogniser as it came.
+An echo keeps in phase with the reply at one delay, which another voice does not, whatever its
+pitch. Frames that do so show how late and how loud the echo is, and from then on any frame that is
+no louder than that is echo. Nothing is subtracted, so the recogniser gets the audio as it came.
 """
 
+import math
 from collections import deque
 from functools import cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from antiphon_engine.audio.pcm import NO_SAMPLES, Pcm
-from antiphon_engine.audio.vad import FRAME_MS, FRAME_SAMPLES
+from antiphon_engine.audio.vad import FRAME_MS, FRAME_SAMPLES, Floats
 
-Floats: TypeAlias = NDArray[np.float32]
+Phases: TypeAlias = NDArray[np.complex64]
 
 _MAX_DELAY_MS = 1536
 # The reply is described twice a frame, since its echo may begin anywhere in one.
@@ -24,74 +25,154 @@ _DELAYS = _MAX_DELAY_MS // _STEP_MS
 _MAX_QUEUED_STEPS = 600_000 // _STEP_MS
 # A client plays on until it hears that it should stop.
 _STOPPING_STEPS = 256 // _STEP_MS
+# A delay that moves by less than this is the same echo.
+_JITTER_STEPS = 6
 
 # 250 to 3250 Hz, which every telephone line carries.
 _FIRST_BIN, _BINS, _BANDS = 8, 96, 12
 _BAND_SUMS = np.repeat(np.eye(_BANDS, dtype=np.float32), _BINS // _BANDS, axis=0)
-_NEIGHBOURS = np.abs(np.subtract.outer(np.arange(_BINS), np.arange(_BINS))) <= 4
-_RIPPLE = (np.eye(_BINS) - _NEIGHBOURS / _NEIGHBOURS.sum(axis=0)).astype(np.float32)
-# Ripple this far below a frame's mean power is the line's noise.
-_FLOOR = 0.02
-# A voice rises above that floor in more bins than this. A plain tone does not, and its one peak
-# would match any voice that has a harmonic there.
-_TONE_BINS = 10
-
-# Likeness is a cosine, averaged over about 100 ms and about 600 ms.
-_BRIEF_RATE, _LASTING_RATE = 0.3, 0.05
-_BRIEF_LIKENESS = 0.38
-# An echo is alike at one delay, and a voice that only has the reply's pitch is alike at many. So
-# the best delay must lead all those that are not its neighbours by this much.
-_LASTING_LEAD = 0.15
-# An echo seldom has more than this share of its source's power, so a louder frame proves less.
-_USUAL_GAIN, _LOUD_WEIGHT = 0.3, 0.6
-# A reply that sounds and does not come back is evidence that a later likeness is chance.
-_UNHEARD_LIKENESS = -0.3
+# A bin's phase means little below this share of its frame's mean power, or below the line's noise.
+_PHASE_FLOOR, _NOISE_POWER = 0.001, 1e4
 _SOUNDING_POWER = 1e9
-_JITTER_STEPS = 6
-_LEARNING_RATE = 0.05
-# The share of a step's power that may be heard at each later step: a room rings for a while.
+
+# The search is a cross-correlation of phases (GCC-PHAT) that remembers about ten frames.
+_MEMORY = 0.9
+_CANDIDATE_DELAYS, _LAGS = 16, 2 * _BINS
+# Voice detection is late for a faint sound, so the frames before it count too.
+_LEAD_IN_FRAMES = 3
+# Sharpness is the correlation's peak over its mean. Chance gives about 3, and a perfect echo 9.
+_SURE_SHARPNESS, _AGAIN_SHARPNESS = 5.2, 3.9
+# About half of what one frame brings, so that one frame alone proves less.
+_CHANCE_ENERGY = 30
+# A caller may be talking over the echo. A frame shows its level only if its loud bands agree.
+_FIRST_AGREEMENT, _AGAIN_AGREEMENT = 0.2, 0.3
+_AGREEMENT_RATE, _AGREEMENT_FADE = 0.5, 0.8
+# Until an echo is found, speech this far below the reply is suspect, and more so with each dB.
+_FAINT_DB, _FAINT_SHARPNESS, _SHARPNESS_PER_DB = 10, 4.7, 0.06
+# Frames of the reply that may fail to come back before a suspicion, or a found echo, is given up.
+_SUSPECT_FRAMES, _FOUND_FRAMES = 8, 90
+
+# The share of a step's power that is heard in each step around it: a room rings for a while.
 _EARLY_STEPS = 2
-_RINGING = np.concatenate((np.ones(2 * _EARLY_STEPS), 0.75 ** np.arange(20)))[::-1, None]
+_RINGING = np.array([0.3, 0.7, 1, 0.7, *(0.4 * 0.75 ** np.arange(20))], np.float32)[::-1]
+_WINDOW_STEPS = _DELAYS + len(_RINGING)
+# A loudspeaker that distorts moves some power into other bands.
+_SPREAD = (sum(np.eye(_BANDS, k=k) for k in (-1, 1)) / 20 + np.eye(_BANDS) + 0.002).astype("f4")
+_HISS_POWER = 1e6
 _HEADROOM = 2.5
 _EXPLAINED_SHARE = 0.7
-_WINDOW_STEPS = _DELAYS + len(_RINGING)
+# An echo's first frames have not rung yet, and fill few bands. So it may at first be this many
+# times louder than they were, which fades with each frame that is learnt from.
+_FIRST_MARGIN, _LAST_MARGIN, _MARGIN_FADE = 20.0, 0.1, 0.8
+_IN_PHASE_RATE, _EXPLAINED_RATE = 0.2, 0.05
+_MAX_RISE = 4
+
+
+class _Match(NamedTuple):
+    place: int
+    sharpness: float
+    agreement: float
+    """Of the latest frames with the peak: 1 if they are all echo, and about 0 if none of it is."""
+
+
+class _Search:
+    """Finds which of the reply's last `_DELAYS` steps the microphone hears."""
+
+    def __init__(self) -> None:
+        self._cross = np.zeros((_DELAYS, _BINS), np.complex64)
+        self._skipped: deque[Pcm] = deque(maxlen=_LEAD_IN_FRAMES)
+        self._fade = 1.0
+        self._agreement = 0.0
+
+    def skip(self, frame: Pcm) -> None:
+        if len(self._skipped) == _LEAD_IN_FRAMES:
+            self._fade *= _MEMORY
+        self._skipped.append(frame.copy())
+        self._agreement *= _AGREEMENT_FADE
+
+    def match(self, heard: Floats, played: Floats) -> _Match:
+        while self._skipped:
+            self._add(played[: -2 * len(self._skipped)], _describe(self._skipped.popleft()))
+        products = self._add(played, heard)
+        parts = self._cross.view(np.float32)
+        energies = np.einsum("ij,ij->i", parts, parts)
+        places = np.argpartition(energies, -_CANDIDATE_DELAYS)[-_CANDIDATE_DELAYS:]
+        peaks = np.fft.fft(self._cross[places], _LAGS)
+        sharpness = np.abs(peaks) / np.sqrt(energies[places, None] + _CHANCE_ENERGY)
+        row, lag = divmod(int(sharpness.argmax()), _LAGS)
+        path = np.angle(peaks[row, lag]) + 2 * np.pi * lag / _LAGS * np.arange(_BINS)
+        aligned, power = products[places[row]] * np.exp(-1j * path), heard[-_BANDS:]
+        by_band = aligned.real @ _BAND_SUMS / (np.abs(aligned) @ _BAND_SUMS + 0.1)
+        self._agreement += _AGREEMENT_RATE * (by_band @ power / (power.sum() + 1) - self._agreement)
+        return _Match(int(places[row]), sharpness[row, lag], self._agreement)
+
+    def _add(self, played: Floats, heard: Floats) -> Phases:
+        products = _phases(played[-_DELAYS:]) * _phases(heard).conj()
+        self._cross *= self._fade * _MEMORY
+        self._cross += products
+        self._fade = 1.0
+        return products
+
+
+class _Level:
+    """How loud the echo is in each band, for the power of its source."""
+
+    def __init__(self, power: Floats, source: Floats) -> None:
+        self._power, self._source = _IN_PHASE_RATE * power, _IN_PHASE_RATE * source + 1
+        self._margin = _FIRST_MARGIN
+
+    def allowed(self, source: Floats) -> Floats:
+        margin = (self._margin + _LAST_MARGIN) * self._power.sum() / self._source.sum()
+        power: Floats = source * (self._power / self._source + margin) * _HEADROOM + _HISS_POWER
+        return power
+
+    def learn(self, power: Floats, source: Floats, rate: float) -> None:
+        self._power += rate * (power - self._power)
+        self._source += rate * (source + 1 - self._source)
+        self._margin *= _MARGIN_FADE
 
 
 class EchoDetector:
     """A reply plays from the frame at which it is given, or after what is already queued."""
 
     def __init__(self, reply_rate_hz: int) -> None:
-        self.discoveries = 0
-        """How often an echo has been found at a new delay. Its first frames passed as speech."""
+        self.retractions = 0
+        """How often the frames that had just passed as speech have turned out to be echo."""
         self._rate_hz = reply_rate_hz
         self._undescribed = NO_SAMPLES
+        self._start_samples = 0.0
+        """A step is not whole samples at every rate, and phases would show the drift."""
         self._queue: deque[Floats] = deque()
         self._played: Floats | None = None
         """The reply's latest steps, oldest first. None once they can no longer come back."""
         self._silent_steps = 0
-        self._brief = np.zeros(_DELAYS, np.float32)
-        self._lasting = np.zeros(_DELAYS, np.float32)
-        self._place: int | None = None
-        """Which of the last `_DELAYS` steps is heard now."""
-        self._heard_power = np.zeros(_BANDS, np.float32)
-        self._played_power = np.zeros(_BANDS, np.float32)
+        self._search = _Search()
+        self._place = 0
+        self._level: _Level | None = None
+        self._unheard_frames = np.zeros(_DELAYS, int)
+        self._passed_power = 0.0
+        """Of the loudest frame that has lately passed as speech."""
 
     @property
     def unplayed_ms(self) -> int:
         return len(self._queue) * _STEP_MS
 
     @property
+    def line_echoes(self) -> bool:
+        return self._level is not None
+
+    @property
     def expects_echo(self) -> bool:
         """This line has an echo, and some of a reply is still on its way back."""
-        if self._place is None or self._played is None:
-            return False
-        return self._silent_steps < _WINDOW_STEPS - self._place
+        is_due = self._played is not None and self._silent_steps < _WINDOW_STEPS - self._place
+        return self.line_echoes and is_due
 
     def play(self, samples: Pcm) -> None:
         samples = np.concatenate((self._undescribed, samples))
-        size, step = self._rate_hz * FRAME_MS // 1000, round(self._rate_hz * _STEP_MS / 1000)
-        starts = np.arange(0, len(samples) - size + 1, step)
-        self._undescribed = samples[len(starts) * step :]
+        size, step = self._rate_hz * FRAME_MS // 1000, self._rate_hz * _STEP_MS / 1000
+        starts = np.arange(self._start_samples, len(samples) - size, step).astype(int)
+        used, self._start_samples = divmod(self._start_samples + len(starts) * step, 1)
+        self._undescribed = samples[int(used) :]
         if len(starts) and len(self._queue) < _MAX_QUEUED_STEPS:
             self._queue.extend(_describe(samples[starts[:, None] + np.arange(size)]))
 
@@ -108,49 +189,62 @@ class EchoDetector:
     def hears_echo(self, frame: Pcm, *, is_speech: bool) -> bool:
         """Takes every frame of the microphone, in order."""
         played = self._play_one_frame()
-        if played is None or not is_speech:
-            self._brief.fill(0)
         if played is None:
             return False
-        if not is_speech and self._place is None:
-            is_sounding = played[-_DELAYS:, _BINS] > _SOUNDING_POWER
-            self._lasting += _LASTING_RATE * is_sounding * (_UNHEARD_LIKENESS - self._lasting)
+        self._passed_power *= _MEMORY
+        if not is_speech:
+            self._unheard_frames += played[-_DELAYS:, -_BANDS] > _SOUNDING_POWER
+            if self._unheard_frames[self._place] > _FOUND_FRAMES:
+                self._level = None
+            self._search.skip(frame)
             return False
         heard = _describe(frame)
-        is_alike = is_speech and self._compare(heard, played[-_DELAYS:])
-        if self._place is None:
-            return is_alike
-        end = len(_RINGING) + self._place + 1 + _EARLY_STEPS
-        sources = played[end - len(_RINGING) : end, _BINS:]
-        source, power = (sources * _RINGING[: len(sources)]).max(axis=0), heard[_BINS:]
-        allowed = source * self._heard_power * _HEADROOM / (self._played_power + 1)
-        if not is_alike and np.minimum(power, allowed).sum() < _EXPLAINED_SHARE * power.sum():
+        power = heard[-_BANDS:]
+        if self._is_explained(power, played):
+            self._search.skip(frame)
+        elif not self._is_in_phase(self._search.match(heard, played), power, played):
+            self._passed_power = max(self._passed_power, power.sum())
             return False
-        self._heard_power += _LEARNING_RATE * (power - self._heard_power)
-        self._played_power += _LEARNING_RATE * (source - self._played_power)
+        if self._level:
+            self._unheard_frames.fill(0)
         return True
 
-    def _compare(self, heard: Floats, played: Floats) -> bool:
-        """Takes a frame and the reply at each delay, and says if they are alike enough."""
-        likeness = played[:, :_BINS] @ heard[:_BINS]
-        is_loud = heard[_BINS:].sum() > _USUAL_GAIN * played[:, _BINS:].sum(axis=1)
-        evidence = np.where(is_loud, _LOUD_WEIGHT * likeness, likeness)
-        self._brief += _BRIEF_RATE * (likeness - self._brief)
-        self._lasting += _LASTING_RATE * (evidence - self._lasting)
-        best = int(self._lasting.argmax())
-        rivals = self._lasting[np.abs(np.arange(_DELAYS) - best) > _JITTER_STEPS]
-        if self._lasting[best] - rivals.max(initial=0) > _LASTING_LEAD:
-            self.discoveries += self._place is None or abs(best - self._place) > _JITTER_STEPS
-            self._place = best
-        if self._place is None:
-            return bool((self._brief + np.minimum(self._lasting, 0)).max() > _BRIEF_LIKENESS)
-        near = slice(max(0, self._place - _JITTER_STEPS), self._place + _JITTER_STEPS + 1)
-        return bool(self._brief[near].max() > _BRIEF_LIKENESS)
+    def _is_explained(self, power: Floats, played: Floats) -> bool:
+        if self._level is None:
+            return False
+        source = _source(played, self._place)
+        if np.minimum(power, self._level.allowed(source)).sum() < _EXPLAINED_SHARE * power.sum():
+            return False
+        self._level.learn(power, source, _EXPLAINED_RATE)
+        return True
+
+    def _is_in_phase(self, match: _Match, power: Floats, played: Floats) -> bool:
+        source, level = _source(played, match.place), self._level
+        is_known = level is not None and abs(match.place - self._place) <= _JITTER_STEPS
+        is_sharp = match.sharpness > (_AGAIN_SHARPNESS if is_known else _SURE_SHARPNESS)
+        if is_sharp and is_known:
+            self._place = match.place
+        if not (is_sharp and match.agreement > (_AGAIN_AGREEMENT if level else _FIRST_AGREEMENT)):
+            return level is None and self._is_suspect(match, power, source)
+        if level:
+            rise = _MAX_RISE * level.allowed(source)
+            level.learn(np.minimum(power, rise), source, _IN_PHASE_RATE)
+        self._place, self._level = match.place, level or _Level(power, source)
+        if not is_known:
+            loudest = self._level.allowed(played[:, -_BANDS:].max(axis=0)).sum()
+            self.retractions += bool(self._passed_power < loudest)
+        return True
+
+    def _is_suspect(self, match: _Match, power: Floats, source: Floats) -> bool:
+        fainter_db = 10 * math.log10((source.sum() + 1) / (power.sum() + 1)) - _FAINT_DB
+        is_possible = fainter_db > 0 and self._unheard_frames[match.place] < _SUSPECT_FRAMES
+        return is_possible and match.sharpness > _FAINT_SHARPNESS - _SHARPNESS_PER_DB * fainter_db
 
     def _play_one_frame(self) -> Floats | None:
         self._silent_steps = 0 if self._queue else self._silent_steps + 2
         if self._queue and self._played is None:
-            self._played = np.zeros((_WINDOW_STEPS, _BINS + _BANDS), np.float32)
+            self._played = np.zeros((_WINDOW_STEPS, 2 * _BINS + _BANDS), np.float32)
+            self._search = _Search()
         if self._played is None or self._silent_steps > _DELAYS:
             self._played = None
             return None
@@ -160,16 +254,24 @@ class EchoDetector:
         return self._played
 
 
+def _source(played: Floats, place: int) -> Floats:
+    """The power of the reply in each band that may be heard now, if its echo is at `place`."""
+    start = place + 1 + _EARLY_STEPS
+    steps = played[start : start + len(_RINGING), -_BANDS:]
+    return _RINGING[: len(steps)] @ steps @ _SPREAD
+
+
 def _describe(frames: Pcm) -> Floats:
-    """For each frame, its harmonics as a unit vector, and then its power in each band."""
-    spectrum = np.fft.rfft(frames * _window(frames.shape[-1]))
-    power = np.square(np.abs(spectrum[..., _FIRST_BIN : _FIRST_BIN + _BINS]))
+    """For each frame, the phase of each bin as two floats, and then its power in each band."""
+    spectrum = np.fft.rfft(frames * _window(frames.shape[-1]))[..., _FIRST_BIN : _FIRST_BIN + _BINS]
+    power = np.square(np.abs(spectrum))
     bands = power @ _BAND_SUMS
-    floor = bands.sum(axis=-1, keepdims=True) * (_FLOOR / _BINS) + 1
-    ripple = np.log(power + floor) @ _RIPPLE
-    has_harmonics = (power > floor).sum(axis=-1, keepdims=True) > _TONE_BINS
-    ripple *= has_harmonics / (np.sqrt(np.square(ripple).sum(axis=-1, keepdims=True)) + 1e-3)
-    return np.concatenate((ripple, bands), axis=-1)
+    floor = bands.sum(axis=-1, keepdims=True) * (_PHASE_FLOOR / _BINS) + _NOISE_POWER
+    return np.concatenate(((spectrum / np.sqrt(power + floor)).view(np.float32), bands), axis=-1)
+
+
+def _phases(described: Floats) -> Phases:
+    return described[..., :-_BANDS].view(np.complex64)
 
 
 @cache

@@ -24,7 +24,7 @@ def is_meant(transcript: str, context: Context, *, was_echo: bool, reply_goes_on
     echoed = ""
     if was_echo:
         echoed = transcript
-    elif context.echo and context.echo.discoveries:
+    elif context.echo and context.echo.line_echoes:
         echoed = _now_playing(context, *_ECHO_CHARS)
     if takes_the_turn(transcript, echoed):
         return True

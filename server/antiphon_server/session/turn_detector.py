@@ -20,6 +20,7 @@ _ONSET_FRAMES = 3
 _HYSTERESIS = 0.15
 # This much silence stays with the words before it. Later silence is held back from the engine.
 _PAUSE_MS = 192
+_P2=160;_G=4
 _IDLE_FRAMES = MAX_IDLE_AUDIO_S * LISTEN_RATE_HZ // FRAME_SAMPLES
 # Speech over a reply that lasts this long is no backchannel, whatever its words.
 _INSISTENT_MS = 640
@@ -188,7 +189,7 @@ class TurnDetector:
             if not self._paused:
                 speech += self._held
                 self._held.clear()
-                if self._silent_ms >= min(_PAUSE_MS, max(self._finished_wait_ms, FRAME_MS)):
+                if self._silent_ms >= min(_P2 if self.in_doubt else _PAUSE_MS, max(self._finished_wait_ms, FRAME_MS)):
                     self._paused, self._finished = True, None
                     yield join(speech)
                     yield Pause()
@@ -203,11 +204,11 @@ class TurnDetector:
         self.position += FRAME_SAMPLES
         self._sounding_frames = self._sounding_frames + 1 if probability >= self._threshold else 0
         if self._echo:
-            discoveries, is_speech = self._echo.discoveries, probability >= self._silence_threshold
+            retractions, is_speech = self._echo.retractions, probability >= self._silence_threshold
             if self._echo.hears_echo(frame, is_speech=is_speech):
                 probability = 0
-                self._sounding_frames *= not self._echo.discoveries
-            if self._echo.discoveries > discoveries:
+                self._sounding_frames *= not self._echo.line_echoes
+            if self._echo.retractions > retractions:
                 self._doubted_ms = self._callers_frames = 0
         self._callers_frames += probability >= self._threshold
         return probability
@@ -227,6 +228,8 @@ class TurnDetector:
 
     def _examine_idle(self, probability: float) -> Began | None:
         self._voiced_frames = self._voiced_frames + 1 if probability >= self._threshold else 0
+        self._gap = 0 if self._voiced_frames else getattr(self,'_gap',99)+1
+        self._doubted_ms = self._doubted_ms + FRAME_MS if self._gap <= _G else 0
         self.in_turn = self._voiced_frames >= _ONSET_FRAMES
         turn_frames = self._pre_roll_frames + self._sounding_frames
         while len(self._held) > (turn_frames if self.in_turn else _IDLE_FRAMES):
@@ -234,7 +237,7 @@ class TurnDetector:
         if not self.in_turn:
             return None
         self._voiced_frames, self._callers_frames = 0, _ONSET_FRAMES
-        self._doubted_ms = (_ONSET_FRAMES - 1) * FRAME_MS
+        self._doubted_ms -= FRAME_MS
         self._began_samples = self.position - len(self._held) * FRAME_SAMPLES
         return Began(self._began_samples)
 
