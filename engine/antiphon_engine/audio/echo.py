@@ -42,6 +42,9 @@ _CANDIDATE_DELAYS, _LAGS = 16, 2 * _BINS
 _LEAD_IN_FRAMES = 3
 # Sharpness is the correlation's peak over its mean. Chance gives about 3, and a perfect echo 9.
 _SURE_SHARPNESS, _AGAIN_SHARPNESS = 5.2, 3.9
+# Two voices can keep in phase by chance. So it takes this much more to find an echo that is nearly
+# as loud as the reply, or at a delay where the reply has so far not come back.
+_UNLIKELY_SHARPNESS, _LIKELY_DB = 1.0, 8
 # About half of what one frame brings, so that one frame alone proves less.
 _CHANCE_ENERGY = 30
 # A caller may be talking over the echo. A frame shows its level only if its loud bands agree.
@@ -221,11 +224,14 @@ class EchoDetector:
     def _is_in_phase(self, match: _Match, power: Floats, played: Floats) -> bool:
         source, level = _source(played, match.place), self._level
         is_known = level is not None and abs(match.place - self._place) <= _JITTER_STEPS
-        is_sharp = match.sharpness > (_AGAIN_SHARPNESS if is_known else _SURE_SHARPNESS)
+        below_db = 10 * math.log10((source.sum() + 1) / (power.sum() + 1))
+        has_not_come_back = self._unheard_frames[match.place] >= _SUSPECT_FRAMES
+        sure = _SURE_SHARPNESS + _UNLIKELY_SHARPNESS * (has_not_come_back or below_db < _LIKELY_DB)
+        is_sharp = match.sharpness > (_AGAIN_SHARPNESS if is_known else sure)
         if is_sharp and is_known:
             self._place = match.place
         if not (is_sharp and match.agreement > (_AGAIN_AGREEMENT if level else _FIRST_AGREEMENT)):
-            return level is None and self._is_suspect(match, power, source)
+            return not (level or has_not_come_back) and _is_suspect(match, below_db)
         if level:
             rise = _MAX_RISE * level.allowed(source)
             level.learn(np.minimum(power, rise), source, _IN_PHASE_RATE)
@@ -234,11 +240,6 @@ class EchoDetector:
             loudest = self._level.allowed(played[:, -_BANDS:].max(axis=0)).sum()
             self.retractions += bool(self._passed_power < loudest)
         return True
-
-    def _is_suspect(self, match: _Match, power: Floats, source: Floats) -> bool:
-        fainter_db = 10 * math.log10((source.sum() + 1) / (power.sum() + 1)) - _FAINT_DB
-        is_possible = fainter_db > 0 and self._unheard_frames[match.place] < _SUSPECT_FRAMES
-        return is_possible and match.sharpness > _FAINT_SHARPNESS - _SHARPNESS_PER_DB * fainter_db
 
     def _play_one_frame(self) -> Floats | None:
         self._silent_steps = 0 if self._queue else self._silent_steps + 2
@@ -252,6 +253,11 @@ class EchoDetector:
         for row in (-2, -1):
             self._played[row] = self._queue.popleft() if self._queue else 0
         return self._played
+
+
+def _is_suspect(match: _Match, below_db: float) -> bool:
+    fainter_db = below_db - _FAINT_DB
+    return fainter_db > 0 and match.sharpness > _FAINT_SHARPNESS - _SHARPNESS_PER_DB * fainter_db
 
 
 def _source(played: Floats, place: int) -> Floats:

@@ -6,6 +6,7 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
 from antiphon_engine.contract.engine import Draft, Failed
 from antiphon_engine.contract.ids import new_id
 from antiphon_engine.contract.turn_audio import Pause, VideoFrames
+from antiphon_server.session.backchannel import has_words
 from antiphon_server.session.context import Context
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import (
@@ -144,7 +145,8 @@ class InputBuffer:
                 self._announce(turn)
             if not turn.withheld:
                 self._replies.guess(draft.text)
-            detector.judge(finished=turn.withheld or sounds_finished(draft.text, self._question()))
+            finished = turn.withheld or sounds_finished(draft.text, self._question())
+            detector.judge(finished=finished, has_words=has_words(draft.text))
             self._follow_detector(detector)
 
     def on_transcript(self) -> None:

@@ -11,6 +11,7 @@ from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
 from antiphon_engine.audio.vad import FRAME_MS, FRAME_SAMPLES
 from antiphon_engine.contract.turn_audio import Pause
+from antiphon_server.session.insistence import Insistence
 from antiphon_server.session.limits import MAX_IDLE_AUDIO_S
 from antiphon_server.session.settings import Eagerness, SemanticVad, ServerVad
 
@@ -20,11 +21,10 @@ _ONSET_FRAMES = 3
 _HYSTERESIS = 0.15
 # This much silence stays with the words before it. Later silence is held back from the engine.
 _PAUSE_MS = 192
-_P2=160;_G=4
+# Over a reply the words are needed sooner, since the reply plays on until they come.
+_OVERLAP_PAUSE_MS = 160
 _IDLE_FRAMES = MAX_IDLE_AUDIO_S * LISTEN_RATE_HZ // FRAME_SAMPLES
-# Speech over a reply that lasts this long is no backchannel, whatever its words.
-_INSISTENT_MS = 640
-# Shorter speech is judged by its words after this much silence, at the latest.
+# Short speech over a reply is judged by its words after this much silence, at the latest.
 _OVERLAP_WAIT_MS = 500
 
 # A gathered turn ends at its first pause after this long, or sooner at this much silence.
@@ -90,7 +90,7 @@ class TurnDetector:
         self.gathers = False
         """Join short turns into ones that nearly fill the recogniser's window."""
         self._began_samples = position
-        self._doubted_ms = 0
+        self._insistence = Insistence()
         self._callers_frames = 0
         self._has_ended = False
         self._echo = echo
@@ -153,10 +153,13 @@ class TurnDetector:
         if len(self._probabilities) + len(probabilities) <= len(self._frames):
             self._probabilities.extend(probabilities)
 
-    def judge(self, *, finished: bool) -> None:
+    def judge(self, *, finished: bool, has_words: bool = True) -> None:
         if self._paused and self._finished is None:
             self._finished = finished
-            self._doubted_ms = 0  # One backchannel does not count towards the next.
+            # One backchannel does not count towards the next. But what an echo has left of a
+            # sentence's first word may be too little to read.
+            if has_words or not self._line_echoes:
+                self._insistence.restart()
 
     def release(self) -> Pcm:
         """All the audio still held. The detector is then spent."""
@@ -174,6 +177,7 @@ class TurnDetector:
                 # Gathering waits longer than it was told to, which must not move the turn's end.
                 extra_ms = max(0, self._silent_ms - self._unfinished_wait_ms) if self.gathers else 0
                 self._silent_ms = 0
+                self._insistence.restart()
                 yield Ended(self.position - extra_ms // FRAME_MS * FRAME_SAMPLES)
             if not self._probabilities or self.awaits_verdict:
                 break
@@ -184,12 +188,12 @@ class TurnDetector:
                 continue
             if resumed := self._examine_turn(probability):
                 yield resumed
-            if self.in_doubt and self._insists():
+            if self.in_doubt and self._insistence.is_reached(line_echoes=self._line_echoes):
                 yield Insisted()
             if not self._paused:
                 speech += self._held
                 self._held.clear()
-                if self._silent_ms >= min(_P2 if self.in_doubt else _PAUSE_MS, max(self._finished_wait_ms, FRAME_MS)):
+                if self._silent_ms >= self._pause_ms:
                     self._paused, self._finished = True, None
                     yield join(speech)
                     yield Pause()
@@ -197,25 +201,44 @@ class TurnDetector:
         if speech:
             yield join(speech)
 
+    @property
+    def _line_echoes(self) -> bool:
+        return self._echo is not None and self._echo.line_echoes
+
+    @property
+    def _pause_ms(self) -> int:
+        pause_ms = _OVERLAP_PAUSE_MS if self.in_doubt else _PAUSE_MS
+        return min(pause_ms, max(self._finished_wait_ms, FRAME_MS))
+
     def _take_frame(self) -> float:
         """Holds the next frame, and gives the probability that it is the caller's speech."""
         frame, probability = self._frames.popleft(), self._probabilities.popleft()
         self._held.append(frame)
         self.position += FRAME_SAMPLES
         self._sounding_frames = self._sounding_frames + 1 if probability >= self._threshold else 0
-        if self._echo:
-            retractions, is_speech = self._echo.retractions, probability >= self._silence_threshold
-            if self._echo.hears_echo(frame, is_speech=is_speech):
-                probability = 0
-                self._sounding_frames *= not self._echo.line_echoes
-            if self._echo.retractions > retractions:
-                self._doubted_ms = self._callers_frames = 0
-        self._callers_frames += probability >= self._threshold
+        is_echo = self._hears_echo(frame, probability)
+        if is_echo and self._line_echoes:
+            probability = self._sounding_frames = 0
+        elif is_echo:
+            # Only a suspicion, so neither speech nor a pause: the verdict waits for the search.
+            probability = self._silence_threshold if self.in_doubt else 0
+        is_callers = probability >= self._threshold
+        self._callers_frames += is_callers
+        if is_callers and (self.in_doubt or not self.in_turn):
+            self._insistence.hear(frame)
+        elif is_echo or not self._paused:
+            self._insistence.wait(in_turn=self.in_doubt)
         return probability
 
-    def _insists(self) -> bool:
-        self._doubted_ms += 0 if self._paused else FRAME_MS
-        return self._doubted_ms >= _INSISTENT_MS and not self._silent_ms
+    def _hears_echo(self, frame: Pcm, probability: float) -> bool:
+        if self._echo is None:
+            return False
+        retractions = self._echo.retractions
+        is_echo = self._echo.hears_echo(frame, is_speech=probability >= self._silence_threshold)
+        if self._echo.retractions > retractions:
+            self._insistence.restart()
+            self._callers_frames = 0
+        return is_echo
 
     def _turn_is_over(self) -> bool:
         wait_ms = self._finished_wait_ms if self._finished else self._unfinished_wait_ms
@@ -228,8 +251,6 @@ class TurnDetector:
 
     def _examine_idle(self, probability: float) -> Began | None:
         self._voiced_frames = self._voiced_frames + 1 if probability >= self._threshold else 0
-        self._gap = 0 if self._voiced_frames else getattr(self,'_gap',99)+1
-        self._doubted_ms = self._doubted_ms + FRAME_MS if self._gap <= _G else 0
         self.in_turn = self._voiced_frames >= _ONSET_FRAMES
         turn_frames = self._pre_roll_frames + self._sounding_frames
         while len(self._held) > (turn_frames if self.in_turn else _IDLE_FRAMES):
@@ -237,7 +258,6 @@ class TurnDetector:
         if not self.in_turn:
             return None
         self._voiced_frames, self._callers_frames = 0, _ONSET_FRAMES
-        self._doubted_ms -= FRAME_MS
         self._began_samples = self.position - len(self._held) * FRAME_SAMPLES
         return Began(self._began_samples)
 
