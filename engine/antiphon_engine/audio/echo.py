@@ -66,7 +66,7 @@ _HEADROOM = 2.5
 _EXPLAINED_SHARE = 0.7
 # An echo's first frames have not rung yet, and fill few bands. So it may at first be this many
 # times louder than they were, which fades with each frame that is learnt from.
-_FIRST_MARGIN, _LAST_MARGIN, _MARGIN_FADE = 20.0, 0.1, 0.8
+_FIRST_MARGIN, _LAST_MARGIN, _MARGIN_FADE = 5.0, 0.1, 0.8
 _IN_PHASE_RATE, _EXPLAINED_RATE = 0.2, 0.05
 _MAX_RISE = 4
 

@@ -6,14 +6,14 @@ from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.audio.vad import FRAME_MS
 
 # Speech interrupts after the first of these times, or after the second if it is trailing off.
-_CLEAR_MS, _TRAILING_MS = 640, 736
+_CLEAR_MS, _TRAILING_MS = 608, 736
 # An echo hides the first, faint frames of the caller's speech.
 _MASKED_MS = 64
 # Sounds this close to a turn's onset are part of it.
 _GAP_MS = 128
 # 500 to 3400 Hz. A closed mouth lets little of this out, so the hum that ends "mm-hm" is faint.
 _OPEN_MOUTH_BINS = slice(16, 109)
-_TRAILING_SHARE = 0.05
+_TRAILING_SHARE = 0.01
 
 
 class Insistence:
@@ -39,6 +39,11 @@ class Insistence:
             self.restart()
         elif self._elapsed_ms:
             self._elapsed_ms += FRAME_MS
+
+    @property
+    def is_overdue(self) -> bool:
+        """It has lasted as long as any speech may, so its words should not wait for a pause."""
+        return self._elapsed_ms >= _TRAILING_MS
 
     def is_reached(self, *, line_echoes: bool) -> bool:
         is_trailing = self._power < _TRAILING_SHARE * self._peak_power

@@ -207,7 +207,9 @@ class TurnDetector:
 
     @property
     def _pause_ms(self) -> int:
-        pause_ms = _OVERLAP_PAUSE_MS if self.in_doubt else _PAUSE_MS
+        pause_ms = _PAUSE_MS
+        if self.in_doubt:
+            pause_ms = FRAME_MS if self._insistence.is_overdue else _OVERLAP_PAUSE_MS
         return min(pause_ms, max(self._finished_wait_ms, FRAME_MS))
 
     def _take_frame(self) -> float:
