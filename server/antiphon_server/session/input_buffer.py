@@ -20,7 +20,7 @@ from antiphon_server.session.events import (
     TranscriptCompleted,
 )
 from antiphon_server.session.input_decoder import InputDecoder
-from antiphon_server.session.interruption import is_meant
+from antiphon_server.session.interruption import is_meant, overlap_prompt
 from antiphon_server.session.items import ContentPart, MessageItem
 from antiphon_server.session.replies import Replies
 from antiphon_server.session.sentence import last_question, sounds_finished
@@ -206,9 +206,11 @@ class InputBuffer:
         self._position += len(tail)
         return join([self._release_detector(), tail])
 
-    def _open_turn(self, start_samples: int) -> TurnRecord | None:
+    def _open_turn(self, start_samples: int, prompt: str = "") -> TurnRecord | None:
         if self._turn is None and self.accepts_new_turns:
-            self._turn = self._transcripts.open(new_id("item"), start_samples=start_samples)
+            self._turn = self._transcripts.open(
+                new_id("item"), start_samples=start_samples, english_prompt=prompt
+            )
         return self._turn
 
     def _give_to_turn(self, samples: Pcm) -> None:
@@ -244,11 +246,13 @@ class InputBuffer:
         self._watch_for_idleness(detector.position)
 
     def _begin_speech(self, detector: TurnDetector, at_samples: int) -> None:
-        context, turn = self._context, self._open_turn(at_samples)
+        context = self._context
+        expects_echo = context.echo is not None and context.echo.expects_echo
+        in_doubt = context.screens_speech and (self._replies.speaking or expects_echo)
+        turn = self._open_turn(at_samples, overlap_prompt(context) if in_doubt else "")
         if turn is None:
             return
-        expects_echo = context.echo is not None and context.echo.expects_echo
-        if context.screens_speech and (self._replies.speaking or expects_echo):
+        if in_doubt:
             turn.withheld = detector.in_doubt = True
             context.emit(OverlapStarted(self._start_ms(turn)))
         else:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
 from antiphon_engine.contract.engine import Message, ReplyRequest
-from antiphon_server.session.backchannel import has_words, takes_the_turn
+from antiphon_server.session.backchannel import PROMPT, has_words, takes_the_turn
 from antiphon_server.session.context import Context
 from antiphon_server.session.items import Item, MessageItem
 from antiphon_server.session.response import ResponseOptions
@@ -28,8 +28,16 @@ def is_meant(transcript: str, context: Context, *, was_echo: bool, reply_goes_on
         echoed = _now_playing(context, *_ECHO_CHARS)
     if takes_the_turn(transcript, echoed):
         return True
-    is_asked = not _QUESTION_MARKS.isdisjoint(_now_playing(context, *_QUESTION_CHARS))
-    return has_words(transcript, echoed) and (is_asked or not reply_goes_on)
+    return has_words(transcript, echoed) and (_is_asked(context) or not reply_goes_on)
+
+
+def overlap_prompt(context: Context) -> str:
+    """For speech that begins over a reply. After a question, any answer is as likely as a hum."""
+    return "" if _is_asked(context) else PROMPT
+
+
+def _is_asked(context: Context) -> bool:
+    return not _QUESTION_MARKS.isdisjoint(_now_playing(context, *_QUESTION_CHARS))
 
 
 def _now_playing(context: Context, chars_before: int, chars_after: int) -> str:

@@ -51,11 +51,21 @@ class Transcripts:
     def knows(self, turn_id: str) -> bool:
         return any(turn.id == turn_id for turn in self._turns)
 
-    def open(self, turn_id: str, content_index: int = 0, *, start_samples: int = 0) -> TurnRecord:
+    def open(
+        self,
+        turn_id: str,
+        content_index: int = 0,
+        *,
+        start_samples: int = 0,
+        english_prompt: str = "",
+    ) -> TurnRecord:
         hints = self._context.settings.audio.input.transcription or Transcription()
         languages = hints.languages or []
         language = hints.language or (languages[0] if len(languages) == 1 else None)
-        prompt = " ".join(filter(None, [hints.prompt, *(hints.keywords or ())])) or None
+        # A prompt in English draws the transcript of another language towards English.
+        is_english = (language or self._memory.language or "en").lower().startswith("en")
+        prompts = [english_prompt if is_english else "", hints.prompt, *(hints.keywords or ())]
+        prompt = " ".join(filter(None, prompts)) or None
         turn = TurnRecord(turn_id, content_index, start_samples)
         self._turns.append(turn)
         from_file, wants_words = bool(hints.from_file), bool(hints.word_times)
