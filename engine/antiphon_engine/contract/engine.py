@@ -83,11 +83,12 @@ class Memory:
     recent_text: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Turn:
     turn_id: str
     language: str | None = None
     prompt: str | None = None
+    """The session may change it while the turn is open, so each reading of the audio asks anew."""
     from_file: bool = False
     """No one is waiting to be answered, so accuracy comes before speed, and live turns first."""
     wants_words: bool = False

@@ -145,7 +145,9 @@ class InputBuffer:
                 self._announce(turn)
             if not turn.withheld:
                 self._replies.guess(draft.text)
-            finished = turn.withheld or sounds_finished(draft.text, self._question())
+            finished = turn.withheld or sounds_finished(
+                draft.text, self._question(), is_held_up=detector.is_held_up
+            )
             detector.judge(finished=finished, has_words=has_words(draft.text))
             self._follow_detector(detector)
 
@@ -206,11 +208,9 @@ class InputBuffer:
         self._position += len(tail)
         return join([self._release_detector(), tail])
 
-    def _open_turn(self, start_samples: int, prompt: str = "") -> TurnRecord | None:
+    def _open_turn(self, start_samples: int) -> TurnRecord | None:
         if self._turn is None and self.accepts_new_turns:
-            self._turn = self._transcripts.open(
-                new_id("item"), start_samples=start_samples, english_prompt=prompt
-            )
+            self._turn = self._transcripts.open(new_id("item"), start_samples=start_samples)
         return self._turn
 
     def _give_to_turn(self, samples: Pcm) -> None:
@@ -246,14 +246,13 @@ class InputBuffer:
         self._watch_for_idleness(detector.position)
 
     def _begin_speech(self, detector: TurnDetector, at_samples: int) -> None:
-        context = self._context
-        expects_echo = context.echo is not None and context.echo.expects_echo
-        in_doubt = context.screens_speech and (self._replies.speaking or expects_echo)
-        turn = self._open_turn(at_samples, overlap_prompt(context) if in_doubt else "")
+        context, turn = self._context, self._open_turn(at_samples)
         if turn is None:
             return
-        if in_doubt:
-            turn.withheld = detector.in_doubt = True
+        expects_echo = context.echo is not None and context.echo.expects_echo
+        if context.screens_speech and (self._replies.speaking or expects_echo):
+            detector.in_doubt = True
+            self._transcripts.withhold(turn, overlap_prompt(context))
             context.emit(OverlapStarted(self._start_ms(turn)))
         else:
             self._announce(turn)

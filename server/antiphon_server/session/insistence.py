@@ -1,8 +1,7 @@
 """Decides when speech over a reply has gone on for too long to be a backchannel."""
 
-import numpy as np
-
 from antiphon_engine.audio.pcm import Pcm
+from antiphon_engine.audio.spectrum import line_power
 from antiphon_engine.audio.vad import FRAME_MS
 
 # Speech interrupts after the first of these times, or after the second if it is trailing off.
@@ -11,8 +10,8 @@ _CLEAR_MS, _TRAILING_MS = 608, 736
 _MASKED_MS = 64
 # Sounds this close to a turn's onset are part of it.
 _GAP_MS = 128
-# 500 to 3400 Hz. A closed mouth lets little of this out, so the hum that ends "mm-hm" is faint.
-_OPEN_MOUTH_BINS = slice(16, 109)
+# A closed mouth lets out little above this, so the hum that ends "mm-hm" counts as trailing off.
+_OPEN_MOUTH_HZ = 500
 _TRAILING_SHARE = 0.01
 
 
@@ -28,8 +27,7 @@ class Insistence:
         """Takes a frame of the caller's speech."""
         self._elapsed_ms += FRAME_MS
         self._gap_ms = 0
-        band = np.fft.rfft(frame * np.hanning(len(frame)))[_OPEN_MOUTH_BINS]
-        self._power = np.vdot(band, band).real
+        self._power = line_power(frame, _OPEN_MOUTH_HZ)
         self._peak_power = max(self._peak_power, self._power)
 
     def wait(self, *, in_turn: bool) -> None:

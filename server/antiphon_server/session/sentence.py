@@ -22,13 +22,16 @@ _LAST_ONLY_IN_QUESTIONS = re.compile(
     r"of|to|with|for|from|at|into|onto|upon|about|as|i|he|she|we|they|who|which"
 )
 # Whole answers, after which recognisers often put no mark at all.
-_SHORT_ANSWER = re.compile(r"yes|yeah|no|nope|ok|okay|sure|thanks|thank you|stop|hello|(good)?bye")
-
+_SHORT_ANSWER = re.compile(
+    r"yes|yeah|yep|no|nope|ok|okay|sure|right|correct|exactly|great|good|fine|perfect|sorry"
+    r"|thanks|thank you|hello|hi|hey|(good)?bye|stop|wait|cancel|help|repeat|continue|next"
+    r"|agent|operator|ja|nein|danke|hallo|oui|non|merci|bonjour|gracias|hola"
+)
 
 _LAST_SENTENCE = re.compile(r"[^.!?]*[.!?]*$")
-# A condition with no main clause, or a subject with no verb. Either can answer a question.
+# A lone word, a condition with no main clause, or a subject with no verb. Each can be an answer.
 _FRAGMENT = re.compile(
-    r"(and |but |so )?((if|when|while|although|though|since|as|after|before)\b[^,]*"
+    r"(and |but |so )?([a-z]+|(if|when|while|although|though|since|as|after|before)\b[^,]*"
     r"|(the|an?|my|your|his|her|our|their|this|these|those|in|on|at)( [\w-]+){1,2})\."
 )
 
@@ -40,8 +43,8 @@ def last_question(said: str) -> str:
     return sentence if sentence.endswith(_QUESTION_MARKS) or "please" in sentence.lower() else ""
 
 
-def sounds_finished(transcript: str, question: str = "") -> bool:
-    """`question` is what the caller was last asked, if anything."""
+def sounds_finished(transcript: str, question: str = "", *, is_held_up: bool = False) -> bool:
+    """`question` is what the caller was last asked. `is_held_up`: the voice did not sink."""
     text = transcript.rstrip(_CLOSERS)[-_TAIL_CHARS:].lstrip().replace("\u2019", "'")
     if not text or _SHORT_ANSWER.fullmatch(text.lower().rstrip(".!")):
         return True
@@ -52,6 +55,6 @@ def sounds_finished(transcript: str, question: str = "") -> bool:
         return False
     if text.endswith(_QUESTION_MARKS):
         return True
-    if _LAST_ONLY_IN_QUESTIONS.fullmatch(last.lower()) or is_dictating(text, question):
+    if is_held_up or _LAST_ONLY_IN_QUESTIONS.fullmatch(last.lower()) or is_dictating(text, question):
         return False
     return bool(question) or not _FRAGMENT.fullmatch(text.lower())

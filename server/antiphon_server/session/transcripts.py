@@ -16,7 +16,7 @@ from antiphon_server.session.settings import Transcription
 class TurnRecord:
     """What is known of a turn. It holds counts and text, never audio."""
 
-    id: str
+    request: Turn
     content_index: int = 0
     start_samples: int = 0
     """Where its audio begins in the session's."""
@@ -32,6 +32,10 @@ class TurnRecord:
     final: bool = False
     details: Details = NO_DETAILS
     failure: Failed | None = None
+
+    @property
+    def id(self) -> str:
+        return self.request.turn_id
 
 
 class Transcripts:
@@ -51,25 +55,14 @@ class Transcripts:
     def knows(self, turn_id: str) -> bool:
         return any(turn.id == turn_id for turn in self._turns)
 
-    def open(
-        self,
-        turn_id: str,
-        content_index: int = 0,
-        *,
-        start_samples: int = 0,
-        english_prompt: str = "",
-    ) -> TurnRecord:
+    def open(self, turn_id: str, content_index: int = 0, *, start_samples: int = 0) -> TurnRecord:
         hints = self._context.settings.audio.input.transcription or Transcription()
         languages = hints.languages or []
         language = hints.language or (languages[0] if len(languages) == 1 else None)
-        # A prompt in English draws the transcript of another language towards English.
-        is_english = (language or self._memory.language or "en").lower().startswith("en")
-        prompts = [english_prompt if is_english else "", hints.prompt, *(hints.keywords or ())]
-        prompt = " ".join(filter(None, prompts)) or None
-        turn = TurnRecord(turn_id, content_index, start_samples)
-        self._turns.append(turn)
         from_file, wants_words = bool(hints.from_file), bool(hints.word_times)
-        request = Turn(turn_id, language, prompt, from_file, wants_words, self._memory)
+        request = Turn(turn_id, language, self._prompt(), from_file, wants_words, self._memory)
+        turn = TurnRecord(request, content_index, start_samples)
+        self._turns.append(turn)
         self._context.engine.open_turn(request)
         return turn
 
@@ -89,8 +82,15 @@ class Transcripts:
             turn.audio_ended = True
             self._context.engine.commit_turn(turn.id)
 
+    def withhold(self, turn: TurnRecord, english_prompt: str) -> None:
+        """The prompt lasts until `reveal`, since it would cost a whole sentence some accuracy."""
+        turn.withheld = True
+        if (turn.request.language or self._memory.language or "en").lower().startswith("en"):
+            turn.request.prompt = self._prompt(english_prompt)
+
     def reveal(self, turn: TurnRecord) -> None:
-        turn.withheld = False
+        if turn.withheld:
+            turn.withheld, turn.request.prompt = False, self._prompt()
         self._deliver()
 
     def drop(self, turn: TurnRecord) -> None:
@@ -112,6 +112,10 @@ class Transcripts:
     def fail_all(self, failure: Failed) -> None:
         for turn in list(self._turns):
             self.on_failure(turn.id, failure)
+
+    def _prompt(self, lead: str = "") -> str | None:
+        hints = self._context.settings.audio.input.transcription or Transcription()
+        return " ".join(filter(None, [lead, hints.prompt, *(hints.keywords or ())])) or None
 
     def _unresolved(self, turn_id: str) -> TurnRecord | None:
         for turn in self._turns:

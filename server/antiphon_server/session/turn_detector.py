@@ -11,6 +11,7 @@ from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
 from antiphon_engine.audio.vad import FRAME_MS, FRAME_SAMPLES
 from antiphon_engine.contract.turn_audio import Pause
+from antiphon_server.session.cadence import Cadence
 from antiphon_server.session.insistence import Insistence
 from antiphon_server.session.limits import MAX_IDLE_AUDIO_S
 from antiphon_server.session.settings import Eagerness, SemanticVad, ServerVad
@@ -91,6 +92,7 @@ class TurnDetector:
         """Join short turns into ones that nearly fill the recogniser's window."""
         self._began_samples = position
         self._insistence = Insistence()
+        self._cadence = Cadence()
         self._callers_frames = 0
         self._has_ended = False
         self._echo = echo
@@ -119,6 +121,7 @@ class TurnDetector:
         else:
             waits_ms = (FIXED_WAITS_MS[mode.eagerness],) * 2
         self._finished_wait_ms, self._unfinished_wait_ms = waits_ms
+        self._heeds_cadence = isinstance(mode, SemanticVad) and mode.eagerness != "high"
 
     @property
     def held_samples(self) -> int:
@@ -128,6 +131,11 @@ class TurnDetector:
     def was_echo(self) -> bool:
         """An echo has been found since the turn began, and hardly any speech after that."""
         return self._callers_frames < _ONSET_FRAMES
+
+    @property
+    def is_held_up(self) -> bool:
+        """The voice has not sunk as it does at the end of a sentence."""
+        return self._heeds_cadence and self._cadence.is_held_up
 
     @property
     def awaits_verdict(self) -> bool:
@@ -177,7 +185,7 @@ class TurnDetector:
                 # Gathering waits longer than it was told to, which must not move the turn's end.
                 extra_ms = max(0, self._silent_ms - self._unfinished_wait_ms) if self.gathers else 0
                 self._silent_ms = 0
-                self._insistence.restart()
+                self._insistence, self._cadence = Insistence(), Cadence()
                 yield Ended(self.position - extra_ms // FRAME_MS * FRAME_SAMPLES)
             if not self._probabilities or self.awaits_verdict:
                 break
@@ -226,6 +234,8 @@ class TurnDetector:
             probability = self._silence_threshold if self.in_doubt else 0
         is_callers = probability >= self._threshold
         self._callers_frames += is_callers
+        if is_callers and self.in_turn and self._heeds_cadence:
+            self._cadence.hear(frame)
         if is_callers and (self.in_doubt or not self.in_turn):
             self._insistence.hear(frame)
         elif is_echo or not self._paused:
