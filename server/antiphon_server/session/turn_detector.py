@@ -204,7 +204,7 @@ class TurnDetector:
                 if self._silent_ms >= self._pause_ms:
                     self._paused, self._finished = True, None
                     yield join(speech)
-                    yield Pause()
+                    yield Pause(self._silent_ms // FRAME_MS * FRAME_SAMPLES)
                     speech = []
         if speech:
             yield join(speech)
