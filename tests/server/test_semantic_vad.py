@@ -1,5 +1,6 @@
 """`semantic_vad`: the judgement of a transcript, and the waits that follow from it."""
 
+import numpy as np
 import pytest
 
 from antiphon_engine.audio.pcm import join
@@ -74,6 +75,9 @@ def test_unfinished(text):
         ("Please tell me your address.", "Flat B.", False),
         ("Is that address right?", "Yes.", True),
         ("", "I want to change my address.", True),
+        ("", "Tomorrow.", False),
+        ("When?", "Tomorrow.", True),
+        ("", "Cancel.", True),
         ("", "If it rains tomorrow.", False),
         ("", "The second flight.", False),
         ("Which would you like?", "The second flight.", True),
@@ -100,6 +104,11 @@ def a_word_with_a_full_stop(monkeypatch):
     monkeypatch.setattr(sim_words, "VOCABULARY", ("amber.", *sim_words.VOCABULARY[1:]))
 
 
+def sinking(text):
+    samples = speech(text)
+    return (samples * np.linspace(1, 0.5, len(samples))).astype(np.int16)
+
+
 async def turns(detection, audio, *flags):
     """The end in ms and the text of each turn."""
     async with (
@@ -116,7 +125,7 @@ async def turns(detection, audio, *flags):
 
 @pytest.mark.parametrize("eagerness", ["high", "medium", "low"])
 async def test_the_wait_follows_the_sentence_and_the_eagerness(eagerness):
-    audio = join([speech(FINISHED), silence(1), speech(UNFINISHED), silence(4.5)])
+    audio = join([sinking(FINISHED), silence(1), speech(UNFINISHED), silence(4.5)])
     (first_ms, _), (second_ms, _) = await turns(
         {"type": "semantic_vad", "eagerness": eagerness}, audio
     )
@@ -124,8 +133,24 @@ async def test_the_wait_follows_the_sentence_and_the_eagerness(eagerness):
     assert waits_ms == pytest.approx(SEMANTIC_WAITS_MS[eagerness], abs=100)
 
 
+@pytest.mark.parametrize(("eagerness", "is_finished"), [("medium", False), ("high", True)])
+async def test_a_full_stop_is_doubted_if_the_voice_has_not_sunk(eagerness, is_finished):
+    samples = speech(FINISHED)
+    swelling = (samples * np.linspace(0.5, 1, len(samples))).astype(np.int16)
+    detection = {"type": "semantic_vad", "eagerness": eagerness}
+    [(end_ms, _)] = await turns(detection, join([swelling, silence(2.5)]))
+    assert end_ms - 800 == pytest.approx(SEMANTIC_WAITS_MS[eagerness][not is_finished], abs=100)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_finished"), [("I want a table.", False), ("Is it open?", True), ("Yes.", True)]
+)
+def test_a_question_or_a_short_answer_need_not_sink(text, is_finished):
+    assert sounds_finished(text, is_held_up=True) == is_finished
+
+
 async def test_a_pause_in_mid_sentence_ends_only_a_server_vad_turn_however_slow_the_model():
-    audio = join([speech(UNFINISHED), silence(1), speech(FINISHED), silence(1)])
+    audio = join([speech(UNFINISHED), silence(1), sinking(FINISHED), silence(1)])
     [(semantic_end_ms, text)] = await turns({"type": "semantic_vad"}, audio)
     assert text == f"{UNFINISHED} {FINISHED}."
     assert await turns({"type": "semantic_vad"}, audio, "--sim-options", '{"step_ms": 8}') == [

@@ -9,9 +9,11 @@ from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.audio.vad import FRAME_SAMPLES
+from antiphon_engine.contract.turn_audio import Pause
 from antiphon_engine.sim.voice import SimVoice
 from antiphon_server.session.settings import ServerVad
-from antiphon_server.session.turn_detector import TurnDetector
+from antiphon_server.session.turn_detector import Began, Insisted, TurnDetector
+from benchmarks.call_audio import at_speaking_level, down_the_line, echo_of
 from tests.support.paths import FIXTURES
 from tests.support.sim_speech import speech, words
 
@@ -20,21 +22,23 @@ SENTENCES = ("capital", "germany", "five_words", "weather", "interrupt")
 
 
 class ScriptedEcho:
-    def __init__(self, verdicts, discoveries):
-        self._verdicts, self.discoveries = iter(verdicts), discoveries
+    retractions = 0
+
+    def __init__(self, verdicts, line_echoes):
+        self._verdicts, self.line_echoes = iter(verdicts), line_echoes
 
     def hears_echo(self, frame, *, is_speech):
         return next(self._verdicts)
 
 
 @pytest.mark.parametrize(
-    ("discoveries", "first_frame"),
-    [(0, QUIET_FRAMES), (1, QUIET_FRAMES + MASKED_FRAMES)],
+    ("line_echoes", "first_frame"),
+    [(False, QUIET_FRAMES), (True, QUIET_FRAMES + MASKED_FRAMES)],
     ids=["no echo was ever found", "the line has an echo"],
 )
-def test_a_first_word_that_only_resembled_the_reply_stays_in_its_turn(discoveries, first_frame):
+def test_a_first_word_that_only_resembled_the_reply_stays_in_its_turn(line_echoes, first_frame):
     verdicts = [False] * QUIET_FRAMES + [True] * MASKED_FRAMES + [False] * ONSET_FRAMES
-    echo = ScriptedEcho(verdicts, discoveries)
+    echo = ScriptedEcho(verdicts, line_echoes)
     detector = TurnDetector(ServerVad(), 0, in_turn=False, gets_verdicts=False, echo=echo)
     detector.push(np.repeat(np.arange(len(verdicts), dtype=np.int16), FRAME_SAMPLES))
     detector.add_scores([0.0] * QUIET_FRAMES + [1.0] * (MASKED_FRAMES + ONSET_FRAMES))
@@ -42,6 +46,33 @@ def test_a_first_word_that_only_resembled_the_reply_stays_in_its_turn(discoverie
     expected = list(range(first_frame - PRE_ROLL_FRAMES, len(verdicts)))
     assert audio[::FRAME_SAMPLES].tolist() == expected
     assert began.at_samples == expected[0] * FRAME_SAMPLES
+
+
+def cuts_in_doubt(verdicts, *, line_echoes, has_words=True):
+    """The pauses and the insistence in unbroken sound, of which the echo is `verdicts`."""
+    echo, kinds = ScriptedEcho(verdicts, line_echoes), []
+    detector = TurnDetector(ServerVad(), 0, in_turn=False, gets_verdicts=True, echo=echo)
+    detector.push(np.ones(len(verdicts) * FRAME_SAMPLES, np.int16))
+    detector.add_scores([1.0] * len(verdicts))
+    for cut in detector.cuts():
+        if isinstance(cut, Began | Insisted):
+            detector.in_doubt = isinstance(cut, Began)
+        if isinstance(cut, Pause):
+            detector.judge(finished=True, has_words=has_words)
+        if isinstance(cut, Pause | Insisted):
+            kinds.append(type(cut))
+    return kinds
+
+
+@pytest.mark.parametrize(("line_echoes", "expected"), [(False, []), (True, [Pause])])
+def test_no_verdict_is_asked_for_while_an_echo_is_only_suspected(line_echoes, expected):
+    assert cuts_in_doubt([False] * 4 + [True] * 10, line_echoes=line_echoes) == expected
+
+
+@pytest.mark.parametrize(("has_words", "expected"), [(True, [Pause]), (False, [Pause, Insisted])])
+def test_a_first_word_that_the_echo_made_unreadable_counts_towards_the_rest(has_words, expected):
+    verdicts = [False] * 6 + [True] * 8 + [False] * 6
+    assert cuts_in_doubt(verdicts, line_echoes=True, has_words=has_words) == expected
 
 
 @pytest.mark.parametrize("start", [0, 20, 40])
@@ -53,12 +84,16 @@ async def test_speech_is_never_the_echo_of_plain_tones(start):
     assert not any(echo.hears_echo(frame, is_speech=True) for frame in frames)
 
 
-def finds_echo(reply, heard):
-    echo = EchoDetector(LISTEN_RATE_HZ)
+def frames_of(samples):
+    return samples[: len(samples) - len(samples) % FRAME_SAMPLES].reshape(-1, FRAME_SAMPLES)
+
+
+def finds_echo(reply, heard, echo=None):
+    echo = echo or EchoDetector(LISTEN_RATE_HZ)
     echo.play(reply)
-    for frame in heard[: len(heard) - len(heard) % FRAME_SAMPLES].reshape(-1, FRAME_SAMPLES):
+    for frame in frames_of(heard):
         echo.hears_echo(frame, is_speech=bool(frame.any()))
-    return echo.discoveries > 0
+    return echo.line_echoes
 
 
 @pytest.mark.parametrize(("reply", "said"), list(permutations(SENTENCES, 2)))
@@ -71,3 +106,23 @@ def test_other_words_in_the_replys_own_voice_are_not_its_echo(reply, said):
 def test_a_reply_that_comes_back_is_its_echo(name, divisor):
     reply = read_audio(FIXTURES / f"{name}.wav")
     assert finds_echo(reply, np.pad(reply // divisor, (LISTEN_RATE_HZ * 3 // 10, 0)))
+
+
+@pytest.mark.parametrize("gain_db", [-10, -22, -35])
+@pytest.mark.parametrize("seed", range(3))
+def test_an_echo_through_a_room_and_a_line_is_found_within_half_a_second(gain_db, seed):
+    rng, reply = np.random.default_rng(seed), at_speaking_level(read_audio(FIXTURES / "long.wav"))
+    until_samples = np.argmax(reply > 1000) + (300 + 500) * LISTEN_RATE_HZ // 1000
+    heard = down_the_line([(0, echo_of(reply, gain_db, 300, rng))], until_samples, rng)
+    echo = EchoDetector(LISTEN_RATE_HZ)
+    echo.play(reply)
+    for frame in frames_of(heard):
+        echo.hears_echo(frame, is_speech=frame.std() > 20)
+    assert echo.line_echoes
+
+
+def test_an_echo_is_given_up_when_the_speakerphone_goes_off_and_found_when_it_comes_on():
+    echo, reply = EchoDetector(LISTEN_RATE_HZ), read_audio(FIXTURES / "long.wav")
+    heard = np.pad(reply // 10, (LISTEN_RATE_HZ // 5, LISTEN_RATE_HZ))
+    found = [finds_echo(reply, heard * is_on, echo) for is_on in (1, 0, 1)]
+    assert found == [True, False, True]

@@ -14,7 +14,7 @@ from antiphon_engine.contract.engine import (
     ToolCall,
     Transcript,
 )
-from antiphon_server.session.backchannel import takes_the_turn
+from antiphon_server.session.backchannel import PROMPT, takes_the_turn
 from tests.support.bare_session import INFO, INSISTENT, LOUD, BareSession
 
 VAD = {"type": "server_vad"}
@@ -104,6 +104,56 @@ def test_the_wait_loses_no_sample_and_no_word():
     assert bare.all("speech_started")[0]["audio_start_ms"] == 0
     assert bare.all("transcription.delta")[0]["delta"] == "I would"
     np.testing.assert_array_equal(bare.port.audio_of(bare.port.opened[0]), said)
+
+
+def voice(frames, pitch_hz):
+    """Its frames begin on a peak, so that they count as speech."""
+    wave = 4 * LOUD * np.cos(2 * np.pi * pitch_hz * np.arange(FRAME_SAMPLES) / 16_000)
+    return np.tile(wave.astype(np.int16), frames)
+
+
+@pytest.mark.parametrize(
+    ("ending_hz", "frames"), [(1000, INSISTENT), (250, INSISTENT + 3)], ids=["vowel", "hum"]
+)
+def test_speech_that_ends_in_a_hum_may_last_longer_before_it_interrupts(ending_hz, frames):
+    bare = replying()
+    bare.append(voice(12, 1000))
+    bare.append(voice(frames - 13, ending_hz))
+    assert not bare.all("speech_started")
+    bare.append(voice(1, ending_hz))
+    assert bare.all("speech_started")
+
+
+def test_speech_that_trailed_off_at_the_limit_is_judged_without_waiting_for_a_pause():
+    bare = replying()
+    bare.append(voice(12, 1000))
+    bare.append(voice(10, 250))
+    bare.quiet(1)
+    assert not bare.session.takes_input
+    (turn_id,) = bare.port.opened
+    bare.engine(Draft(turn_id, "Hang on.", len(bare.port.audio_of(turn_id))))
+    assert bare.all("speech_started")
+
+
+@pytest.mark.parametrize(
+    ("language", "clauses", "expected"),
+    [
+        (None, STATEMENT, f"{PROMPT} Acme"),
+        ("en-GB", STATEMENT, f"{PROMPT} Acme"),
+        ("de", STATEMENT, "Acme"),
+        ("en", [("How many?", 1000)], "Acme"),
+    ],
+)
+def test_the_recogniser_expects_a_backchannel_only_until_speech_is_meant(
+    language, clauses, expected
+):
+    bare = replying(clauses)
+    bare.update(transcription={"language": language, "prompt": "Acme"})
+    bare.sound(3)
+    (turn,) = bare.port.turns.values()
+    assert turn.prompt == expected
+    bare.sound(INSISTENT)
+    assert turn.prompt == "Acme"
 
 
 def test_a_backchannel_joins_the_sentence_that_follows_it_but_not_another_backchannel():

@@ -35,7 +35,7 @@ INFO = EngineInfo("test", (ModelInfo("ear", "listening"),), output_rate_hz=24_00
 
 class RecordingPort:
     def __init__(self):
-        self.inputs = defaultdict(list)
+        self.inputs, self.turns = defaultdict(list), {}
         self.opened, self.committed, self.dropped = [], [], []
         self.requests, self.prepared, self.cancelled, self.reports = {}, [], [], []
 
@@ -47,6 +47,7 @@ class RecordingPort:
 
     def open_turn(self, turn):
         self.opened.append(turn.turn_id)
+        self.turns[turn.turn_id] = turn
 
     def feed_turn(self, turn_id, item):
         assert turn_id in self.opened and turn_id not in self.committed + self.dropped

@@ -43,8 +43,8 @@ _LEAD_IN_FRAMES = 3
 # Sharpness is the correlation's peak over its mean. Chance gives about 3, and a perfect echo 9.
 _SURE_SHARPNESS, _AGAIN_SHARPNESS = 5.2, 3.9
 # Two voices can keep in phase by chance. So it takes this much more to find an echo that is nearly
-# as loud as the reply, or at a delay where the reply has so far not come back.
-_UNLIKELY_SHARPNESS, _LIKELY_DB = 1.0, 8
+# as loud as the reply, in the tail of a far louder sound, or where the reply has not come back.
+_UNLIKELY_SHARPNESS, _LIKELY_DB, _TAIL_SHARE = 1.3, 8, 0.03
 # About half of what one frame brings, so that one frame alone proves less.
 _CHANCE_ENERGY = 30
 # A caller may be talking over the echo. A frame shows its level only if its loud bands agree.
@@ -226,12 +226,14 @@ class EchoDetector:
         is_known = level is not None and abs(match.place - self._place) <= _JITTER_STEPS
         below_db = 10 * math.log10((source.sum() + 1) / (power.sum() + 1))
         has_not_come_back = self._unheard_frames[match.place] >= _SUSPECT_FRAMES
-        sure = _SURE_SHARPNESS + _UNLIKELY_SHARPNESS * (has_not_come_back or below_db < _LIKELY_DB)
+        is_tail = power.sum() < _TAIL_SHARE * self._passed_power
+        is_unlikely = has_not_come_back or is_tail or below_db < _LIKELY_DB
+        sure = _SURE_SHARPNESS + _UNLIKELY_SHARPNESS * is_unlikely
         is_sharp = match.sharpness > (_AGAIN_SHARPNESS if is_known else sure)
         if is_sharp and is_known:
             self._place = match.place
         if not (is_sharp and match.agreement > (_AGAIN_AGREEMENT if level else _FIRST_AGREEMENT)):
-            return not (level or has_not_come_back) and _is_suspect(match, below_db)
+            return not (level or has_not_come_back or is_tail) and _is_suspect(match, below_db)
         if level:
             rise = _MAX_RISE * level.allowed(source)
             level.learn(np.minimum(power, rise), source, _IN_PHASE_RATE)

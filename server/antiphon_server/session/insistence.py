@@ -5,7 +5,7 @@ from antiphon_engine.audio.spectrum import line_power
 from antiphon_engine.audio.vad import FRAME_MS
 
 # Speech interrupts after the first of these times, or after the second if it is trailing off.
-_CLEAR_MS, _TRAILING_MS = 608, 736
+_CLEAR_MS, _TRAILING_MS = 640, 736
 # An echo hides the first, faint frames of the caller's speech.
 _MASKED_MS = 64
 # Sounds this close to a turn's onset are part of it.
