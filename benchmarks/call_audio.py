@@ -28,6 +28,8 @@ BACKCHANNELS = (
     "Right.",
 )
 COMMANDS = ("No.", "Stop.", "Wait.")
+# What is lost by ignoring backchannels too readily.
+OTHER_WORDS = ("Pardon?", "Where?", "Friday.", "Three.")
 _SPEECH_RMS = 0.08
 _NOISE_RMS = 0.0003
 

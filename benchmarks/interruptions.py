@@ -32,7 +32,14 @@ from antiphon_server.session.context import Context
 from antiphon_server.session.core import Session
 from antiphon_server.session.settings import SessionSettings
 from benchmarks import call_audio
-from benchmarks.call_audio import BACKCHANNELS, COMMANDS, HALVES, VOICES, at_speaking_level
+from benchmarks.call_audio import (
+    BACKCHANNELS,
+    COMMANDS,
+    HALVES,
+    OTHER_WORDS,
+    VOICES,
+    at_speaking_level,
+)
 from benchmarks.turn_detection import clips
 from tests.support.server import serving
 
@@ -158,9 +165,9 @@ def summary(name: str, calls: list[Call], times_ms: list[int | None]) -> str:
 async def measure(folder: Path, half: str, only: str, cache: Path, flags: list[str]) -> None:
     recordings = map(read_audio, clips(folder, half))
     detector, source = VoiceDetector(), Calls(half, cache)
-    sentences, backchannels, commands = [
+    sentences, backchannels, commands, other_words = [
         await asyncio.gather(*(from_first_word(sound, detector) for sound in sounds))
-        for sounds in (recordings, *map(source.words, (BACKCHANNELS, COMMANDS)))
+        for sounds in (recordings, *map(source.words, (BACKCHANNELS, COMMANDS, OTHER_WORDS)))
     ]
     rows = {
         "Echo alone": ([None] * ECHO_CALLS, True),
@@ -170,6 +177,7 @@ async def measure(folder: Path, half: str, only: str, cache: Path, flags: list[s
         "Backchannels, with echo": (backchannels, True),
         "No, stop, wait": (commands, False),
         "No, stop, wait, with echo": (commands, True),
+        "Other single words": (other_words, False),
     }
     print("| Replies interrupted by | `--interrupt-on speech` | `intent` |\n|---|---|---|")
     async with serving("--engine", "local", "--transcribe-only", *flags) as server:

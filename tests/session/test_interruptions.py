@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.audio.vad import FRAME_SAMPLES
 from antiphon_engine.contract.engine import (
     Draft,
@@ -154,6 +155,13 @@ def test_the_recogniser_expects_a_backchannel_only_until_speech_is_meant(
     assert turn.prompt == expected
     bare.sound(INSISTENT)
     assert turn.prompt == "Acme"
+
+
+def test_the_recogniser_expects_no_backchannel_on_a_line_with_an_echo(monkeypatch):
+    monkeypatch.setattr(EchoDetector, "line_echoes", True)
+    bare = replying()
+    bare.sound(3)
+    assert [turn.prompt for turn in bare.port.turns.values()] == [None]
 
 
 def test_a_backchannel_joins_the_sentence_that_follows_it_but_not_another_backchannel():

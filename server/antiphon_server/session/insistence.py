@@ -12,7 +12,7 @@ _MASKED_MS = 64
 _GAP_MS = 128
 # A closed mouth lets out little above this, so the hum that ends "mm-hm" counts as trailing off.
 _OPEN_MOUTH_HZ = 500
-_TRAILING_SHARE = 0.01
+_TRAILING_SHARE = 0.003
 
 
 class Insistence:

@@ -32,8 +32,13 @@ def is_meant(transcript: str, context: Context, *, was_echo: bool, reply_goes_on
 
 
 def overlap_prompt(context: Context) -> str:
-    """For speech that begins over a reply. After a question, any answer is as likely as a hum."""
-    return "" if _is_asked(context) else PROMPT
+    """For speech that begins over a reply.
+
+    What a recogniser cannot make out, it takes from its prompt. So there is none where an echo
+    blurs the caller's words, or where a question makes any answer as likely as a hum.
+    """
+    line_echoes = context.echo is not None and context.echo.line_echoes
+    return "" if line_echoes or _is_asked(context) else PROMPT
 
 
 def _is_asked(context: Context) -> bool:
