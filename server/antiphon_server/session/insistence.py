@@ -30,10 +30,10 @@ class Insistence:
         self._power = line_power(frame, _OPEN_MOUTH_HZ)
         self._peak_power = max(self._peak_power, self._power)
 
-    def wait(self, *, in_turn: bool) -> None:
-        """Takes any other frame that may lie inside an utterance."""
+    def wait(self, *, has_begun: bool) -> None:
+        """Takes any other frame. Once the turn `has_begun`, only a verdict restarts the count."""
         self._gap_ms += FRAME_MS
-        if not in_turn and self._gap_ms > _GAP_MS:
+        if not has_begun and self._gap_ms > _GAP_MS:
             self.restart()
         elif self._elapsed_ms:
             self._elapsed_ms += FRAME_MS

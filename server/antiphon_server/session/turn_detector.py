@@ -239,7 +239,7 @@ class TurnDetector:
         if is_callers and (self.in_doubt or not self.in_turn):
             self._insistence.hear(frame)
         elif is_echo or not self._paused:
-            self._insistence.wait(in_turn=self.in_doubt)
+            self._insistence.wait(has_begun=self.in_doubt)
         return probability
 
     def _hears_echo(self, frame: Pcm, probability: float) -> bool:
