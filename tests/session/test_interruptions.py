@@ -64,6 +64,14 @@ def test_words_that_take_the_turn(text):
     assert takes_the_turn(text)
 
 
+@pytest.mark.parametrize(
+    ("misheard", "meant"),
+    [("And home.", "And home delivery?"), ("I'm held.", "I'm here."), ("Bye.", "Goodbye.")],
+)
+def test_a_misheard_hum_leaves_the_turn_and_words_like_it_do_not(misheard, meant):
+    assert not takes_the_turn(misheard) and takes_the_turn(meant)
+
+
 def test_the_replys_own_words_are_not_the_callers_unless_they_object():
     assert not takes_the_turn("leaves at, okay", echoed="It leaves at noon.")
     assert takes_the_turn("leaves at, Tuesday", echoed="It leaves at noon.")

@@ -17,6 +17,8 @@ _ASSENT = re.compile(
 )
 # "Mm-hm" and "uh-huh" are also misheard as words with no other consonant, such as "I'm home".
 _HUM = re.compile(r"[aeiou']*([hm][aeiou']*)+")
+# And, when nothing else was said, as "and home", "I'm held" or "bye".
+_MISHEARD_HUM = re.compile(r"\W*([aiou]'?[mn]d?\W*h[aeiou]+[lmn]+(e|e?d|ds|g)?|bye)\W*")
 _ASSENTING_PHRASE = re.compile(r"\b(i see|got it|all right|go on|of course|m+\W+h+m+|uh\W+huh)\b")
 # These count even where the reply has just said them too. "Uh-uh" is a no.
 _OBJECTION = re.compile(r"\b(no|stop|wait|weight|uh\W+uh)\b")
@@ -42,4 +44,6 @@ def takes_the_turn(transcript: str, echoed: str = "") -> bool:
     """False for a murmur, and for words that only show that the caller is listening."""
     if _OBJECTION.search(_plain(transcript)):
         return True
+    if _MISHEARD_HUM.fullmatch(_plain(transcript)):
+        return False
     return not all(_ASSENT.fullmatch(w) or _HUM.fullmatch(w) for w in _words(transcript, echoed))
