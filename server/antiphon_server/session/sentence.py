@@ -55,6 +55,10 @@ def sounds_finished(transcript: str, question: str = "", *, is_held_up: bool = F
         return False
     if text.endswith(_QUESTION_MARKS):
         return True
-    if is_held_up or _LAST_ONLY_IN_QUESTIONS.fullmatch(last.lower()) or is_dictating(text, question):
+    if (
+        is_held_up
+        or _LAST_ONLY_IN_QUESTIONS.fullmatch(last.lower())
+        or is_dictating(text, question)
+    ):
         return False
     return bool(question) or not _FRAGMENT.fullmatch(text.lower())
