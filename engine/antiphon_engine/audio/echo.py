@@ -266,7 +266,8 @@ def _source(played: Floats, place: int) -> Floats:
     """The power of the reply in each band that may be heard now, if its echo is at `place`."""
     start = place + 1 + _EARLY_STEPS
     steps = played[start : start + len(_RINGING), -_BANDS:]
-    return _RINGING[: len(steps)] @ steps @ _SPREAD
+    power: Floats = _RINGING[: len(steps)] @ steps @ _SPREAD
+    return power
 
 
 def _describe(frames: Pcm) -> Floats:
