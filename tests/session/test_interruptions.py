@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.audio.vad import FRAME_SAMPLES
 from antiphon_engine.contract.engine import (
     Draft,
@@ -14,7 +15,7 @@ from antiphon_engine.contract.engine import (
     ToolCall,
     Transcript,
 )
-from antiphon_server.session.backchannel import takes_the_turn
+from antiphon_server.session.backchannel import PROMPT, takes_the_turn
 from tests.support.bare_session import INFO, INSISTENT, LOUD, BareSession
 
 VAD = {"type": "server_vad"}
@@ -63,6 +64,14 @@ def test_words_that_take_the_turn(text):
     assert takes_the_turn(text)
 
 
+@pytest.mark.parametrize(
+    ("misheard", "meant"),
+    [("And home.", "And home delivery?"), ("I'm held.", "I'm here."), ("Bye.", "Goodbye.")],
+)
+def test_a_misheard_hum_leaves_the_turn_and_words_like_it_do_not(misheard, meant):
+    assert not takes_the_turn(misheard) and takes_the_turn(meant)
+
+
 def test_the_replys_own_words_are_not_the_callers_unless_they_object():
     assert not takes_the_turn("leaves at, okay", echoed="It leaves at noon.")
     assert takes_the_turn("leaves at, Tuesday", echoed="It leaves at noon.")
@@ -104,6 +113,63 @@ def test_the_wait_loses_no_sample_and_no_word():
     assert bare.all("speech_started")[0]["audio_start_ms"] == 0
     assert bare.all("transcription.delta")[0]["delta"] == "I would"
     np.testing.assert_array_equal(bare.port.audio_of(bare.port.opened[0]), said)
+
+
+def voice(frames, pitch_hz):
+    """Its frames begin on a peak, so that they count as speech."""
+    wave = 4 * LOUD * np.cos(2 * np.pi * pitch_hz * np.arange(FRAME_SAMPLES) / 16_000)
+    return np.tile(wave.astype(np.int16), frames)
+
+
+@pytest.mark.parametrize(
+    ("ending_hz", "frames"), [(1000, INSISTENT), (250, INSISTENT + 3)], ids=["vowel", "hum"]
+)
+def test_speech_that_ends_in_a_hum_may_last_longer_before_it_interrupts(ending_hz, frames):
+    bare = replying()
+    bare.append(voice(12, 1000))
+    bare.append(voice(frames - 13, ending_hz))
+    assert not bare.all("speech_started")
+    bare.append(voice(1, ending_hz))
+    assert bare.all("speech_started")
+
+
+def test_speech_that_trailed_off_at_the_limit_is_judged_without_waiting_for_a_pause():
+    bare = replying()
+    bare.append(voice(12, 1000))
+    bare.append(voice(10, 250))
+    bare.quiet(1)
+    assert not bare.session.takes_input
+    (turn_id,) = bare.port.opened
+    bare.engine(Draft(turn_id, "Hang on.", len(bare.port.audio_of(turn_id))))
+    assert bare.all("speech_started")
+
+
+@pytest.mark.parametrize(
+    ("language", "clauses", "expected"),
+    [
+        (None, STATEMENT, f"{PROMPT} Acme"),
+        ("en-GB", STATEMENT, f"{PROMPT} Acme"),
+        ("de", STATEMENT, "Acme"),
+        ("en", [("How many?", 1000)], "Acme"),
+    ],
+)
+def test_the_recogniser_expects_a_backchannel_only_until_speech_is_meant(
+    language, clauses, expected
+):
+    bare = replying(clauses)
+    bare.update(transcription={"language": language, "prompt": "Acme"})
+    bare.sound(3)
+    (turn,) = bare.port.turns.values()
+    assert turn.prompt == expected
+    bare.sound(INSISTENT)
+    assert turn.prompt == "Acme"
+
+
+def test_the_recogniser_expects_no_backchannel_on_a_line_with_an_echo(monkeypatch):
+    monkeypatch.setattr(EchoDetector, "line_echoes", True)
+    bare = replying()
+    bare.sound(3)
+    assert [turn.prompt for turn in bare.port.turns.values()] == [None]
 
 
 def test_a_backchannel_joins_the_sentence_that_follows_it_but_not_another_backchannel():

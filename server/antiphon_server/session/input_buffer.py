@@ -6,6 +6,7 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, NO_SAMPLES, Pcm, join
 from antiphon_engine.contract.engine import Draft, Failed
 from antiphon_engine.contract.ids import new_id
 from antiphon_engine.contract.turn_audio import Pause, VideoFrames
+from antiphon_server.session.backchannel import has_words
 from antiphon_server.session.context import Context
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import (
@@ -19,7 +20,7 @@ from antiphon_server.session.events import (
     TranscriptCompleted,
 )
 from antiphon_server.session.input_decoder import InputDecoder
-from antiphon_server.session.interruption import is_meant
+from antiphon_server.session.interruption import is_meant, overlap_prompt
 from antiphon_server.session.items import ContentPart, MessageItem
 from antiphon_server.session.replies import Replies
 from antiphon_server.session.sentence import last_question, sounds_finished
@@ -144,7 +145,10 @@ class InputBuffer:
                 self._announce(turn)
             if not turn.withheld:
                 self._replies.guess(draft.text)
-            detector.judge(finished=turn.withheld or sounds_finished(draft.text, self._question()))
+            finished = turn.withheld or sounds_finished(
+                draft.text, self._question(), is_held_up=detector.is_held_up
+            )
+            detector.judge(finished=finished, has_words=has_words(draft.text))
             self._follow_detector(detector)
 
     def on_transcript(self) -> None:
@@ -247,7 +251,8 @@ class InputBuffer:
             return
         expects_echo = context.echo is not None and context.echo.expects_echo
         if context.screens_speech and (self._replies.speaking or expects_echo):
-            turn.withheld = detector.in_doubt = True
+            detector.in_doubt = True
+            self._transcripts.withhold(turn, overlap_prompt(context))
             context.emit(OverlapStarted(self._start_ms(turn)))
         else:
             self._announce(turn)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
 from antiphon_engine.contract.engine import Message, ReplyRequest
-from antiphon_server.session.backchannel import has_words, takes_the_turn
+from antiphon_server.session.backchannel import PROMPT, has_words, takes_the_turn
 from antiphon_server.session.context import Context
 from antiphon_server.session.items import Item, MessageItem
 from antiphon_server.session.response import ResponseOptions
@@ -24,12 +24,25 @@ def is_meant(transcript: str, context: Context, *, was_echo: bool, reply_goes_on
     echoed = ""
     if was_echo:
         echoed = transcript
-    elif context.echo and context.echo.discoveries:
+    elif context.echo and context.echo.line_echoes:
         echoed = _now_playing(context, *_ECHO_CHARS)
     if takes_the_turn(transcript, echoed):
         return True
-    is_asked = not _QUESTION_MARKS.isdisjoint(_now_playing(context, *_QUESTION_CHARS))
-    return has_words(transcript, echoed) and (is_asked or not reply_goes_on)
+    return has_words(transcript, echoed) and (_is_asked(context) or not reply_goes_on)
+
+
+def overlap_prompt(context: Context) -> str:
+    """For speech that begins over a reply.
+
+    What a recogniser cannot make out, it takes from its prompt. So there is none where an echo
+    blurs the caller's words, or where a question makes any answer as likely as a hum.
+    """
+    line_echoes = context.echo is not None and context.echo.line_echoes
+    return "" if line_echoes or _is_asked(context) else PROMPT
+
+
+def _is_asked(context: Context) -> bool:
+    return not _QUESTION_MARKS.isdisjoint(_now_playing(context, *_QUESTION_CHARS))
 
 
 def _now_playing(context: Context, chars_before: int, chars_after: int) -> str:
