@@ -16,12 +16,12 @@ from antiphon_server.hosting.server import hosted, listen, url_of
 from antiphon_server.hosting.socket_protocol import AudioSocketProtocol
 from antiphon_server.hosting.workers.front import FrontService
 from antiphon_server.hosting.workers.handover import FrontProtocol
+from antiphon_server.runtime.racing import race
 from antiphon_server.runtime.service import Service
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.logs import configure_logging
 from antiphon_server.setup.open_files import allow_many_sockets
 from antiphon_server.setup.sizing import most_workers, with_voice
-from antiphon_server.transports.uploads.racing import race
 
 log = logging.getLogger(__name__)
 

@@ -17,11 +17,11 @@ from antiphon_server.http.routes.common import (
     error_response,
     read_body,
 )
+from antiphon_server.runtime.racing import race
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.parsing import Json, parse_object, validate
 from antiphon_server.transports.speech.encoding import Encoder
 from antiphon_server.transports.speech.transport import SpeechRequest, speak
-from antiphon_server.transports.uploads.racing import race
 
 log = logging.getLogger(__name__)
 router = APIRouter()

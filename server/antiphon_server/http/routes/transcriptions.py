@@ -13,13 +13,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from antiphon_server.http.routes.common import KeyDep, ServiceDep, disconnection, error_response
+from antiphon_server.runtime.racing import race
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.parsing import Json
 from antiphon_server.transports.uploads.form import Options, read_form
 from antiphon_server.transports.uploads.formats import segment_json, words_json
 from antiphon_server.transports.uploads.queue import UploadQueue
-from antiphon_server.transports.uploads.racing import race
 from antiphon_server.transports.uploads.subtitles import to_srt, to_vtt
 from antiphon_server.transports.uploads.timeline import Timeline
 from antiphon_server.transports.uploads.upload import Upload

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from antiphon_engine.contract.details import Details, Word
 from antiphon_engine.contract.engine import Failed
 from antiphon_server.client import ClientError, Event, Session
+from antiphon_server.runtime.racing import race
 from antiphon_server.runtime.transport import Transport
 from antiphon_server.session import events
 from antiphon_server.session.commands import AppendAudio, CommitAudio
-from antiphon_server.transports.uploads.racing import race
 
 
 class RemoteRunner:

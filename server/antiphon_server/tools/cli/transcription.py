@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, cast
 from tqdm import tqdm
 
 from antiphon_server.client import connect
+from antiphon_server.runtime.racing import race
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import Transcription
 from antiphon_server.setup.config import Config
@@ -24,7 +25,6 @@ from antiphon_server.tools.cli.target import Target, reach
 from antiphon_server.transports.parsing import validate
 from antiphon_server.transports.uploads import decoding
 from antiphon_server.transports.uploads.formats import segment_json, words_json
-from antiphon_server.transports.uploads.racing import race
 from antiphon_server.transports.uploads.recording import Recording
 from antiphon_server.transports.uploads.subtitles import to_srt, to_vtt
 from antiphon_server.transports.uploads.timeline import Timeline, session_settings
