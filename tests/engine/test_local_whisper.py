@@ -157,9 +157,17 @@ async def test_an_accent_is_not_taken_for_another_language(whisper):
 
 
 async def test_the_language_is_honoured_and_an_unknown_one_is_detected(whisper):
-    assert await transcribe(whisper, CAPITAL, language="ru-RU") != CAPITAL_TEXT
-    for unknown in ("Klingon", "translate"):
-        assert await transcribe(whisper, CAPITAL, language=unknown) == CAPITAL_TEXT
+    async def details_in(language):
+        turn = Turn("turn", language=language, wants_words=True)
+        async with whisper.open_segment(turn) as segment:
+            segment.feed(CAPITAL)
+            segment.end()
+            return [output async for output in segment][-1].details
+
+    russian, *unknown = [await details_in(name) for name in ("ru-RU", "Klingon", "translate")]
+    assert [details.language for details in (russian, *unknown)] == ["ru", "en", "en"]
+    # Told to hear Russian, Whisper translates on one CPU and not on another. It is unsure on all.
+    assert all(russian.avg_logprob < details.avg_logprob - 0.1 for details in unknown)
 
 
 async def test_the_prompt_sets_the_style_and_stays_text(whisper):
