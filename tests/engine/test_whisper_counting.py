@@ -29,6 +29,8 @@ def mended(text, sounds_s):
         (" 4 0 0 0 0 7", 5, " 4 0 0 0 7"),
         (" 8-2-2-2-1.", 7, " 8-2-2-2-2-2-1."),
         (" Six, six, six, two.", 5, " Six, six, six, six, two."),
+        (" 9, 0, 0, 0, 0, 0, 4.", 5, " 9, 0, 0, 0, 4."),
+        (" 81110.", 6, " 811110."),
         (" Dial 4 0 0 0 7 now", 8, " Dial 4 0 0 0 0 7 now"),
     ],
 )
@@ -46,7 +48,13 @@ def test_a_run_has_a_digit_for_each_sound(heard, sounds, written):
         pytest.param(" 4 0 0 0 0 7", [0.4] * 3, id="in groups"),
         pytest.param(" 4 0 0 0 7", [0.4, 0.4, 0.2, 0.4, 0.4, 0.4], id="a breath"),
         pytest.param(" 4 4 0 0 0 7", [0.4] * 7, id="either run may be short"),
-        pytest.param(" 21000", [0.4] * 4, id="an amount"),
+        pytest.param(" 3 4 4 4 4 2", [0.3, 0.5, 0.5, 0.3], id="in pairs"),
+        pytest.param(" 210000", [0.4] * 5, id="an amount"),
+        pytest.param(" 7000", [0.4] * 5, id="a short amount"),
+        pytest.param(" $21000", [0.4] * 6, id="a price, with a sound for its currency"),
+        pytest.param(" 21000%", [0.4] * 6, id="a share, with a sound for its sign"),
+        pytest.param(" 21000.5", [0.4] * 7, id="a fraction"),
+        pytest.param(" 81110 42", [0.4] * 7, id="one group of several"),
         pytest.param(" 2,000,000", [0.4] * 2, id="an amount with commas"),
     ],
 )

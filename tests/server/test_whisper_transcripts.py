@@ -71,7 +71,7 @@ class TestRealModel:
 
     @pytest.mark.parametrize("from_file", [False, True])
     async def test_a_run_of_zeros_is_written_as_it_was_said(self, server, digits, from_file):
-        """Whisper itself gives this speaker a zero too many, in the full window too."""
+        """On some CPUs, Whisper gives this speaker a zero too many in the full window too."""
         own = [recording for recording in read_recordings(digits) if recording.speaker == "lucas"]
         said = dictated("40000007", own, (0.1, 0.3), seed=0)
         [event] = await turns(server, [said], language="en", from_file=from_file, word_times=True)

@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.contract.details import Word
 
-_DIGIT = r"(?:\d|zero|one|two|three|four|five|six|seven|eight|nine)\b"
-# Only digits that are written apart: "1000" may have been said as two words.
+_DIGIT = r"(?:\d|zero|one|two|three|four|five|six|seven|eight|nine)"
 _GAP = r"(?:[,.]? |-)"
-_NUMBER = re.compile(rf"\b{_DIGIT}(?:{_GAP}{_DIGIT})+", re.IGNORECASE)
-_RUN = re.compile(rf"\b({_DIGIT})({_GAP}\1\b)+", re.IGNORECASE)
+# Digits written apart, or so many together that an amount would have commas. Those must end the
+# text, since what follows them, such as "%", may have been a sound of its own.
+_NUMBER = re.compile(rf"\b{_DIGIT}(?:{_GAP}{_DIGIT}\b)+|(?<!\S)\d{{5,}}(?=[.,?!]?$)", re.IGNORECASE)
+_RUN = re.compile(rf"({_DIGIT})({_GAP}?\1)+", re.IGNORECASE)
 _MIN_RUN_DIGITS = 3
 # Far fewer sounds than digits mean only that the digits were said in one breath.
-_MENDED_SHORTFALLS = (-1, 1, 2)
+_MOST_MENDED_DIGITS = 2
 
 _BLOCK_SAMPLES = LISTEN_RATE_HZ // 50
 _QUIET_DB = 22
@@ -29,7 +30,8 @@ _UNEVEN = 1.6
 
 
 def has_run(text: str) -> bool:
-    return any(_digits(run[0]) >= _MIN_RUN_DIGITS for run in _RUN.finditer(text))
+    runs = (run for number in _NUMBER.findall(text) for run in _RUN.finditer(number))
+    return any(_digits(run[0]) >= _MIN_RUN_DIGITS for run in runs)
 
 
 def recounted(pieces: Sequence[Word], samples: Pcm) -> str:
@@ -60,19 +62,20 @@ def recounted(pieces: Sequence[Word], samples: Pcm) -> str:
 def _with_count(run: re.Match[str], lengths_s: NDArray[np.float64]) -> str:
     """The number that holds the run, with a digit for each sound if those are plainly digits."""
     text, missing = run.string, len(lengths_s) - _digits(run.string)
-    if missing not in _MENDED_SHORTFALLS:
-        return text
     count = _digits(run[0]) + missing
-    own_s = lengths_s[_digits(text[: run.start()]) :][:count]
-    # A sound too few may well be two digits with no pause, so taking a digit away is stricter.
-    usual_s = min(own_s) if missing < 0 else np.median(own_s)
-    if not max(lengths_s) / _UNEVEN <= usual_s <= min(own_s) * _UNEVEN:
+    if not 0 < abs(missing) <= _MOST_MENDED_DIGITS or count < _MIN_RUN_DIGITS:
         return text
-    return text[: run.end(1)] + run[2] * (count - 1) + text[run.end() :]
+    own_s = lengths_s[_digits(text[: run.start()]) :][:count]
+    if missing > 0:
+        is_plain = max(own_s) / _UNEVEN <= np.median(own_s) <= min(own_s) * _UNEVEN
+    else:
+        # Too few sounds may well be two digits with no pause, or "21000" said as three words.
+        is_plain = max(lengths_s) <= min(own_s) * _UNEVEN and not text.isdigit()
+    return text[: run.end(1)] + run[2] * (count - 1) + text[run.end() :] if is_plain else text
 
 
 def _digits(text: str) -> int:
-    return len(re.findall(r"\w+", text))
+    return len(re.findall(_DIGIT, text, re.IGNORECASE))
 
 
 def _sounds_s(samples: Pcm) -> NDArray[np.float64]:
