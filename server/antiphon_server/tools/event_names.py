@@ -1,6 +1,5 @@
 """The long event types that the commands built on the client look for."""
 
-SPEECH_STARTED = "input_audio_buffer.speech_started"
 SPEECH_STOPPED = "input_audio_buffer.speech_stopped"
 COMMITTED = "input_audio_buffer.committed"
 TRANSCRIPT_DELTA = "conversation.item.input_audio_transcription.delta"
