@@ -3,7 +3,8 @@
     python -m benchmarks.files LibriSpeech/test-other --python OTHER_ENV/bin/python
 
 faster-whisper needs an older `tokenizers`, and so an environment of its own. Neither side is told
-the language, and neither side's time includes loading its model.
+the language, and neither side's time includes loading its model. The order of the speakers alone
+moves an error rate by points, so several recordings are made from the same clips.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +30,7 @@ from benchmarks.accuracy import TRANSCRIBER, read_librispeech
 from benchmarks.faster_whisper_weights import convert_for_faster_whisper
 from tests.support.server import server_process
 
+OURS = "Antiphon"
 MODES = ("default", "greedy", "batched")
 ROUNDS = 3
 CLIPS_PER_SPEAKER = 4
@@ -41,9 +44,9 @@ class Result:
     cpu_s: float
 
 
-def write_meeting(utterances: list[tuple[Path, str]], path: Path) -> str:
+def write_meeting(utterances: list[tuple[Path, str]], path: Path, seed: int) -> str:
     """Each round gives every speaker the floor once, in a new order. Returns what is said."""
-    rng, parts, said = np.random.default_rng(0), [], []
+    rng, parts, said = np.random.default_rng(seed), [], []
     speakers = np.arange(len(utterances)).reshape(-1, CLIPS_PER_SPEAKER)
     for index in np.concatenate([rng.permutation(speakers) for _ in range(ROUNDS)]).ravel():
         clip, text = utterances[index]
@@ -74,28 +77,34 @@ def run_faster_whisper(python: Path, path: Path, mode: str) -> Result:
     return Result(**json.loads(subprocess.check_output(command, timeout=3600)))
 
 
+def show(said: list[str], results: dict[str, list[Result]]) -> None:
+    print("| | Word errors | In each recording | Mean time | Mean CPU |\n|---|---|---|---|---|")
+    for name, runs in results.items():
+        heard = [run.text for run in runs]
+        each = (word_error_rate([a], [b]) for a, b in zip(said, heard, strict=True))
+        errors = f"{word_error_rate(said, heard):.1%} | {', '.join(map('{:.1%}'.format, each))}"
+        wall_s, cpu_s = np.mean([(run.wall_s, run.cpu_s) for run in runs], axis=0)
+        print(f"| {name} | {errors} | {wall_s:.0f} s | {cpu_s:.0f} s |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--python", type=Path, required=True, help="one that has faster-whisper")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="faster-whisper's")
+    parser.add_argument("--recordings", type=int, default=4, help="each of ten minutes")
     options = parser.parse_args()
+    said: list[str] = []
+    results: dict[str, list[Result]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "meeting.wav"
-        said = write_meeting(read_librispeech(options.folder), path)
-        print(f"{soundfile.info(path).duration:.0f} s, {len(said.split())} words")
-        print(f"{'':<26}{'errors':>7}{'time':>9}{'CPU':>9}   Antiphon's time and CPU, over this")
-        ours = run_antiphon(path)
-
-        def report(name: str, result: Result) -> None:
-            errors = word_error_rate([said], [result.text])
-            times = f"{result.wall_s:>7.0f} s{result.cpu_s:>7.0f} s"
-            ratios = f"{ours.wall_s / result.wall_s:.2f}, {ours.cpu_s / result.cpu_s:.2f}"
-            print(f"{name:<26}{errors:>7.1%}{times}   {ratios}", flush=True)
-
-        report("Antiphon", ours)
-        for mode in options.modes:
-            report(f"faster-whisper, {mode}", run_faster_whisper(options.python, path, mode))
+        for seed in range(options.recordings):
+            said.append(write_meeting(read_librispeech(options.folder), path, seed))
+            results[OURS].append(run_antiphon(path))
+            for mode in options.modes:
+                theirs = run_faster_whisper(options.python, path, mode)
+                results[f"faster-whisper, {mode}"].append(theirs)
+    show(said, results)
 
 
 if __name__ == "__main__":
