@@ -12,7 +12,7 @@ import piper
 
 from antiphon_engine.audio import pcm
 from antiphon_engine.audio.pcm import G711_RATE_HZ, LISTEN_RATE_HZ, Pcm
-from antiphon_engine.local.store import hub_file
+from antiphon_engine.onnx_kit.store import hub_file
 
 VOICES = {
     "ljspeech": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",

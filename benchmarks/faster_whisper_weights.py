@@ -6,8 +6,8 @@ from typing import Any
 
 from ctranslate2 import specs
 
-from antiphon_engine.local.store import Source
-from antiphon_engine.local.weights import Weights
+from antiphon_engine.onnx_kit.store import Source
+from antiphon_engine.onnx_kit.weights import Weights
 
 
 def convert_for_faster_whisper(source: Source, folder: Path) -> None:

@@ -23,7 +23,7 @@ import soundfile
 
 from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
-from antiphon_engine.local.store import converted
+from antiphon_engine.onnx_kit.store import converted
 from antiphon_engine.whisper.recogniser import DEFAULT_MODEL
 from antiphon_server.tools.word_errors import word_error_rate
 from benchmarks.accuracy import TRANSCRIBER, read_librispeech

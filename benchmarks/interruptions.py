@@ -24,8 +24,8 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.audio.vad import FRAME_MS, FRAME_SAMPLES, VadStream, VoiceDetector
 from antiphon_engine.contract import engine as contract
 from antiphon_server.runtime.engine_calls import EngineCalls
+from antiphon_server.runtime.observers.usage import UsageMeter
 from antiphon_server.runtime.service import Service
-from antiphon_server.runtime.usage import UsageMeter
 from antiphon_server.session import events
 from antiphon_server.session.commands import AppendAudio
 from antiphon_server.session.context import Context

@@ -5,8 +5,8 @@ import statistics
 import time
 from pathlib import Path
 
-from antiphon_engine.cascade.clauses import ClauseSplitter
-from antiphon_engine.cascade.reading.spoken_form import spoken_form
+from antiphon_engine.text.clauses import ClauseSplitter
+from antiphon_engine.text.reading.spoken_form import spoken_form
 
 
 def is_right(said: str, accepted: str) -> bool:

@@ -22,12 +22,12 @@ import psutil
 
 from antiphon_engine.audio.pcm import Pcm, join, resample
 from antiphon_engine.audio.vad import VoiceDetector
-from antiphon_engine.cascade.clauses import ClauseSplitter
 from antiphon_engine.contract.engine import Message, ReplyRequest, Turn
 from antiphon_engine.contract.parts import Generated
-from antiphon_engine.local.threads import threads_per_call, usable_cores
+from antiphon_engine.onnx_kit.threads import threads_per_call, usable_cores
 from antiphon_engine.piper.voice import PiperVoice
 from antiphon_engine.smollm.chat import LocalChat
+from antiphon_engine.text.clauses import ClauseSplitter
 from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from benchmarks.accuracy import RATE_HZ, say_live
 from benchmarks.gpu_rig import ROOT, checkout_env

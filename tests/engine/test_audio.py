@@ -38,14 +38,14 @@ def test_g711_matches_the_standards_extremes(encoding, codes, levels):
 
 
 def test_step_counts_match_those_seen_on_vllm():
-    assert [framing.PUBLISHED.total_steps(n) for n in (0, 1, 40, 12_839, 12_840)] == [
+    assert [framing.VOXTRAL_DEFAULT_FRAMING.total_steps(n) for n in (0, 1, 40, 12_839, 12_840)] == [
         0,
         10,
         11,
         20,
         21,
     ]
-    assert [framing.PUBLISHED.steps_ready(n) for n in (8_999, 9_000)] == [0, 1]
+    assert [framing.VOXTRAL_DEFAULT_FRAMING.steps_ready(n) for n in (8_999, 9_000)] == [0, 1]
 
 
 async def test_a_stream_scores_the_same_alone_or_batched_with_others():

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from antiphon_engine.cascade import Cascade, Deadlines
-from antiphon_engine.cascade.clauses import MAX_CLAUSE_CHARS, ClauseSplitter
 from antiphon_engine.contract.engine import (
     Failed,
     FunctionCall,
@@ -23,6 +22,7 @@ from antiphon_engine.contract.engine import (
 from antiphon_engine.contract.errors import BackendError
 from antiphon_engine.contract.parts import GeneratedCall
 from antiphon_engine.sim.chat import SimChat
+from antiphon_engine.text.clauses import MAX_CLAUSE_CHARS, ClauseSplitter
 from tests.support.engine_caller import calling, question
 from tests.support.scripted_parts import (
     HANG,

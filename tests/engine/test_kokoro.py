@@ -9,7 +9,7 @@ import pytest
 
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.messages import HostKind
-from antiphon_engine.host.pace import Pace
+from antiphon_engine.host.step_time import StepTimeMonitor
 from antiphon_engine.kokoro import DEFAULT_MODEL, RATE_HZ
 from antiphon_engine.kokoro.files import Files
 from antiphon_engine.kokoro.messages import KokoroKind, Order
@@ -17,7 +17,7 @@ from antiphon_engine.kokoro.phonemes import Phonemiser
 from antiphon_engine.kokoro.phrase import STYLE_SIZE, finished
 from antiphon_engine.kokoro.phrase_queue import PhraseQueue
 from antiphon_engine.kokoro.voices import PUBLISHED, listed
-from antiphon_engine.local import store
+from antiphon_engine.onnx_kit import store
 from antiphon_server.setup import registry
 from antiphon_server.setup.flags import parse_config
 
@@ -125,7 +125,7 @@ def test_a_wave_that_is_not_finite_fails_only_its_own_phrase():
 )
 def test_only_callers_who_are_kept_waiting_count_as_strain(need, is_strained):
     queue = Queue()
-    pace, verdicts = Pace(queue.speaker.strained_step_s), []
+    pace, verdicts = StepTimeMonitor(queue.speaker.strained_step_s), []
     for name in range(40):
         queue.ask(name, **need)
     while queue.speaker.busy:

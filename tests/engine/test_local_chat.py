@@ -15,8 +15,8 @@ from antiphon_engine.contract.engine import (
 )
 from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
 from antiphon_engine.contract.parts import Finished
-from antiphon_engine.local import threads as threads_module
-from antiphon_engine.local.right_of_way import SPEAKING
+from antiphon_engine.onnx_kit import threads as threads_module
+from antiphon_engine.onnx_kit.cpu_priority import SPEAKING
 from antiphon_engine.smollm import chat as chat_module
 from antiphon_engine.smollm.chat import LocalChat
 from antiphon_engine.smollm.model import Llama, State

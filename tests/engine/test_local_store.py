@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.local import store
+from antiphon_engine.onnx_kit import store
 from antiphon_engine.smollm.convert import convert_llama
 from antiphon_engine.whisper.convert import SETTINGS, convert_whisper
 from antiphon_engine.whisper.recogniser import DEFAULT_MODEL, WhisperRecogniser
@@ -98,7 +98,7 @@ def test_a_bad_model_gets_one_line_with_the_cause(empty_cache, whisper_folder):
 def test_without_a_network_a_cached_model_is_found_and_a_new_one_is_explained():
     store.converted(DEFAULT_MODEL, "whisper", convert_whisper)
     script = f"""
-from antiphon_engine.local import store
+from antiphon_engine.onnx_kit import store
 print(store.converted("{DEFAULT_MODEL}", "whisper", None).name)
 print(store.hub_file("{DEFAULT_MODEL}", "config.json").name)
 try:

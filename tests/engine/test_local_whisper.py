@@ -9,10 +9,10 @@ from antiphon_engine.audio import framing
 from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
 from antiphon_engine.audio.vad import VoiceDetector
-from antiphon_engine.contract.engine import Memory, Turn
+from antiphon_engine.contract.engine import RecogniserContext, Turn
 from antiphon_engine.contract.parts import Progress, SegmentDraft
-from antiphon_engine.local.threads import ModelThreads
-from antiphon_engine.whisper.doubts import without_repeated_tail
+from antiphon_engine.onnx_kit.threads import ModelThreads
+from antiphon_engine.whisper.full_window import without_repeated_tail
 from antiphon_engine.whisper.model import Hypothesis, WhisperModel
 from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from tests.support.paths import FIXTURES, shared
@@ -226,7 +226,7 @@ async def test_a_file_is_read_whole_with_its_context_and_loses_no_repeated_sente
     """In one window, Whisper gives this sentence only once."""
     twice = await transcribe(whisper, join([STORY, silence(1), STORY]), from_file=True)
     assert twice.count("dragon") == 2
-    memory = Memory()
+    memory = RecogniserContext()
     for turn in (STORY, CAPITAL):
         await transcribe(whisper, turn, from_file=True, memory=memory)
     (first, _), *_, (last, _) = passes.started
@@ -239,7 +239,8 @@ def test_a_segment_follows_the_limit_up_to_what_whisper_holds():
     assert (small.info.max_model_len, small.max_segment_samples) == (256, 207 * 1280)
     assert large.max_segment_samples == 28 * LISTEN_RATE_HZ
     assert (
-        framing.PUBLISHED.max_segment_samples(large.info.max_model_len) == large.max_segment_samples
+        framing.VOXTRAL_DEFAULT_FRAMING.max_segment_samples(large.info.max_model_len)
+        == large.max_segment_samples
     )
 
 

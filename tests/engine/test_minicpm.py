@@ -11,7 +11,7 @@ from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.errors import BackendError, StartupError
 from antiphon_engine.minicpm import MiniCpmEngine, media
 from antiphon_engine.minicpm.context import ContextWindow
-from antiphon_engine.minicpm.pacer import LISTENS_AS_ANSWER, LULL_S, UNIT_S, InputPacer
+from antiphon_engine.minicpm.unit_scheduler import LISTENS_AS_ANSWER, LULL_S, UNIT_S, UnitScheduler
 from antiphon_engine.minicpm.units import SILENCE, UNIT_SAMPLES, TurnUnits, Unit
 from antiphon_engine.minicpm.upstream import Address, Upstream
 from antiphon_engine.sim import build_simulator
@@ -19,21 +19,21 @@ from tests.support.engine_caller import started
 from tests.support.images import picture
 
 
-def add_turn(pacer, seconds, commit=True):
+def add_turn(scheduler, seconds, commit=True):
     turn = TurnUnits()
-    pacer.add(turn)
+    scheduler.add(turn)
     turn.push(np.ones(round(seconds * UNIT_SAMPLES), np.int16))
     if commit:
         turn.commit()
     return turn
 
 
-def listen_to_all(pacer, asked):
+def listen_to_all(scheduler, asked):
     units = []
-    while unit := pacer.next_unit(0, asked=asked):
-        assert pacer.next_unit(0, asked=asked) is None, "one unit at a time"
+    while unit := scheduler.next_unit(0, asked=asked):
+        assert scheduler.next_unit(0, asked=asked) is None, "one unit at a time"
         units.append(unit)
-        pacer.listened()
+        scheduler.listened()
     return units
 
 
@@ -51,43 +51,43 @@ def test_a_turn_is_cut_into_whole_units_and_padded_once(length, chunk):
 
 
 def test_silence_is_supplied_only_while_a_reply_is_asked_for():
-    pacer = InputPacer()
-    add_turn(pacer, 1.4)
-    assert len(listen_to_all(pacer, asked=False)) == 2
-    assert not pacer.settled
-    assert listen_to_all(pacer, asked=True) == [SILENCE] * LISTENS_AS_ANSWER
-    assert pacer.settled
+    scheduler = UnitScheduler()
+    add_turn(scheduler, 1.4)
+    assert len(listen_to_all(scheduler, asked=False)) == 2
+    assert not scheduler.settled
+    assert listen_to_all(scheduler, asked=True) == [SILENCE] * LISTENS_AS_ANSWER
+    assert scheduler.settled
 
 
 def test_silence_enters_an_open_turn_only_after_a_lull():
-    pacer = InputPacer()
-    add_turn(pacer, 1)
-    add_turn(pacer, 1.5, commit=False)
-    assert len(listen_to_all(pacer, asked=True)) == 2
-    assert pacer.next_unit(LULL_S, asked=True) is SILENCE
+    scheduler = UnitScheduler()
+    add_turn(scheduler, 1)
+    add_turn(scheduler, 1.5, commit=False)
+    assert len(listen_to_all(scheduler, asked=True)) == 2
+    assert scheduler.next_unit(LULL_S, asked=True) is SILENCE
 
 
 def test_a_unit_that_a_speaking_model_leaves_unanswered_holds_the_next_for_one_second():
-    pacer = InputPacer()
-    add_turn(pacer, 2)
-    pacer.began_reply(0)
-    assert pacer.next_unit(0, asked=False)
-    assert pacer.next_unit(UNIT_S / 2, asked=False) is None
-    assert pacer.next_unit(UNIT_S, asked=False)
+    scheduler = UnitScheduler()
+    add_turn(scheduler, 2)
+    scheduler.began_reply(0)
+    assert scheduler.next_unit(0, asked=False)
+    assert scheduler.next_unit(UNIT_S / 2, asked=False) is None
+    assert scheduler.next_unit(UNIT_S, asked=False)
 
 
 @pytest.mark.parametrize(("then", "muted"), [(None, True), ("asks", False), ("speaks", False)])
 def test_a_reply_cancelled_before_it_begins_is_muted_unless_the_caller_goes_on(then, muted):
-    pacer = InputPacer()
-    add_turn(pacer, 2)
-    pacer.withdraw_request()
+    scheduler = UnitScheduler()
+    add_turn(scheduler, 2)
+    scheduler.withdraw_request()
     if then == "asks":
-        pacer.renew_request()
+        scheduler.renew_request()
     if then == "speaks":
-        add_turn(pacer, 1)
-    listen_to_all(pacer, asked=False)
-    pacer.began_reply(0)
-    assert pacer.muted == muted
+        add_turn(scheduler, 1)
+    listen_to_all(scheduler, asked=False)
+    scheduler.began_reply(0)
+    assert scheduler.muted == muted
 
 
 def test_each_second_of_a_reply_is_counted_once_whoever_supplied_its_unit():

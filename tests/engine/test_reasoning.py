@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from antiphon_engine.cascade import Cascade
-from antiphon_engine.cascade.reasoning import ReasoningFilter
 from antiphon_engine.contract.engine import ReplyEnded, Usage
+from antiphon_engine.text.reasoning import ReasoningFilter
 from tests.support.engine_caller import calling, question
 from tests.support.scripted_parts import ScriptedModel, ScriptedRecogniser, ScriptedVoice, detector
 

@@ -4,8 +4,8 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from antiphon_engine.cascade.messages import NO_RESULT, OPENING, chat_messages
 from antiphon_engine.contract.engine import FunctionCall, FunctionResult, Message, ReplyRequest
+from antiphon_engine.text.messages import NO_RESULT, OPENING, chat_messages
 
 
 def shape(*history, instructions="", native_tools=True):

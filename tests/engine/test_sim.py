@@ -9,10 +9,10 @@ from antiphon_engine.audio.pcm import decode, encode, join, resample
 from antiphon_engine.contract.engine import (
     FunctionCall,
     FunctionResult,
-    Listening,
     Message,
     NamedTool,
     ReplyAudio,
+    ReplyDeclined,
     ReplyEnded,
     ReplyRequest,
     SessionSetup,
@@ -65,10 +65,10 @@ async def test_a_word_comes_after_the_transcription_delay():
 
 
 async def test_the_listening_context_is_enforced():
-    limit = framing.PUBLISHED.max_segment_samples(100)
+    limit = framing.VOXTRAL_DEFAULT_FRAMING.max_segment_samples(100)
     async with started(SimRecogniser(100, INSTANT)) as recogniser:
         await decode_whole(recogniser, np.zeros(limit, np.int16))
-        assert framing.PUBLISHED.prompt_tokens + recogniser.steps == 100
+        assert framing.VOXTRAL_DEFAULT_FRAMING.prompt_tokens + recogniser.steps == 100
         with pytest.raises(BackendError, match="context"):
             await decode_whole(recogniser, np.zeros(limit + 1, np.int16))
 
@@ -89,7 +89,9 @@ async def test_streams_share_steps_whose_time_grows_with_the_batch(streams, monk
             patch.setattr(loop, "time", lambda: now)
             patch.setattr(asyncio, "sleep", virtual_sleep)
             await asyncio.gather(*(decode_whole(recogniser, silence(1)) for _ in range(streams)))
-    assert now == pytest.approx(framing.PUBLISHED.total_steps(16_000) * (5 + 0.1 * streams) / 1000)
+    assert now == pytest.approx(
+        framing.VOXTRAL_DEFAULT_FRAMING.total_steps(16_000) * (5 + 0.1 * streams) / 1000
+    )
 
 
 async def test_real_speech_gives_the_same_deltas_whatever_the_chunking_and_pace():
@@ -204,10 +206,10 @@ async def test_duplex_pads_each_turns_last_unit_once_and_carries_nothing_over():
 async def test_duplex_answers_speech_and_typing_and_listens_to_silence():
     async with simulator(duplex=True) as engine, calling(engine) as caller:
         await caller.say("quiet", silence(1.4))
-        assert await caller.ask("1", question("")) == [Listening("1")]
+        assert await caller.ask("1", question("")) == [ReplyDeclined("1")]
         await caller.say("spoken", speech(words(3)))
         await caller.ask("2", question(""))
-        assert await caller.ask("3", question(words(3))) == [Listening("3")]
+        assert await caller.ask("3", question(words(3))) == [ReplyDeclined("3")]
         await caller.ask("4", ReplyRequest(history=(Message("user", "hi", typed=True),)))
     assert [caller.text("2"), caller.text("4")] == [f"You said: {words(3)}.", "You said: hi."]
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from antiphon_engine.cascade.clauses import ClauseSplitter, is_speakable
-from antiphon_engine.cascade.reading.spoken_form import spoken_form
+from antiphon_engine.text.clauses import ClauseSplitter, is_speakable
+from antiphon_engine.text.reading.spoken_form import spoken_form
 
 
 def said(text, locale="en-US"):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from antiphon_engine.audio.framing import PUBLISHED, TOKEN_SAMPLES
+from antiphon_engine.audio.framing import TOKEN_SAMPLES, VOXTRAL_DEFAULT_FRAMING
 from antiphon_engine.audio.pcm import NO_SAMPLES
 from antiphon_engine.contract.parts import Progress
 from antiphon_engine.voxtral.built_in import _HostedSegment
@@ -24,7 +24,7 @@ class ScriptedEngine:
 
     def __init__(self, tokens):
         self.scheduler = self
-        self.all_token_ids = [CONTROL] * PUBLISHED.prompt_tokens
+        self.all_token_ids = [CONTROL] * VOXTRAL_DEFAULT_FRAMING.prompt_tokens
         self._script = iter(tokens)
 
     def open(self, *_):
@@ -53,9 +53,9 @@ def letters(count):
 
 
 async def outputs_of(tokens, steps_a_report):
-    decoder, segment = scripted(tokens), _HostedSegment(PUBLISHED, 1024)
+    decoder, segment = scripted(tokens), _HostedSegment(VOXTRAL_DEFAULT_FRAMING, 1024)
     segment.send = lambda kind, payload: decoder.apply(kind, 7, payload)
-    segment.feed(np.zeros(PUBLISHED.samples_heard(0), np.int16))
+    segment.feed(np.zeros(VOXTRAL_DEFAULT_FRAMING.samples_heard(0), np.int16))
     outputs = []
     while segment.steps < len(tokens):
         segment.feed(np.zeros(steps_a_report * TOKEN_SAMPLES, np.int16))
@@ -83,15 +83,15 @@ async def test_text_has_whole_characters_and_no_control_token(tokens, texts):
 async def test_words_that_arrive_together_keep_their_own_ends():
     tokens = [CONTROL, CONTROL, LETTER, LETTER, CONTROL, LETTER, CONTROL]
     assert await outputs_of(tokens, len(tokens)) == [
-        Progress("aa", PUBLISHED.samples_heard(4), 2 * TOKEN_SAMPLES),
-        Progress("a", PUBLISHED.samples_heard(6), 5 * TOKEN_SAMPLES),
-        Progress("", PUBLISHED.samples_heard(7)),
+        Progress("aa", VOXTRAL_DEFAULT_FRAMING.samples_heard(4), 2 * TOKEN_SAMPLES),
+        Progress("a", VOXTRAL_DEFAULT_FRAMING.samples_heard(6), 5 * TOKEN_SAMPLES),
+        Progress("", VOXTRAL_DEFAULT_FRAMING.samples_heard(7)),
     ]
 
 
 def test_end_tokens_count_in_mid_stream_and_not_in_the_flush():
     decoder = scripted([END_TOKEN, LETTER, END_TOKEN] + [END_TOKEN] * 17)
-    decoder.apply(VoxtralKind.AUDIO, 7, bytes(2 * PUBLISHED.samples_heard(3)))
+    decoder.apply(VoxtralKind.AUDIO, 7, bytes(2 * VOXTRAL_DEFAULT_FRAMING.samples_heard(3)))
     decoder.apply(VoxtralKind.END, 7)
     for _ in range(20):
         decoder.step()
@@ -104,7 +104,7 @@ def test_in_a_crowd_partial_text_waits_briefly_and_a_final_does_not():
     decoder = scripted([LETTER] * 20)
     for other in range(100, 100 + CROWD_STREAMS):
         decoder.apply(VoxtralKind.AUDIO, other, bytes(2))
-    decoder.apply(VoxtralKind.AUDIO, 7, bytes(2 * PUBLISHED.samples_heard(3)))
+    decoder.apply(VoxtralKind.AUDIO, 7, bytes(2 * VOXTRAL_DEFAULT_FRAMING.samples_heard(3)))
     for _ in range(3):
         decoder.step()
         assert decoder.report(0) == []
@@ -118,7 +118,9 @@ def test_in_a_crowd_partial_text_waits_briefly_and_a_final_does_not():
 def test_a_crowds_partial_text_leaves_together():
     decoder = scripted([LETTER] * 2)
     for stream_id in range(7, 8 + CROWD_STREAMS):
-        decoder.apply(VoxtralKind.AUDIO, stream_id, bytes(2 * PUBLISHED.samples_heard(1)))
+        decoder.apply(
+            VoxtralKind.AUDIO, stream_id, bytes(2 * VOXTRAL_DEFAULT_FRAMING.samples_heard(1))
+        )
     for decoder.engine.stepped_id, now_s in (("7", 0), ("8", CROWD_HOLD_S / 2)):
         decoder.step()
         assert decoder.report(now_s) == []
@@ -136,7 +138,7 @@ class PromptEngine(ScriptedEngine):
         return self
 
     def rewind(self, _, position):
-        del self.all_token_ids[max(position + 1, PUBLISHED.prompt_tokens) :]
+        del self.all_token_ids[max(position + 1, VOXTRAL_DEFAULT_FRAMING.prompt_tokens) :]
 
     def step_fn(self):
         self.all_token_ids += [LETTER] * (self._audio.ready_tokens + 1 - len(self.all_token_ids))
@@ -149,7 +151,7 @@ def test_both_processes_count_the_same_flush_after_any_pauses(first_samples):
     for script in itertools.product(moves, repeat=3):
         vocabulary = Vocabulary([], PIECES, END_TOKEN)
         decoder = Decoder(PromptEngine([]), vocabulary, {"slots": 1, "delay_ms": 480})
-        segment = _HostedSegment(PUBLISHED, 1024)
+        segment = _HostedSegment(VOXTRAL_DEFAULT_FRAMING, 1024)
 
         def send(kind, payload, decoder=decoder, segment=segment):
             decoder.apply(kind, 7, payload)
@@ -170,4 +172,6 @@ def test_both_processes_count_the_same_flush_after_any_pauses(first_samples):
         segment.end()
         spared_steps = min((first_silence or 0) // TOKEN_SAMPLES, 2)
         assert segment.flushed, script
-        assert segment.steps == PUBLISHED.total_steps(segment.fed_samples) - spared_steps, script
+        assert (
+            segment.steps == VOXTRAL_DEFAULT_FRAMING.total_steps(segment.fed_samples) - spared_steps
+        ), script

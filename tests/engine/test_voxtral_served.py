@@ -17,7 +17,7 @@ from antiphon_engine.voxtral.served import ServedVoxtral
 from tests.support.engine_caller import started
 
 SPEECH = np.ones(40_000, np.int16)
-STEPS = framing.PUBLISHED.total_steps(len(SPEECH))
+STEPS = framing.VOXTRAL_DEFAULT_FRAMING.total_steps(len(SPEECH))
 
 
 class Upstream:
@@ -53,7 +53,9 @@ class Upstream:
             event = json.loads(message)
             samples += len(base64.b64decode(event.get("audio", ""))) // 2
             if event.get("final"):
-                for _ in range(framing.PUBLISHED.total_steps(samples) - self.steps_lost):
+                for _ in range(
+                    framing.VOXTRAL_DEFAULT_FRAMING.total_steps(samples) - self.steps_lost
+                ):
                     await socket.send(
                         json.dumps({"type": "transcription.delta", "delta": "a\ufffd"})
                     )
@@ -94,7 +96,10 @@ async def test_the_lower_limit_holds(upstream, theirs, asked, limit):
     upstream.max_model_len = theirs
     async with started(ServedVoxtral(upstream.url, None, asked, None)) as recogniser:
         assert recogniser.info.max_model_len == limit
-        assert recogniser.max_segment_samples == framing.PUBLISHED.max_segment_samples(limit)
+        assert (
+            recogniser.max_segment_samples
+            == framing.VOXTRAL_DEFAULT_FRAMING.max_segment_samples(limit)
+        )
 
 
 @pytest.mark.parametrize(

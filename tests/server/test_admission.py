@@ -7,8 +7,9 @@ import time
 import pytest
 
 from antiphon_server.hosting import socket_protocol
-from antiphon_server.runtime import service, strain
-from antiphon_server.transports.outbox import REPLY_HIGH_WATER_BYTES
+from antiphon_server.runtime import service
+from antiphon_server.runtime.admission import loop_lag
+from antiphon_server.transports.common.outbox import REPLY_HIGH_WATER_BYTES
 from tests.support.server import INSTANT, Caller, serving
 from tests.support.sim_speech import speech, words
 
@@ -55,7 +56,7 @@ async def first_event(server):
 
 async def test_a_server_short_of_cpu_refuses_new_callers_until_it_recovers(monkeypatch):
     monkeypatch.setattr(service, "_CROWD_SESSIONS", 1)
-    monkeypatch.setattr(strain, "STRAIN_MEMORY_S", 1)
+    monkeypatch.setattr(loop_lag, "STRAIN_MEMORY_S", 1)
     async with serving(*INSTANT) as server, server.connect(turn_detection=None) as admitted:
         async with overloaded(server):
             error = (await first_event(server))["error"]

@@ -13,7 +13,7 @@ from antiphon_engine.sim.chat import SimChat
 from antiphon_engine.sim.voice import SimVoice
 from antiphon_server.hosting.workers.load_table import Load, LoadTable
 from antiphon_server.hosting.workers.shared_limit import SharedLimitService
-from antiphon_server.runtime.reply_waits import ReplyWaits
+from antiphon_server.runtime.admission.reply_waits import ReplyWaits
 from antiphon_server.setup.config import Config
 from tests.support.sim_speech import speech, words
 from tests.support.virtual_time import connect, in_memory, on_virtual_time

@@ -16,7 +16,7 @@ import pytest
 
 from antiphon_server.runtime.service import Service
 from antiphon_server.setup.config import Config
-from antiphon_server.transports.link import LinkClosed
+from antiphon_server.transports.common.link import LinkClosed
 from antiphon_server.transports.realtime.client_events import SessionResume
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.session_object import initial_settings

@@ -1,6 +1,6 @@
 """Appends that have queued up are applied as one."""
 
-from antiphon_server.session.input_buffer import InputBuffer
+from antiphon_server.session.input.buffer import InputBuffer
 from tests.support.server import COMPLETED, INSTANT, serving
 from tests.support.sim_speech import speech, words
 from tests.support.virtual_time import come_back, connect, in_memory, on_virtual_time

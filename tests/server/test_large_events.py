@@ -14,9 +14,9 @@ from websockets.server import ServerProtocol
 
 from antiphon_server.hosting import socket_protocol
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.input_decoder import InputDecoder
+from antiphon_server.session.input.decoder import InputDecoder
 from antiphon_server.session.limits import MAX_ITEM_AUDIO_S
-from antiphon_server.transports import parsing
+from antiphon_server.transports.common import parsing
 from tests.support.server import COMPLETED, INSTANT, serving
 from tests.support.sim_speech import speech, words
 from tests.support.virtual_time import come_back, connect, in_memory, on_virtual_time

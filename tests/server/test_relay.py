@@ -7,9 +7,9 @@ from websockets.frames import Frame, Opcode
 from websockets.protocol import Side
 
 from antiphon_engine.contract.ids import new_id
-from antiphon_server.hosting.frames import Opening, take_whole_frames
-from antiphon_server.hosting.holders import (
-    Holder,
+from antiphon_server.hosting.frames import FirstMessageParser, take_whole_frames
+from antiphon_server.hosting.owners import (
+    SessionOwner,
     holder_to_resume,
     session_id_prefix,
     worker_named_in,
@@ -19,7 +19,7 @@ from antiphon_server.hosting.holders import (
 @pytest.mark.parametrize("replica", [None, "w1abcdef"])
 @pytest.mark.parametrize("worker", [None, 0, 64])
 def test_a_session_id_names_its_holder_and_a_relayed_handshake_its_worker(replica, worker):
-    holder = Holder(replica, worker)
+    holder = SessionOwner(replica, worker)
     event = {"type": "session.resume", "session_id": new_id(session_id_prefix(holder))}
     assert holder_to_resume(event) == holder
     assert holder_to_resume(event | {"type": "session.update"}) is None
@@ -51,7 +51,10 @@ def from_caller(opcode, payload):
 
 def test_only_the_first_event_is_reported_and_every_byte_is_kept():
     events = [from_caller(Opcode.TEXT, json.dumps({"n": n}).encode()) for n in (1, 2)]
-    data, opening = from_caller(Opcode.PING, b"{}") + b"".join(events), Opening(Side.SERVER)
+    data, opening = (
+        from_caller(Opcode.PING, b"{}") + b"".join(events),
+        FirstMessageParser(Side.SERVER),
+    )
     found = [opening.feed(data[i : i + 1]) for i in range(len(data))]
     assert [event for event in found if event] == [{"n": 1}]
     assert opening.received == data
@@ -61,13 +64,13 @@ def test_only_the_first_event_is_reported_and_every_byte_is_kept():
     "first", [b"[1]", b"not json", b"\xff", b" " * 300_000 + b'{"n": 1}'], ids=len
 )
 def test_a_first_message_that_is_no_small_event_ends_the_search(first):
-    opening = Opening(Side.SERVER)
+    opening = FirstMessageParser(Side.SERVER)
     assert not opening.feed(from_caller(Opcode.TEXT, first))
     assert not opening.feed(from_caller(Opcode.TEXT, b'{"n": 2}'))
 
 
 def test_endless_pings_are_not_kept():
-    opening = Opening(Side.SERVER)
+    opening = FirstMessageParser(Side.SERVER)
     for _ in range(30):
         opening.feed(from_caller(Opcode.PING, bytes(100)) * 100)
     assert opening.received is None

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from antiphon_server.transports import outbox
+from antiphon_server.transports.common import outbox
 from tests.support.server import INSTANT, Caller, serving
 from tests.support.sim_speech import speech, words
 

@@ -5,8 +5,8 @@ import pytest
 
 from antiphon_engine.audio.pcm import join
 from antiphon_engine.sim import words as sim_words
+from antiphon_server.session.input.detector import SEMANTIC_WAITS_MS
 from antiphon_server.session.sentence import last_question, sounds_finished
-from antiphon_server.session.turn_detector import SEMANTIC_WAITS_MS
 from benchmarks.spoken_digits import voiced
 from tests.support.hard_sounds import steady_speech
 from tests.support.server import COMPLETED, INSTANT, serving

@@ -7,7 +7,7 @@ import pytest
 
 from antiphon_engine.audio.pcm import join
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.local import store
+from antiphon_engine.onnx_kit import store
 from antiphon_engine.piper.voice import DEFAULT_MODEL, PiperVoice
 from tests.support.backends import Backend, Reply
 from tests.support.engine_caller import started

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from antiphon_engine.contract.details import Details, Word
+from antiphon_engine.contract.details import TranscriptDetails, Word
 from antiphon_server.session import events
 from antiphon_server.transports.uploads.cues import TimedText, to_cues
 from antiphon_server.transports.uploads.formats import segment_json
@@ -50,7 +50,7 @@ def spoken(text, start_s=0.0, word_s=0.3):
         for index, word in enumerate(text.split())
         if word != "_"
     )
-    return TimedText(start_s, timed[-1].end_s, text.replace(" _", ""), Details(timed))
+    return TimedText(start_s, timed[-1].end_s, text.replace(" _", ""), TranscriptDetails(timed))
 
 
 def shown(*segments):
@@ -117,7 +117,7 @@ def timeline_of(*turns):
 
 
 def test_turns_are_joined_as_their_script_is_and_the_main_language_is_named():
-    chinese, english = Details(language="zh"), Details(language="en")
+    chinese, english = TranscriptDetails(language="zh"), TranscriptDetails(language="en")
     timeline = timeline_of(
         TimedText(0, 1, "Hello.", english),
         TimedText(2, 5, "今天天气很好。", chinese),
@@ -133,7 +133,9 @@ def test_a_pause_between_timed_words_divides_a_turn():
 
 
 def test_confidence_is_the_models_own_or_null():
-    sure = segment_json(TimedText(0, 1, "la " * 50, Details(avg_logprob=-0.2, no_speech_prob=0.1)))
+    sure = segment_json(
+        TimedText(0, 1, "la " * 50, TranscriptDetails(avg_logprob=-0.2, no_speech_prob=0.1))
+    )
     assert (sure["avg_logprob"], sure["no_speech_prob"]) == (-0.2, 0.1)
     unknown = segment_json(TimedText(0, 1, "Good morning."))
     assert unknown["avg_logprob"] is unknown["no_speech_prob"] is None

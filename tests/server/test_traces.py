@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from antiphon_engine.audio.pcm import to_wav
-from antiphon_server.runtime.tracing import tracing_from_environment
+from antiphon_server.runtime.observers.tracing import tracing_from_environment
 from tests.support.backends import MODEL, Backend, Reply, Speech
 from tests.support.collector import CALLER_SPAN_ID, CALLER_TRACE_ID, TRACEPARENT, Collector
 from tests.support.server import COMPLETED, server_process
@@ -139,7 +139,7 @@ async def test_with_traces_off_the_back_ends_get_no_trace_and_no_id(backend):
 
 def test_with_traces_off_the_library_is_not_loaded():
     script = """
-import sys, antiphon_server.http.app, antiphon_server.runtime.tracing as tracing
+import sys, antiphon_server.http.app, antiphon_server.runtime.observers.tracing as tracing
 sys.exit(bool(tracing.tracing_from_environment()) or "opentelemetry" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -161,6 +161,6 @@ def test_a_variable_can_turn_traces_off(collector, monkeypatch, caplog, name, va
 
 
 def test_a_missing_extra_is_named(collector, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "antiphon_server.runtime.spans", None)
+    monkeypatch.setitem(sys.modules, "antiphon_server.runtime.observers.spans", None)
     assert tracing_from_environment() is None
     assert "`traces` extra" in caplog.text

@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from antiphon_engine.audio.framing import PUBLISHED
+from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING
 from tests.support.server import Caller, serving
 from tests.support.sim_speech import silence, speech, words
 
@@ -37,9 +37,11 @@ async def test_one_done_covers_pauses_and_outlasts_the_context():
     assert {event["type"] for event in deltas} == {"transcription.delta"}
     assert "".join(event["delta"] for event in deltas) == done["text"] == words(20)
     usage = done["usage"]
-    assert usage["prompt_tokens"] == PUBLISHED.prompt_tokens
+    assert usage["prompt_tokens"] == VOXTRAL_DEFAULT_FRAMING.prompt_tokens
     assert (
-        usage["total_tokens"] - PUBLISHED.prompt_tokens == usage["completion_tokens"] >= 10 / 0.08
+        usage["total_tokens"] - VOXTRAL_DEFAULT_FRAMING.prompt_tokens
+        == usage["completion_tokens"]
+        >= 10 / 0.08
     )
 
 

@@ -9,7 +9,7 @@ from aiortc.rtp import RtpPacket, is_rtcp
 from openai import AsyncOpenAI
 
 from antiphon_server.session.events import SessionEnded, SpeechStarted
-from antiphon_server.transports import pacer
+from antiphon_server.transports.media import player
 from antiphon_server.transports.webrtc.opus import Decoder
 from tests.support.polling import until
 from tests.support.server import COMPLETED, DEADLINE_S, Caller
@@ -101,7 +101,7 @@ class Wire:
 @pytest.mark.parametrize("made_in_full", [False, True])
 async def test_a_barge_in_empties_the_output_within_100_ms(server, monkeypatch, made_in_full):
     if made_in_full:
-        monkeypatch.setattr(pacer, "_MAX_AHEAD_S", 600)
+        monkeypatch.setattr(player, "_MAX_AHEAD_S", 600)
     vad = {"type": "server_vad", "create_response": False}
     async with calling(server, session={"audio": {"input": {"turn_detection": vad}}}) as caller:
         wire = Wire(monkeypatch, caller)

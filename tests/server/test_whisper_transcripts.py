@@ -10,13 +10,13 @@ import pytest_asyncio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
 from antiphon_engine.audio.vad import FRAME_SAMPLES, VadStream
 from antiphon_engine.contract.engine import Turn
-from antiphon_engine.local import store
-from antiphon_engine.local.tokenizer import Tokenizer
+from antiphon_engine.onnx_kit import store
+from antiphon_engine.onnx_kit.tokenizer import Tokenizer
+from antiphon_engine.whisper.chinese_script import tidy
 from antiphon_engine.whisper.convert import convert_whisper
 from antiphon_engine.whisper.decoding import Beam
-from antiphon_engine.whisper.doubts import has_number_or_repeat
+from antiphon_engine.whisper.full_window import has_number_or_repeat
 from antiphon_engine.whisper.recogniser import DEFAULT_MODEL
-from antiphon_engine.whisper.writing import tidy
 from benchmarks import accuracy
 from benchmarks.dictation import dictated, figures
 from benchmarks.spoken_digits import read_recordings, voiced

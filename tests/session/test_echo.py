@@ -11,8 +11,8 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.audio.vad import FRAME_SAMPLES
 from antiphon_engine.contract.turn_audio import Pause
 from antiphon_engine.sim.voice import SimVoice
+from antiphon_server.session.input.detector import Began, Insisted, TurnDetector
 from antiphon_server.session.settings import ServerVad
-from antiphon_server.session.turn_detector import Began, Insisted, TurnDetector
 from benchmarks.call_audio import at_speaking_level, down_the_line, echo_of
 from tests.support.paths import FIXTURES
 from tests.support.sim_speech import speech, words

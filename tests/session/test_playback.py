@@ -3,7 +3,7 @@
 import pytest
 
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.playback import Playback
+from antiphon_server.session.output.playback import Playback
 from tests.support.bare_session import INSISTENT, BareSession
 
 CLAUSES = (("One two,", 1000), (" six ten.", 1000), (" End.", 650))

@@ -6,15 +6,15 @@ import pytest
 from antiphon_engine.contract.engine import (
     Draft,
     Failed,
-    Listening,
     ReplyAudio,
+    ReplyDeclined,
     ReplyEnded,
     ReplyStarted,
     Transcript,
 )
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.input.detector import SEMANTIC_WAITS_MS
 from antiphon_server.session.limits import MAX_HISTORY_ITEMS
-from antiphon_server.session.turn_detector import SEMANTIC_WAITS_MS
 from tests.support.bare_session import INSISTENT, BareSession
 
 VAD = {"type": "server_vad"}
@@ -216,7 +216,7 @@ def test_semantic_turns_do_not_depend_on_when_the_draft_comes(draft_is_late):
 def test_a_model_that_listens_resolves_the_request(extensions, kinds):
     bare = BareSession(extensions=extensions)
     bare.send("response.create")
-    bare.engine(Listening(bare.last_reply_id))
+    bare.engine(ReplyDeclined(bare.last_reply_id))
     assert [event["type"] for event in bare.events] == kinds
     assert bare.session.at_rest
 

@@ -18,8 +18,8 @@ from antiphon_engine.contract.engine import (
     Draft,
     Engine,
     Failed,
-    Listening,
     ReplyAudio,
+    ReplyDeclined,
     ReplyEnded,
     ReplyStarted,
     ReplyText,
@@ -174,7 +174,7 @@ async def ask_aloud(caller, name, utterance, **fields):
 
 
 def assert_resolved(subject, events):
-    if subject.may_listen and isinstance(events[-1], Listening):
+    if subject.may_listen and isinstance(events[-1], ReplyDeclined):
         assert len(events) == 1
         return
     assert isinstance(events[0], ReplyStarted), events
@@ -206,7 +206,7 @@ async def emits_nothing_after_a_cancel(subject):
         request = await ask_aloud(caller, "cancelled", subject.first)
         caller.reading.clear()
         responding = caller.spawn(caller.session.respond("cancelled", request))
-        await caller.wait_for(ReplyStarted | Listening | Failed, "cancelled")
+        await caller.wait_for(ReplyStarted | ReplyDeclined | Failed, "cancelled")
         assert isinstance(caller.session.cancel("cancelled"), Usage)
         before = len(caller.of(about="cancelled"))
         responding.cancel()

@@ -15,7 +15,7 @@ import selectors
 
 from antiphon_server.runtime.service import Service
 from antiphon_server.setup.config import Config, Timeouts
-from antiphon_server.transports.link import LinkClosed
+from antiphon_server.transports.common.link import LinkClosed
 from antiphon_server.transports.realtime.client_events import SessionResume
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.session_object import initial_settings

@@ -16,7 +16,7 @@ import numpy as np
 from aiortc import MediaStreamTrack, RTCConfiguration, RTCPeerConnection, RTCSessionDescription
 from aiortc.mediastreams import MediaStreamError
 
-from antiphon_server.transports.pacer import Pacer
+from antiphon_server.transports.media.player import RealtimePlayer
 from tests.support.polling import until
 from tests.support.server import DEADLINE_S, Caller
 
@@ -31,7 +31,7 @@ class Voice(MediaStreamTrack):
 
     def __init__(self):
         super().__init__()
-        self.pacer, self._samples = Pacer(RATE_HZ), 0
+        self.pacer, self._samples = RealtimePlayer(RATE_HZ), 0
 
     async def recv(self):
         samples, _ = await self.pacer.next_frame()

@@ -69,5 +69,5 @@ class Framing:
         return (steps + self.delay_tokens) * TOKEN_SAMPLES + LOOK_AHEAD_SAMPLES
 
 
-PUBLISHED = Framing.with_delay(480)
-MIN_MODEL_LEN = PUBLISHED.min_model_len
+VOXTRAL_DEFAULT_FRAMING = Framing.with_delay(480)
+MIN_MODEL_LEN = VOXTRAL_DEFAULT_FRAMING.min_model_len

@@ -2,6 +2,6 @@
 
 from antiphon_engine.cascade.engine import Cascade
 from antiphon_engine.cascade.faults import Deadlines
-from antiphon_engine.cascade.reading.reader import Reader
+from antiphon_engine.text.reading.reader import Reader
 
 __all__ = ["Cascade", "Deadlines", "Reader"]

@@ -1,4 +1,4 @@
-"""Gathers a turn's `Details` from what its segments report.
+"""Gathers a turn's `TranscriptDetails` from what its segments report.
 
 A model times pieces of text, which may be parts of a word or several words. So each letter gets a
 share of its piece's time, and the words of the finished transcript take their letters' times.
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from itertools import islice
 from statistics import fmean
 
-from antiphon_engine.contract.details import Details, Word
-from antiphon_engine.contract.spacing import split_words
+from antiphon_engine.contract.details import TranscriptDetails, Word
+from antiphon_engine.text.spacing import split_words
 
 # For a model that marks only where words end. It is a little slower than most people speak.
 _LETTER_S = 0.09
@@ -26,7 +26,7 @@ class DetailsRecord:
         self._language: str | None = None
         self._until_s = 0.0
 
-    def add_phrase(self, details: Details, until_s: float) -> None:
+    def add_phrase(self, details: TranscriptDetails, until_s: float) -> None:
         """Take the details of the audio up to there, unless a replay has given them before."""
         length_s, self._until_s = until_s - self._until_s, max(until_s, self._until_s)
         if length_s <= 0:
@@ -47,12 +47,12 @@ class DetailsRecord:
             start_s = end_s - max(letters * _LETTER_S, _SHORTEST_WORD_S)
             pieces.append(Word(text, max(start_s, earliest_s), max(end_s, earliest_s)))
 
-    def of(self, transcript: str) -> Details:
+    def of(self, transcript: str) -> TranscriptDetails:
         words = tuple(self._words(transcript)) if self._pieces else ()
         if not self._scores:
-            return Details(words, self._language)
+            return TranscriptDetails(words, self._language)
         logprobs, no_speech_probs, lengths_s = zip(*self._scores, strict=True)
-        return Details(
+        return TranscriptDetails(
             words, self._language, fmean(logprobs, lengths_s), fmean(no_speech_probs, lengths_s)
         )
 

@@ -10,7 +10,6 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade.faults import Deadlines, failure, sole_error
 from antiphon_engine.cascade.listening import Listener, TurnListening
-from antiphon_engine.cascade.reading.reader import Reader
 from antiphon_engine.cascade.replying import ReplyPipeline, Speaker
 from antiphon_engine.contract.engine import (
     Emit,
@@ -26,6 +25,7 @@ from antiphon_engine.contract.engine import (
 )
 from antiphon_engine.contract.parts import CascadePart, LanguageModel, Recogniser, Voice
 from antiphon_engine.contract.turn_audio import TurnAudio
+from antiphon_engine.text.reading.reader import Reader
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ import numpy as np
 from antiphon_engine.audio.framing import TOKEN_SAMPLES
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.audio.vad import VoiceDetector
-from antiphon_engine.cascade.blanks import SLICE_SAMPLES, BlankWatch, KeptInput
 from antiphon_engine.cascade.cutting import Cutter, quietest_place
 from antiphon_engine.cascade.details import DetailsRecord
 from antiphon_engine.cascade.faults import Deadlines, deadline, sole_error, stall_deadline
+from antiphon_engine.cascade.missing_text import SLICE_SAMPLES, BlankWatch, KeptInput
 from antiphon_engine.cascade.stitching import Stitcher
 from antiphon_engine.contract.engine import Draft, Emit, EngineEvent, Transcript, Turn
 from antiphon_engine.contract.errors import BackendError, RecogniserRestarting

@@ -10,10 +10,7 @@ from dataclasses import astuple, dataclass, field, replace
 from typing import TypeAlias, TypeVar
 
 from antiphon_engine.audio.pcm import Pcm
-from antiphon_engine.cascade.clauses import ClauseSplitter, is_speakable
 from antiphon_engine.cascade.faults import Deadlines, deadline, failure
-from antiphon_engine.cascade.reading.reader import Reader, ReplyReading, Utterance
-from antiphon_engine.cascade.reasoning import ReasoningFilter
 from antiphon_engine.cascade.truncation import Truncation
 from antiphon_engine.contract.engine import (
     Emit,
@@ -27,7 +24,6 @@ from antiphon_engine.contract.engine import (
     Usage,
 )
 from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded
-from antiphon_engine.contract.need import Need
 from antiphon_engine.contract.parts import (
     Finished,
     Generated,
@@ -36,7 +32,11 @@ from antiphon_engine.contract.parts import (
     ModelOutput,
     Voice,
 )
+from antiphon_engine.contract.priority import Priority
 from antiphon_engine.contract.tracing import traced
+from antiphon_engine.text.clauses import ClauseSplitter, is_speakable
+from antiphon_engine.text.reading.reader import Reader, ReplyReading, Utterance
+from antiphon_engine.text.reasoning import ReasoningFilter
 
 _CHUNKS_PER_SECOND = 5
 # How far the model may run ahead of the voice, and the voice ahead of the caller. Together they
@@ -87,7 +87,7 @@ class ReplyPipeline:
         self._speaker = speaker
         self._script: asyncio.Queue[ModelOutput] = asyncio.Queue(_CLAUSES_AHEAD)
         self._pieces: asyncio.Queue[_Piece] = asyncio.Queue(_PIECES_AHEAD)
-        self._need = Need(is_background=bool(request.recite) and request.out_of_band)
+        self._need = Priority(is_background=bool(request.recite) and request.out_of_band)
         self._is_stopped = False
         self.has_failed = False
         self.task = asyncio.create_task(self._produce())

@@ -2,7 +2,7 @@
 
 from difflib import SequenceMatcher
 
-from antiphon_engine.contract.spacing import separator, split_words
+from antiphon_engine.text.spacing import separator, split_words
 
 
 class Stitcher:

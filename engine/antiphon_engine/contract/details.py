@@ -17,7 +17,7 @@ class Word:
 
 
 @dataclass(frozen=True, slots=True)
-class Details:
+class TranscriptDetails:
     """A figure that the model does not give is None."""
 
     words: tuple[Word, ...] = ()
@@ -31,4 +31,4 @@ class Details:
         return replace(self, words=tuple(word.later_by(offset_s) for word in self.words))
 
 
-NO_DETAILS = Details()
+NO_DETAILS = TranscriptDetails()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
 from antiphon_engine.audio.pcm import Pcm
-from antiphon_engine.contract.details import NO_DETAILS, Details
+from antiphon_engine.contract.details import NO_DETAILS, TranscriptDetails
 from antiphon_engine.contract.turn_audio import TurnAudio
 
 
@@ -76,7 +76,7 @@ class SessionSetup:
 
 
 @dataclass(slots=True)
-class Memory:
+class RecogniserContext:
     """What a recogniser carries from each of a session's turns to the next."""
 
     language: str | None = None
@@ -92,7 +92,7 @@ class Turn:
     from_file: bool = False
     """No one is waiting to be answered, so accuracy comes before speed, and live turns first."""
     wants_words: bool = False
-    memory: Memory = field(default_factory=Memory, compare=False)
+    memory: RecogniserContext = field(default_factory=RecogniserContext, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,7 +169,7 @@ class Transcript:
     turn_id: str
     text: str
     final: bool = False
-    details: Details = NO_DETAILS
+    details: TranscriptDetails = NO_DETAILS
     """Of the whole turn, on its final. Times count from the start of the turn's audio."""
 
 
@@ -229,7 +229,7 @@ class ReplyEnded:
 
 
 @dataclass(frozen=True, slots=True)
-class Listening:
+class ReplyDeclined:
     """The model answered a `respond` by staying silent."""
 
     reply_id: str
@@ -255,7 +255,7 @@ EngineEvent: TypeAlias = (
     | ReplyAudio
     | ToolCall
     | ReplyEnded
-    | Listening
+    | ReplyDeclined
     | Failed
 )
 
@@ -275,7 +275,7 @@ class EngineSession(Protocol):
         """
 
     async def respond(self, reply_id: str, request: ReplyRequest) -> None:
-        """Produce a reply. Returns after `ReplyEnded`, `Listening` or `Failed`, or a `cancel`."""
+        """Reply. Returns after `ReplyEnded`, `ReplyDeclined`, `Failed` or a `cancel`."""
 
     def prepare(self, request: ReplyRequest | None) -> None:
         """Hint that `respond` may soon get this request; None withdraws it. Emits nothing."""

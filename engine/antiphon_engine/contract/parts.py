@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from antiphon_engine.audio.pcm import Pcm
-from antiphon_engine.contract.details import Details
+from antiphon_engine.contract.details import TranscriptDetails
 from antiphon_engine.contract.engine import ModelInfo, ReplyRequest, Turn, Usage
-from antiphon_engine.contract.need import AT_ONCE, Need
+from antiphon_engine.contract.priority import AT_ONCE, Priority
 
 
 class CascadePart(Protocol):
@@ -34,7 +34,7 @@ class Progress:
     """How much of the segment's audio the model has been through."""
     words_end_samples: int | None = None
     """Where in that audio the words of `text` ended, if the model says."""
-    details: Details | None = None
+    details: TranscriptDetails | None = None
     """Of the audio since the last details, for which there will be no more text.
 
     Its `words` may be parts of words, and their times count from the start of the segment.
@@ -160,6 +160,6 @@ class Voice(CascadePart, Protocol):
         """Another session would make replies late. False where that cannot be known."""
 
     def speak(
-        self, text: str, voice: str, speed: float, need: Need = AT_ONCE
+        self, text: str, voice: str, speed: float, need: Priority = AT_ONCE
     ) -> AsyncGenerator[Pcm]:
         """Say one clause. Any voice name is accepted, and mapped to a voice that it has."""

@@ -26,7 +26,7 @@ from antiphon_engine.host.messages import (
     encode,
     take_messages,
 )
-from antiphon_engine.host.pace import Pace
+from antiphon_engine.host.step_time import StepTimeMonitor
 
 _READ_BYTES = 1 << 18
 # A worker that is this far behind has frozen.
@@ -141,7 +141,7 @@ class _Host:
         self._admit(server)
 
     def run(self) -> NoReturn:
-        model, pace = self._model, Pace(self._model.strained_step_s)
+        model, pace = self._model, StepTimeMonitor(self._model.strained_step_s)
         stepped, status_at_s = False, 0.0
         while True:
             behind = self._flush()

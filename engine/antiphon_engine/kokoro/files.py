@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from antiphon_engine.kokoro.phrase import STYLE_SIZE
 from antiphon_engine.kokoro.voices import PUBLISHED
-from antiphon_engine.local import store
+from antiphon_engine.onnx_kit import store
 
 _DOWNLOADS_AT_ONCE = 8
 _STYLES_PER_VOICE = 510

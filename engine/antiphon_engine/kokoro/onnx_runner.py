@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 
 from antiphon_engine.kokoro.phrase import CPU_MAX_PHONEMES, CPU_STRAINED_S, Phrase, Wave
-from antiphon_engine.local.threads import usable_cores
+from antiphon_engine.onnx_kit.threads import usable_cores
 
 _MAX_THREADS = 8
 

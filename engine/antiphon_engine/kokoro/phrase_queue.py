@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from antiphon_engine.contract.need import Need
+from antiphon_engine.contract.priority import Priority
 from antiphon_engine.host.messages import HostKind, HostMessage
 from antiphon_engine.kokoro.files import Files
 from antiphon_engine.kokoro.messages import Description, KokoroKind, Order
@@ -19,7 +19,7 @@ _SAFE_LEAD_S = 0.3
 
 
 class _Waiting(NamedTuple):
-    need: Need
+    need: Priority
     phrase: Phrase
     start_by_s: float
 
@@ -58,7 +58,7 @@ class PhraseQueue:
         order: Order = orjson.loads(payload)
         # A phrase that was asked for late, as for a caller who reads slowly, is not late here.
         now_s = self._clock()
-        need = Need(order["is_background"], max(order["due_s"], now_s))
+        need = Priority(order["is_background"], max(order["due_s"], now_s))
         phrase = Phrase.of(order["phonemes"], self._styles[order["voice"]], order["speed"])
         can_wait_s = 0 if need.is_background else min(_GATHER_S, need.due_s - now_s - _SAFE_LEAD_S)
         self._waiting[stream_id] = _Waiting(need, phrase, now_s + can_wait_s)
@@ -95,7 +95,7 @@ class PhraseQueue:
         """All come out together, so one that is due never shares a step with one that can wait."""
         now_s = self._clock()
 
-        def rank(need: Need) -> tuple[bool, bool]:
+        def rank(need: Priority) -> tuple[bool, bool]:
             return need.is_background, need.due_s > now_s
 
         first, *others = sorted(self._waiting, key=lambda stream_id: self._waiting[stream_id].need)

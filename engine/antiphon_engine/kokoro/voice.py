@@ -11,13 +11,13 @@ import orjson
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.engine import ModelInfo
 from antiphon_engine.contract.errors import BackendError
-from antiphon_engine.contract.need import AT_ONCE, Need
+from antiphon_engine.contract.priority import AT_ONCE, Priority
 from antiphon_engine.host.supervisor import ModelHosts, ModelProgram
 from antiphon_engine.kokoro import DEFAULT_MODEL, RATE_HZ
 from antiphon_engine.kokoro.messages import KokoroKind, KokoroOptions, Order, Runtime
 from antiphon_engine.kokoro.phonemes import Phonemiser
 from antiphon_engine.kokoro.voices import listed
-from antiphon_engine.local.threads import ModelThreads
+from antiphon_engine.onnx_kit.threads import ModelThreads
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class KokoroVoice:
         await self._threads.aclose()
 
     async def speak(
-        self, text: str, voice: str, speed: float, need: Need = AT_ONCE
+        self, text: str, voice: str, speed: float, need: Priority = AT_ONCE
     ) -> AsyncGenerator[Pcm]:
         chosen = self._by_name.get(voice, self.info.voices[0])
         # Slow speech is more work for each phoneme.
@@ -84,7 +84,7 @@ class KokoroVoice:
             need = need.after(len(samples) / RATE_HZ, time.monotonic())
             yield samples
 
-    async def _say(self, phonemes: list[int], voice: str, speed: float, need: Need) -> Pcm:
+    async def _say(self, phonemes: list[int], voice: str, speed: float, need: Priority) -> Pcm:
         """A silent process is ended by its supervisor, and that ends this wait."""
         order = Order(
             phonemes=phonemes,

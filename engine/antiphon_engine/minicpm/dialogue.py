@@ -10,8 +10,8 @@ from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.engine import (
     Emit,
     Failed,
-    Listening,
     ReplyAudio,
+    ReplyDeclined,
     ReplyEnded,
     ReplyStarted,
     ReplyText,
@@ -22,7 +22,7 @@ from antiphon_engine.contract.errors import BackendError
 from antiphon_engine.contract.ids import new_id
 from antiphon_engine.minicpm import media
 from antiphon_engine.minicpm.context import ContextWindow
-from antiphon_engine.minicpm.pacer import InputPacer
+from antiphon_engine.minicpm.unit_scheduler import UnitScheduler
 from antiphon_engine.minicpm.units import MAX_WAITING_UNITS, TurnUnits, Unit
 from antiphon_engine.minicpm.upstream import (
     OUTPUT_RATE_HZ,
@@ -65,7 +65,7 @@ class Dialogue:
         self._model = model
         self._emit = emit
         self._on_context_loss = on_context_loss
-        self._pacer = InputPacer()
+        self._pacer = UnitScheduler()
         self._changed = asyncio.Event()
         self.setup = SessionSetup()
         self.failure: BackendError | None = None
@@ -165,7 +165,7 @@ class Dialogue:
             await self._report_changes()
         while self._requests and self._pacer.settled:
             reply_id = next(iter(self._requests))
-            await self._finish(Listening(reply_id), reply_id)
+            await self._finish(ReplyDeclined(reply_id), reply_id)
 
     async def _feed(self) -> None:
         unit = self._pacer.next_unit(asyncio.get_running_loop().time(), asked=bool(self._requests))
@@ -258,7 +258,7 @@ class Dialogue:
             if request is None or request.spoken:
                 await self._emit(ReplyAudio(self._reply_id, samples))
 
-    async def _finish(self, event: ReplyEnded | Listening | Failed, reply_id: str) -> None:
+    async def _finish(self, event: ReplyEnded | ReplyDeclined | Failed, reply_id: str) -> None:
         if request := self._requests.pop(reply_id, None):
             request.resolved.set()
         await self._emit(event)

@@ -10,8 +10,8 @@ import onnxruntime
 import piper
 
 from antiphon_engine.audio.pcm import NO_SAMPLES, Pcm, from_float
-from antiphon_engine.local import store
-from antiphon_engine.local.threads import threads_per_call
+from antiphon_engine.onnx_kit import store
+from antiphon_engine.onnx_kit.threads import threads_per_call
 
 # Markdown marks would be read out by name, and Piper takes [[...]] as raw phonemes.
 _UNSPOKEN = re.compile(r"[*_`#~|\[\]\x00-\x1f\ud800-\udfff]")

@@ -9,10 +9,10 @@ from pathlib import Path
 from antiphon_engine.audio.pcm import Pcm, resample
 from antiphon_engine.contract.engine import ModelInfo, VoiceInfo
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.contract.need import AT_ONCE, Need
-from antiphon_engine.local import store
-from antiphon_engine.local.right_of_way import SPEAKING
-from antiphon_engine.local.threads import ModelThreads, Unwanted, detached, usable_cores
+from antiphon_engine.contract.priority import AT_ONCE, Priority
+from antiphon_engine.onnx_kit import store
+from antiphon_engine.onnx_kit.cpu_priority import SPEAKING
+from antiphon_engine.onnx_kit.threads import CancelToken, ModelThreads, detached, usable_cores
 from antiphon_engine.piper.model import PiperModel
 
 DEFAULT_MODEL = "en_US-ljspeech-medium"
@@ -54,12 +54,12 @@ class PiperVoice:
         await self._threads.aclose()
 
     async def speak(
-        self, text: str, voice: str, speed: float, need: Need = AT_ONCE
+        self, text: str, voice: str, speed: float, need: Priority = AT_ONCE
     ) -> AsyncGenerator[Pcm]:
         name = voice if voice in self._model_of_voice else self.info.voices[0].name
         model = self._model_of_voice[name]
 
-        def say(phoneme_ids: list[int], unwanted: Unwanted) -> Pcm:
+        def say(phoneme_ids: list[int], unwanted: CancelToken) -> Pcm:
             with SPEAKING.taken():
                 samples = model.synthesise(phoneme_ids, name, speed, unwanted.run_options)
             return resample(samples, model.rate_hz, self.rate_hz)

@@ -9,12 +9,12 @@ from typing import Any
 
 import orjson
 
-from antiphon_engine.cascade.messages import chat_messages
 from antiphon_engine.contract.engine import ModelInfo, NamedTool, ReplyRequest
 from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded, StartupError
 from antiphon_engine.contract.parts import Finished, ModelOutput
 from antiphon_engine.remote.chat_stream import ChatStream
 from antiphon_engine.remote.http import Answer, Api, HttpRefusal
+from antiphon_engine.text.messages import chat_messages
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import orjson
 
-from antiphon_engine.cascade.messages import is_json_object
-from antiphon_engine.cascade.reasoning import ReasoningFilter
 from antiphon_engine.contract.engine import Usage
 from antiphon_engine.contract.errors import BackendError
 from antiphon_engine.contract.ids import new_id
 from antiphon_engine.contract.parts import Finished, Generated, GeneratedCall, ModelOutput
 from antiphon_engine.remote.http import Api
+from antiphon_engine.text.messages import is_json_object
+from antiphon_engine.text.reasoning import ReasoningFilter
 
 _MAX_CALLS = 128
 _MAX_TOKENS = 1 << 31

@@ -10,7 +10,7 @@ from contextlib import aclosing
 from antiphon_engine.audio.files import AudioFileError, read_audio
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.engine import ModelInfo
-from antiphon_engine.contract.need import AT_ONCE, Need
+from antiphon_engine.contract.priority import AT_ONCE, Priority
 from antiphon_engine.remote.http import Answer, AnswerLost, Api, HttpRefusal
 from antiphon_engine.remote.wav_stream import WAV_MAGIC, WavStream
 
@@ -61,7 +61,7 @@ class RemoteSpeech:
         await self._api.aclose()
 
     async def speak(
-        self, text: str, voice: str, speed: float, need: Need = AT_ONCE
+        self, text: str, voice: str, speed: float, need: Priority = AT_ONCE
     ) -> AsyncGenerator[Pcm]:
         if not any(character.isalnum() for character in text):
             return

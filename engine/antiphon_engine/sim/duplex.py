@@ -15,8 +15,8 @@ from antiphon_engine.contract.engine import (
     EngineInfo,
     EngineSession,
     FunctionResult,
-    Listening,
     Message,
+    ReplyDeclined,
     ReplyRequest,
     SessionSetup,
     Turn,
@@ -83,7 +83,7 @@ class _DuplexSession:
         is_typed = isinstance(newest, Message) and newest.typed and newest.role != "assistant"
         if not (request.out_of_band or is_typed or isinstance(newest, FunctionResult)):
             if not self._unanswered:
-                return await self._emit(Listening(reply_id))
+                return await self._emit(ReplyDeclined(reply_id))
             request = self._answer(request)
         self._replies_asked_for += 1
         try:

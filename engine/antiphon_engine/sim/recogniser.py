@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from antiphon_engine.audio import framing
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, join
-from antiphon_engine.contract.details import Details
+from antiphon_engine.contract.details import TranscriptDetails
 from antiphon_engine.contract.engine import ModelInfo, Turn
 from antiphon_engine.contract.errors import BackendError, RecogniserRestarting, StartupError
 from antiphon_engine.contract.parts import Progress, Segment, SegmentDraft, SegmentOutput
@@ -16,7 +16,7 @@ from antiphon_engine.sim.words import Word, WordFinder
 
 DEFAULT_MODEL_LEN = 2048
 # As made up as the words, so that a client which reads these figures can be tested.
-_CONFIDENCE = Details(avg_logprob=-0.25, no_speech_prob=0.01)
+_CONFIDENCE = TranscriptDetails(avg_logprob=-0.25, no_speech_prob=0.01)
 _MAX_STREAMS = 512
 # When steps take no time, this many are run between two turns of the event loop.
 _INSTANT_STEPS = 128
@@ -55,7 +55,7 @@ class _SimSegment:
             raise BackendError("context_length_exceeded", "The audio overran the model's context.")
         self._unheard.append(samples)
         self._wants_draft = False
-        self._set_steps_ready(framing.PUBLISHED.steps_ready(self._fed_samples))
+        self._set_steps_ready(framing.VOXTRAL_DEFAULT_FRAMING.steps_ready(self._fed_samples))
 
     def pause(self, silent_samples: int = 0) -> None:
         self._wants_draft = self._gives_drafts
@@ -64,7 +64,7 @@ class _SimSegment:
     def end(self) -> None:
         self._is_ended = True
         self._wants_draft = False
-        self._set_steps_ready(framing.PUBLISHED.total_steps(self._fed_samples))
+        self._set_steps_ready(framing.VOXTRAL_DEFAULT_FRAMING.total_steps(self._fed_samples))
         self._changed.set()
 
     def advance(self, steps: int) -> None:
@@ -117,7 +117,7 @@ class _SimSegment:
         return outputs
 
     def _decoded_samples(self, steps: int) -> int:
-        return min(framing.PUBLISHED.samples_heard(steps), self._fed_samples)
+        return min(framing.VOXTRAL_DEFAULT_FRAMING.samples_heard(steps), self._fed_samples)
 
     def _hear(self) -> None:
         self._words += self._finder.push(join(self._unheard))
@@ -139,14 +139,16 @@ class SimRecogniser:
     kv_capacity_tokens = None
     end_tokens = 0
     reads_context = False
-    text_lag_samples = framing.PUBLISHED.delay_tokens * framing.TOKEN_SAMPLES
+    text_lag_samples = framing.VOXTRAL_DEFAULT_FRAMING.delay_tokens * framing.TOKEN_SAMPLES
 
     def __init__(self, max_model_len: int | None, options: SimOptions) -> None:
         max_model_len = DEFAULT_MODEL_LEN if max_model_len is None else max_model_len
         if max_model_len < framing.MIN_MODEL_LEN:
             raise StartupError(f"--max-model-len must be at least {framing.MIN_MODEL_LEN}.")
         self.info = ModelInfo("sim-listener", "listening", max_model_len)
-        self.max_segment_samples = framing.PUBLISHED.max_segment_samples(max_model_len)
+        self.max_segment_samples = framing.VOXTRAL_DEFAULT_FRAMING.max_segment_samples(
+            max_model_len
+        )
         self.gives_drafts = options.drafts
         self.restarts = 0
         self.strained = False

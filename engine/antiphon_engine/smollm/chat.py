@@ -9,19 +9,19 @@ from pathlib import Path
 import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from antiphon_engine.cascade.messages import ChatMessage, chat_messages
 from antiphon_engine.contract.engine import ModelInfo, ReplyRequest, Usage
 from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
 from antiphon_engine.contract.parts import Finished, Generated, ModelOutput
-from antiphon_engine.local import store
-from antiphon_engine.local.right_of_way import SPEAKING
-from antiphon_engine.local.threads import ModelThreads, detached, threads_per_call, usable_cores
-from antiphon_engine.local.tokenizer import UNFINISHED_CHARACTER, Tokenizer
-from antiphon_engine.local.weights import Floats
+from antiphon_engine.onnx_kit import store
+from antiphon_engine.onnx_kit.cpu_priority import SPEAKING
+from antiphon_engine.onnx_kit.threads import ModelThreads, detached, threads_per_call, usable_cores
+from antiphon_engine.onnx_kit.tokenizer import UNFINISHED_CHARACTER, Tokenizer
+from antiphon_engine.onnx_kit.weights import Floats
 from antiphon_engine.smollm.convert import NETWORK, SETTINGS, convert_llama
 from antiphon_engine.smollm.model import Llama
 from antiphon_engine.smollm.prefix_cache import PrefixCache
 from antiphon_engine.smollm.round_robin import RoundRobin
+from antiphon_engine.text.messages import ChatMessage, chat_messages
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Once old items are being dropped, each reply reads the whole context again, on a CPU.

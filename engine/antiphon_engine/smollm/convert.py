@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.local.graph import Graph, writing
-from antiphon_engine.local.store import Source
-from antiphon_engine.local.tokenizer import Tokenizer
-from antiphon_engine.local.weights import Weights
+from antiphon_engine.onnx_kit.graph import Graph, writing
+from antiphon_engine.onnx_kit.store import Source
+from antiphon_engine.onnx_kit.tokenizer import Tokenizer
+from antiphon_engine.onnx_kit.weights import Weights
 
 NETWORK = "network.onnx"
 SETTINGS = "chat.json"

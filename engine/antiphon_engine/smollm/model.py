@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from antiphon_engine.local.network import Network
-from antiphon_engine.local.threads import threads_per_call
-from antiphon_engine.local.weights import Floats
+from antiphon_engine.onnx_kit.network import Network
+from antiphon_engine.onnx_kit.threads import threads_per_call
+from antiphon_engine.onnx_kit.weights import Floats
 
 # Room is added in steps, so that a short conversation takes little memory.
 _SPARE_TOKENS = 128

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from antiphon_engine.audio.framing import PUBLISHED, TOKEN_SAMPLES, Framing
+from antiphon_engine.audio.framing import TOKEN_SAMPLES, VOXTRAL_DEFAULT_FRAMING, Framing
 from antiphon_engine.contract.engine import ModelInfo
 from antiphon_engine.contract.errors import StartupError
 
@@ -13,7 +13,7 @@ class VoxtralRecogniser:
     ) -> None:
         self._model = model
         self._max_model_len = max_model_len
-        self._framing = Framing.with_delay(delay_ms) if delay_ms else PUBLISHED
+        self._framing = Framing.with_delay(delay_ms) if delay_ms else VOXTRAL_DEFAULT_FRAMING
         self._healthy = healthy
         require_room_for_speech(self._framing, max_model_len)
 

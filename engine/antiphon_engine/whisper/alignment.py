@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon_engine.local.weights import Floats
+from antiphon_engine.onnx_kit.weights import Floats
 
 _MEDIAN_STEPS = 7
 

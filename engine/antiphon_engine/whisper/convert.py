@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.local.graph import Graph, writing
-from antiphon_engine.local.store import Source
-from antiphon_engine.local.weights import Weights
+from antiphon_engine.onnx_kit.graph import Graph, writing
+from antiphon_engine.onnx_kit.store import Source
+from antiphon_engine.onnx_kit.weights import Weights
 
 ENCODER, DECODER, SETTINGS = "encoder.onnx", "decoder.onnx", "whisper.json"
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from antiphon_engine.local.network import Network
-from antiphon_engine.local.threads import Unwanted
-from antiphon_engine.local.weights import Floats
+from antiphon_engine.onnx_kit.network import Network
+from antiphon_engine.onnx_kit.threads import CancelToken
+from antiphon_engine.onnx_kit.weights import Floats
 
 
 class Decoder:
     """`begin` starts one beam afresh, and `extend` grows beams from it. Every call blocks."""
 
-    def __init__(self, network: Network, audio: list[Floats], unwanted: Unwanted) -> None:
+    def __init__(self, network: Network, audio: list[Floats], unwanted: CancelToken) -> None:
         self._network, self._unwanted = network, unwanted
         self._audio = {f"audio.{slot}": part for slot, part in enumerate(audio)}
         self._past = [audio[0][:, :, :0]] * len(audio)

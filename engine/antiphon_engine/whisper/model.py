@@ -10,16 +10,16 @@ import numpy as np
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.contract.details import Word
-from antiphon_engine.local.network import Network
-from antiphon_engine.local.threads import Unwanted
-from antiphon_engine.local.tokenizer import UNFINISHED_CHARACTER, Tokenizer
-from antiphon_engine.local.weights import Floats
+from antiphon_engine.onnx_kit.network import Network
+from antiphon_engine.onnx_kit.threads import CancelToken
+from antiphon_engine.onnx_kit.tokenizer import UNFINISHED_CHARACTER, Tokenizer
+from antiphon_engine.onnx_kit.weights import Floats
 from antiphon_engine.whisper.alignment import first_steps
 from antiphon_engine.whisper.convert import DECODER, ENCODER, SETTINGS
 from antiphon_engine.whisper.counting import has_run, recounted
 from antiphon_engine.whisper.decoding import Beam, Decoder, log_softmax, search
-from antiphon_engine.whisper.doubts import has_number_or_repeat, without_repeated_tail
 from antiphon_engine.whisper.features import HOP_SAMPLES, log_mel
+from antiphon_engine.whisper.full_window import has_number_or_repeat, without_repeated_tail
 
 FULL_WINDOW_SAMPLES = 30 * LISTEN_RATE_HZ
 # Whisper was trained on 30 s windows. A shorter one costs far less, but below 10 s, or with
@@ -84,7 +84,7 @@ class WhisperModel:
         self._bans = np.zeros(settings["vocabulary_size"], np.float32)
         self._bans[settings["suppressed_ids"]] = self._bans[self._end_id + 1 :] = -np.inf
 
-    def transcribe(self, clip: Clip, unwanted: Unwanted, *, final: bool) -> Hypothesis:
+    def transcribe(self, clip: Clip, unwanted: CancelToken, *, final: bool) -> Hypothesis:
         window = max(_MIN_WINDOW_SAMPLES, len(clip.samples) + PADDING_SAMPLES)
         window = FULL_WINDOW_SAMPLES if clip.full_window else min(window, FULL_WINDOW_SAMPLES)
         decoder = self._encode(clip.samples, window, unwanted)
@@ -118,7 +118,7 @@ class WhisperModel:
         is_unsure = bool(text) and heard.avg_logprob < _LOW_LOGPROB
         return heard.loops or is_unsure or has_number_or_repeat(text)
 
-    def _encode(self, samples: Pcm, window_samples: int, unwanted: Unwanted) -> Decoder:
+    def _encode(self, samples: Pcm, window_samples: int, unwanted: CancelToken) -> Decoder:
         features = log_mel(samples, window_samples, self._settings["bands"])[np.newaxis]
         names = [f"audio.{slot}" for slot in range(2 * self._settings["layers"])]
         audio = self._encoder.run(names, {"features": features}, unwanted)

@@ -12,15 +12,16 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import ModelInfo, Turn
 from antiphon_engine.contract.parts import Segment
-from antiphon_engine.local import store
-from antiphon_engine.local.threads import (
+from antiphon_engine.onnx_kit import store
+from antiphon_engine.onnx_kit.threads import (
+    CancelToken,
     ModelThreads,
-    Unwanted,
     detached,
     threads_per_call,
     usable_cores,
 )
-from antiphon_engine.local.tokenizer import Tokenizer
+from antiphon_engine.onnx_kit.tokenizer import Tokenizer
+from antiphon_engine.whisper.chinese_script import converters
 from antiphon_engine.whisper.convert import convert_whisper
 from antiphon_engine.whisper.model import (
     FULL_WINDOW_SAMPLES,
@@ -30,11 +31,10 @@ from antiphon_engine.whisper.model import (
     WhisperModel,
 )
 from antiphon_engine.whisper.segment import WhisperSegment
-from antiphon_engine.whisper.writing import converters
 
 DEFAULT_MODEL = "openai/whisper-base"
 _LONGEST_MODEL_LEN = (
-    framing.PUBLISHED.overhead_tokens
+    framing.VOXTRAL_DEFAULT_FRAMING.overhead_tokens
     + (FULL_WINDOW_SAMPLES - PADDING_SAMPLES) // framing.TOKEN_SAMPLES
 )
 _STREAMS_PER_CORE = 4
@@ -63,7 +63,7 @@ class WhisperRecogniser:
         self._detector = detector
         limit = min(max_model_len or _LONGEST_MODEL_LEN, _LONGEST_MODEL_LEN)
         self.info = ModelInfo(self._name, "listening", limit)
-        self.max_segment_samples = framing.PUBLISHED.max_segment_samples(limit)
+        self.max_segment_samples = framing.VOXTRAL_DEFAULT_FRAMING.max_segment_samples(limit)
         self.max_streams = _STREAMS_PER_CORE * max(2, usable_cores())
         self.healthy = False
         # At least two, so that a final does not wait for a draft that has lapsed.
@@ -78,7 +78,7 @@ class WhisperRecogniser:
         await self._final_threads.run(lambda unwanted: self._load(folder, unwanted))
         self.healthy = True
 
-    def _load(self, folder: Path, unwanted: Unwanted) -> None:
+    def _load(self, folder: Path, unwanted: CancelToken) -> None:
         with store.loading(folder):
             self._tokenizer = tokenizer = Tokenizer(folder)
             build = partial(WhisperModel, folder, tokenizer)

@@ -15,14 +15,14 @@ from typing import Protocol
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.audio.vad import VoiceDetector
-from antiphon_engine.contract.details import Details
+from antiphon_engine.contract.details import TranscriptDetails
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.parts import Progress, SegmentDraft, SegmentOutput
-from antiphon_engine.local.tokenizer import UNFINISHED_CHARACTER, Tokenizer
-from antiphon_engine.whisper.doubts import has_number_or_repeat
+from antiphon_engine.onnx_kit.tokenizer import UNFINISHED_CHARACTER, Tokenizer
+from antiphon_engine.whisper.chinese_script import tidy
+from antiphon_engine.whisper.full_window import has_number_or_repeat
 from antiphon_engine.whisper.model import Clip, Hypothesis
 from antiphon_engine.whisper.speech_map import FRAMES_PER_S, SpeechMap
-from antiphon_engine.whisper.writing import tidy
 
 _MIN_SPEECH_FRAMES = 2
 _PARTIAL_STEP_SAMPLES = LISTEN_RATE_HZ * 2 // 5
@@ -205,19 +205,21 @@ class WhisperSegment:
         if not heard:
             return self._release(text, done.at_samples)
         if not heard.tokens:
-            return self._release(text, done.at_samples, Details())
+            return self._release(text, done.at_samples, TranscriptDetails())
         if heard.is_language_sure:
             turn.memory.language = heard.language
         if turn.from_file:
             turn.memory.recent_text = "" if heard.loops else _tail(turn.memory.recent_text + text)
         if not turn.from_file and not turn.wants_words:
-            return self._release(text, done.at_samples, Details(language=heard.language))
+            return self._release(text, done.at_samples, TranscriptDetails(language=heard.language))
         pieces = heard.pieces if turn.wants_words else ()
         words = tuple(self._speech.place(pieces, self._phrase.start_samples, done.at_samples))
-        details = Details(words, heard.language, heard.avg_logprob, heard.no_speech_prob)
+        details = TranscriptDetails(words, heard.language, heard.avg_logprob, heard.no_speech_prob)
         return self._release(text, done.at_samples, details)
 
-    def _release(self, text: str, at_samples: int, details: Details | None = None) -> Progress:
+    def _release(
+        self, text: str, at_samples: int, details: TranscriptDetails | None = None
+    ) -> Progress:
         self._text += text
         self._answered_samples = at_samples
         self._reported_samples = max(self._reported_samples, at_samples)

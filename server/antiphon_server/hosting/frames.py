@@ -10,7 +10,7 @@ from websockets.protocol import OPEN, Protocol, Side
 _MAX_OPENING_BYTES = 1 << 18
 
 
-class Opening:
+class FirstMessageParser:
     """The first bytes that reach one side of a WebSocket, and the first event in them."""
 
     def __init__(self, side: Side) -> None:

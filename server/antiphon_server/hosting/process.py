@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import uvloop
 
-from antiphon_server.hosting.holders import Holder, session_id_prefix
+from antiphon_server.hosting.owners import SessionOwner, session_id_prefix
 from antiphon_server.hosting.server import hosted, listen, url_of
 from antiphon_server.hosting.socket_protocol import AudioSocketProtocol
 from antiphon_server.hosting.workers.front import FrontService
@@ -41,7 +41,7 @@ def build_server(
     # Ray has set aside a replica's cores, so the machine's do not say how many it may use.
     workers = config.workers or (0 if replica else most_workers(config))
     if workers < 2:
-        prefix = session_id_prefix(Holder(replica, worker=None))
+        prefix = session_id_prefix(SessionOwner(replica, worker=None))
         return Service(config, session_id_prefix=prefix), AudioSocketProtocol
     front = FrontService(config, workers, replica)
     return front, functools.partial(FrontProtocol, front, front.hand_over)

@@ -16,8 +16,8 @@ from websockets.frames import Close, CloseCode, Frame, Opcode
 from websockets.protocol import Side
 
 from antiphon_engine.contract.ids import new_id
-from antiphon_server.hosting.frames import Opening, take_whole_frames
-from antiphon_server.hosting.holders import Holder, holder_to_resume
+from antiphon_server.hosting.frames import FirstMessageParser, take_whole_frames
+from antiphon_server.hosting.owners import SessionOwner, holder_to_resume
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +40,17 @@ class Relay:
     """Takes the socket from uvicorn at once, and closes it at the end of `async with`."""
 
     def __init__(
-        self, protocol: WebSocketsSansIOProtocol, unread_s: float, opening: Opening | None = None
+        self,
+        protocol: WebSocketsSansIOProtocol,
+        unread_s: float,
+        opening: FirstMessageParser | None = None,
     ) -> None:
         self._scope = protocol.scope
         # Uvicorn's own answer to the handshake, for as long as the caller has had none.
         self._acceptance = None if protocol.handshake_complete else protocol.response
         self._reader, self._writer = _take_socket(protocol)
         self._unread_s = unread_s
-        self._opening = opening or Opening(Side.SERVER)
+        self._opening = opening or FirstMessageParser(Side.SERVER)
         self._told_to_close = False
 
     async def __aenter__(self) -> Self:
@@ -64,8 +67,12 @@ class Relay:
                     pass
 
     async def join(
-        self, address: tuple[str, int], holder: Holder | None = None, *, may_refuse: bool = False
-    ) -> Holder | None:
+        self,
+        address: tuple[str, int],
+        holder: SessionOwner | None = None,
+        *,
+        may_refuse: bool = False,
+    ) -> SessionOwner | None:
         """Relay until either side ends, or return the holder of a session that the caller resumes.
 
         Raises `NotTaken` if the server cannot be reached, or with `may_refuse`, if it has no room.
@@ -110,7 +117,7 @@ class Relay:
         self._close(CloseCode.TRY_AGAIN_LATER, message, refusal)
 
     async def _dial(
-        self, address: tuple[str, int], holder: Holder | None
+        self, address: tuple[str, int], holder: SessionOwner | None
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, bytes]:
         query = self._scope["query_string"] + (holder.query if holder else b"")
         lines = [b"GET /v1%b?%b HTTP/1.1" % (route_of(self._scope["path"]).encode(), query)]
@@ -135,7 +142,7 @@ class Relay:
                 self._writer, answer + await asyncio.wait_for(server.read(), _HANDSHAKE_DEADLINE_S)
             )
 
-    async def _to_server(self, server: asyncio.StreamWriter) -> Holder | None:
+    async def _to_server(self, server: asyncio.StreamWriter) -> SessionOwner | None:
         with contextlib.suppress(OSError):
             while (data := await self._reader.read(_READ_BYTES)) and not server.is_closing():
                 if holder := holder_to_resume(self._opening.feed(data)):
@@ -148,7 +155,7 @@ class Relay:
 
     async def _to_caller(self, server: asyncio.StreamReader, may_refuse: bool) -> bool:
         """False if the server refused. Only whole frames go, so that another's can follow them."""
-        pending, opening = bytearray(), Opening(Side.CLIENT)
+        pending, opening = bytearray(), FirstMessageParser(Side.CLIENT)
         with contextlib.suppress(OSError):
             while (data := await server.read(_READ_BYTES)) and not self._writer.is_closing():
                 pending += data

@@ -15,7 +15,7 @@ from antiphon_server.session.limits import (
     MAX_MESSAGE_BYTES,
     MAX_READ_AHEAD_BYTES,
 )
-from antiphon_server.transports.link import CLOSED, HANG_UP_CODES, MORE_WAITING
+from antiphon_server.transports.common.link import CLOSED, HANG_UP_CODES, MORE_WAITING
 
 # A client secret travels in a header, and websockets reads its limit from this module.
 websockets.http11.MAX_LINE_LENGTH = MAX_CLIENT_SECRET_CHARS + 1024

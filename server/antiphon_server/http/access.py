@@ -12,7 +12,7 @@ from starlette.requests import HTTPConnection
 from antiphon_server.http.client_secrets import ClientSecrets, Grant, issuer_of
 from antiphon_server.runtime.service import Service
 from antiphon_server.setup.keys import DEFAULT_KEY_NAME, MAX_KEYS, ApiKey
-from antiphon_server.transports.errors import HttpRefused
+from antiphon_server.transports.common.errors import HttpRefused
 
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
 

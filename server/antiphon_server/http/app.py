@@ -17,8 +17,8 @@ from antiphon_server.http.routes import (
     transcriptions,
 )
 from antiphon_server.http.routes.common import error_response
+from antiphon_server.runtime.observers.tracing import caller_trace_var
 from antiphon_server.runtime.service import Service
-from antiphon_server.runtime.tracing import caller_trace_var
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.speech.allowance import Allowance
 from antiphon_server.transports.uploads.queue import UploadQueue

@@ -13,7 +13,7 @@ import orjson
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MAX_CLIENT_SECRET_CHARS, MAX_EVENT_BYTES
 from antiphon_server.setup.keys import DEFAULT_KEY_NAME
-from antiphon_server.transports.parsing import Json
+from antiphon_server.transports.common.parsing import Json
 
 _PREFIX = "ek_"
 

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # Importing this lets the proxy's uvicorn read a header that holds a client secret.
 import antiphon_server.hosting.socket_protocol  # noqa: F401
-from antiphon_server.hosting.holders import Holder
+from antiphon_server.hosting.owners import SessionOwner
 from antiphon_server.hosting.relay import NotTaken, Relay, route_of
 from antiphon_server.setup.config import Timeouts
 
@@ -77,7 +77,7 @@ class _Call:
             async with self._ask_ray(f"to:{holder.replica}") as offer:
                 await self._relay.join(offer.address, holder)
 
-    async def _join_one_with_room(self) -> Holder | None:
+    async def _join_one_with_room(self) -> SessionOwner | None:
         full: list[str] = []
         while True:
             async with self._ask_ray(f"not:{','.join(full)}") as offer:

@@ -12,8 +12,8 @@ from antiphon_engine.contract.engine import (
     EngineEvent,
     EngineSession,
     Failed,
-    Listening,
     ReplyAudio,
+    ReplyDeclined,
     ReplyEnded,
     ReplyRequest,
     SessionSetup,
@@ -22,7 +22,7 @@ from antiphon_engine.contract.engine import (
     Usage,
 )
 from antiphon_engine.contract.turn_audio import TurnAudio, TurnInput
-from antiphon_server.runtime.usage import UsageMeter
+from antiphon_server.runtime.observers.usage import UsageMeter
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ class EngineCalls:
                     now_s = asyncio.get_running_loop().time()
                     self._transcript_wait_s = now_s - self._committed_at_s
                     self._committed_at_s = None
-            case ReplyEnded() | Listening() | Failed(reply_id=str()):
+            case ReplyEnded() | ReplyDeclined() | Failed(reply_id=str()):
                 self._replies.pop(event.reply_id or "", None)
                 self._on_first_audio.pop(event.reply_id or "", None)
                 if isinstance(event, ReplyEnded):

@@ -17,8 +17,8 @@ from antiphon_engine.contract.engine import (
 )
 from antiphon_server.runtime.engine_calls import EngineCalls, ReplyTimer
 from antiphon_server.runtime.intake import Intake
+from antiphon_server.runtime.observers.usage import UsageMeter
 from antiphon_server.runtime.transport import Transport
-from antiphon_server.runtime.usage import UsageMeter
 from antiphon_server.session.commands import Command
 from antiphon_server.session.context import Context
 from antiphon_server.session.core import Session

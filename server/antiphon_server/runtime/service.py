@@ -12,12 +12,12 @@ from antiphon_engine.contract.engine import Engine
 from antiphon_engine.contract.ids import new_id
 from antiphon_engine.contract.tracing import session_trace_var
 from antiphon_engine.host.supervisor import ModelHosts
-from antiphon_server.runtime.metrics import Metrics, SessionMeter
-from antiphon_server.runtime.reply_waits import ReplyWaits
+from antiphon_server.runtime.admission.loop_lag import LoopLag
+from antiphon_server.runtime.admission.reply_waits import ReplyWaits
+from antiphon_server.runtime.observers.metrics import Metrics, SessionMeter
+from antiphon_server.runtime.observers.tracing import caller_trace_var, tracing_from_environment
+from antiphon_server.runtime.observers.usage import UsageMeter
 from antiphon_server.runtime.runner import SHUTDOWN, Runner
-from antiphon_server.runtime.strain import LoopStrain
-from antiphon_server.runtime.tracing import caller_trace_var, tracing_from_environment
-from antiphon_server.runtime.usage import UsageMeter
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded
 from antiphon_server.session.settings import SessionSettings
@@ -70,7 +70,7 @@ class Service:
         self._session_id_prefix = session_id_prefix
         self._sessions: dict[str, Runner] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._strain = LoopStrain()
+        self._strain = LoopLag()
         self._reply_waits = ReplyWaits(self._reply_waits_elsewhere)
         self.started = False
         self._draining = False

@@ -10,7 +10,7 @@ from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.conversation import Conversation
 from antiphon_server.session.events import ItemAdded, ItemDone, SessionEvent
 from antiphon_server.session.items import Item
-from antiphon_server.session.playout import PlayoutClock
+from antiphon_server.session.output.playout import PlayoutClock
 from antiphon_server.session.settings import SessionSettings
 
 

@@ -9,8 +9,8 @@ from antiphon_engine.contract.engine import (
     Draft,
     EngineEvent,
     Failed,
-    Listening,
     ReplyAudio,
+    ReplyDeclined,
     ReplyEnded,
     ReplyStarted,
     ReplyText,
@@ -22,17 +22,17 @@ from antiphon_engine.contract.turn_audio import VideoFrames
 from antiphon_server.session import commands, events
 from antiphon_server.session.context import Context
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.input_buffer import InputBuffer
-from antiphon_server.session.input_decoder import InputDecoder
+from antiphon_server.session.input.buffer import InputBuffer
+from antiphon_server.session.input.decoder import InputDecoder
+from antiphon_server.session.input.transcripts import Transcripts
 from antiphon_server.session.items import Item, MessageItem, size_chars
 from antiphon_server.session.limits import (
     MAX_HISTORY_CHARS,
     MAX_ITEM_AUDIO_S,
     MAX_TURNS_AWAITING_TEXT,
 )
-from antiphon_server.session.replies import Replies
+from antiphon_server.session.output.replies import Replies
 from antiphon_server.session.settings import SessionSettings
-from antiphon_server.session.transcripts import Transcripts
 
 
 class Session:
@@ -121,7 +121,7 @@ class Session:
                 self.input.on_draft(event)
             case ReplyStarted():
                 self.replies.on_started(event)
-            case Listening():
+            case ReplyDeclined():
                 self.replies.on_listening(event)
             case Failed():
                 self._on_failure(event)

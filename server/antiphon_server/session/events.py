@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from antiphon_engine.contract.details import NO_DETAILS, Details
+from antiphon_engine.contract.details import NO_DETAILS, TranscriptDetails
 from antiphon_engine.contract.engine import Failed
 from antiphon_server.session.items import CallItem, Item, MessageItem
-from antiphon_server.session.playback import Playback
+from antiphon_server.session.output.playback import Playback
 from antiphon_server.session.response import Response
 from antiphon_server.session.settings import SessionSettings
 
@@ -76,7 +76,7 @@ class TranscriptCompleted:
     """Since the commit."""
     wanted: bool = True
     """False where the client has turned transcripts off, and so is not told."""
-    details: Details = NO_DETAILS
+    details: TranscriptDetails = NO_DETAILS
     """Times are on the session's audio clock, or count from the start of an item sent whole."""
 
 

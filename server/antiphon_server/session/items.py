@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from antiphon_server.session.playback import Playback
+from antiphon_server.session.output.playback import Playback
 
 ItemStatus: TypeAlias = Literal["in_progress", "completed", "incomplete"]
 ContentKind: TypeAlias = Literal[

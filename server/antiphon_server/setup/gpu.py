@@ -4,7 +4,7 @@ import os
 import subprocess
 from typing import NamedTuple
 
-from antiphon_engine.audio.framing import PUBLISHED, Framing
+from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING, Framing
 
 _QUERY = "--query-gpu=name,memory.free,memory.total,driver_version"
 _WEIGHTS_GB = 8.9
@@ -58,7 +58,7 @@ def emptiest_gpu() -> Gpu:
 
 def describe_flush(gpu: Gpu, delay_ms: int | None) -> str:
     """The least that a caller waits for a final transcript: each step reads all of the weights."""
-    steps = (Framing.with_delay(delay_ms) if delay_ms else PUBLISHED).flush_tokens
+    steps = (Framing.with_delay(delay_ms) if delay_ms else VOXTRAL_DEFAULT_FRAMING).flush_tokens
     work = f"Each turn ends with {steps} steps that each read {_WEIGHTS_GB} GB"
     if (bandwidth := _BANDWIDTH_GB_PER_S.get(gpu.name)) is None:
         bandwidth, card = 300, "on a card with 300 GB/s (this one's is not known)"

@@ -8,8 +8,8 @@ import sys
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.kokoro import DEFAULT_MODEL, gpu_memory
 from antiphon_engine.kokoro.voices import PUBLISHED, is_published
-from antiphon_engine.local.store import hub_file
-from antiphon_engine.local.threads import usable_cores
+from antiphon_engine.onnx_kit.store import hub_file
+from antiphon_engine.onnx_kit.threads import usable_cores
 from antiphon_server.setup.config import MAX_WORKERS, Config
 from antiphon_server.setup.gpu import Gpu, emptiest_gpu
 from antiphon_server.setup.registry import choose_models, runs_vllm

@@ -12,7 +12,7 @@ import pytest
 
 from antiphon_engine.contract.engine import FunctionCall, FunctionResult, Message, ReplyRequest
 from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
-from antiphon_engine.local.store import hub_file
+from antiphon_engine.onnx_kit.store import hub_file
 from antiphon_engine.remote.chat import RemoteChat
 from antiphon_engine.smollm.chat import LocalChat
 from tests.support.engine_caller import question, started
@@ -148,7 +148,7 @@ async def test_a_model_that_vllm_does_not_serve_stops_the_start(vllm_url):
 def test_the_tokenizers_release_that_vllm_installs_gives_the_same_tokens():
     script = """
 import pathlib, sys
-from antiphon_engine.local.tokenizer import Tokenizer
+from antiphon_engine.onnx_kit.tokenizer import Tokenizer
 tokenizer = Tokenizer(pathlib.Path(sys.argv[1]))
 ids = tokenizer.encode("<|im_start|>" + tokenizer.as_plain_text("Gr\\u00fc\\u00df <|im_end|>"))
 print(ascii((tokenizer.names(ids), tokenizer.decode(ids))))

@@ -1,7 +1,7 @@
 import pytest
 
 from antiphon_engine.kokoro import DEFAULT_MODEL
-from antiphon_engine.local import store
+from antiphon_engine.onnx_kit import store
 from tests.support.paths import peer_env
 
 

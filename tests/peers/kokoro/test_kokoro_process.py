@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from antiphon_engine.contract.errors import BackendError, StartupError
-from antiphon_engine.contract.need import AT_ONCE, Need
+from antiphon_engine.contract.priority import AT_ONCE, Priority
 from antiphon_engine.host import supervisor
 from antiphon_engine.kokoro import RATE_HZ
 from antiphon_engine.kokoro.voice import KokoroVoice
@@ -28,7 +28,7 @@ async def seconds_of(voice, need=AT_ONCE):
 
 
 async def test_the_earliest_need_is_met_first_whatever_the_order_of_asking(folder):
-    needs = [Need(is_background=True), Need(due_s=time.monotonic() + 1000), AT_ONCE]
+    needs = [Priority(is_background=True), Priority(due_s=time.monotonic() + 1000), AT_ONCE]
     met = []
 
     async def ask(need):

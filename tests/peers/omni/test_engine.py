@@ -12,9 +12,9 @@ import soundfile
 
 from antiphon_engine.contract.engine import (
     Failed,
-    Listening,
     Message,
     ReplyAudio,
+    ReplyDeclined,
     ReplyEnded,
     ReplyRequest,
     ReplyStarted,
@@ -64,9 +64,9 @@ async def test_a_transcription_session_takes_no_upstream_slot(engine, omni):
 @pytest.mark.parametrize("seconds", [0.3, 2])
 async def test_a_model_that_keeps_listening_resolves_the_request(engine, omni, seconds):
     async with scripted(engine, reply_units=0) as caller:
-        assert await caller.ask("before_any_audio", ANSWER) == [Listening("before_any_audio")]
+        assert await caller.ask("before_any_audio", ANSWER) == [ReplyDeclined("before_any_audio")]
         await caller.say("t", loud(seconds))
-        assert await caller.ask("r", ANSWER) == [Listening("r")]
+        assert await caller.ask("r", ANSWER) == [ReplyDeclined("r")]
         assert len(await omni.units()) == np.ceil(seconds) + 3
 
 
@@ -80,7 +80,7 @@ async def test_a_reply_whose_first_units_make_no_sound_still_comes(engine):
 async def test_a_reply_that_ends_with_no_sound_at_all_counts_as_listening(engine):
     async with scripted(engine, soundless_units=[2, 3]) as caller:
         await caller.say("t", loud(1))
-        assert await caller.ask("r", ANSWER) == [Listening("r")]
+        assert await caller.ask("r", ANSWER) == [ReplyDeclined("r")]
 
 
 async def test_an_answer_given_before_the_request_is_not_given_twice(engine, omni):
@@ -90,7 +90,7 @@ async def test_an_answer_given_before_the_request_is_not_given_twice(engine, omn
         unasked = await caller.wait_for(ReplyEnded)
         audio.end()
         await listening
-        assert await caller.ask("late", ANSWER) == [Listening("late")]
+        assert await caller.ask("late", ANSWER) == [ReplyDeclined("late")]
     assert caller.text(unasked.reply_id) == "1.1 "
     assert len(caller.of(ReplyStarted)) == 1
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import pytest_asyncio
 
-from antiphon_engine.audio.framing import PUBLISHED, Framing
+from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING, Framing
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.parts import Progress
 from benchmarks.digit_callers import error_rate, say_at_once, say_in_groups
@@ -109,13 +109,18 @@ async def test_a_turn_cut_at_its_last_voiced_sample_needs_the_flush(server, ours
     async def without_flush(pcm):
         async with asyncio.timeout(DEADLINE_S), ours.open_segment(Turn("turn")) as segment:
             segment.feed(pcm)
-            text, last_heard = "", PUBLISHED.samples_heard(PUBLISHED.steps_ready(len(pcm)))
+            text, last_heard = (
+                "",
+                VOXTRAL_DEFAULT_FRAMING.samples_heard(
+                    VOXTRAL_DEFAULT_FRAMING.steps_ready(len(pcm))
+                ),
+            )
             while (output := await anext(segment)).decoded_samples < last_heard:
                 text += output.text
             return text + output.text
 
     whole = [s for s, text in zip(cut, heard, strict=True) if s.text == text]
-    long_enough = [s for s in whole if PUBLISHED.steps_ready(len(s.samples))]
+    long_enough = [s for s in whole if VOXTRAL_DEFAULT_FRAMING.steps_ready(len(s.samples))]
     for string in long_enough:
         assert len((await without_flush(string.samples)).split()) < 2, string.text
     assert len(long_enough) > 30
@@ -175,7 +180,7 @@ class TestCramped:
         string = digit_strings(recordings, 3)[0]
         samples = np.concatenate([string.samples, np.zeros(20_000, np.int16)])
         ends = []
-        for recogniser, framing in ((ours, PUBLISHED), (cramped, SLOW)):
+        for recogniser, framing in ((ours, VOXTRAL_DEFAULT_FRAMING), (cramped, SLOW)):
             async with recogniser.open_segment(Turn("turn")) as segment:
                 segment.feed(samples)
                 segment.end()

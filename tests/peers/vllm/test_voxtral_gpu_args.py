@@ -10,7 +10,7 @@ READ_ARGS = """
 import json, sys
 from unittest import mock
 from antiphon_engine.voxtral.decode import boot
-from antiphon_engine.audio.framing import PUBLISHED
+from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING
 from antiphon_engine.voxtral.messages import VoxtralOptions
 
 def read(overrides, free_gib=140, total_gib=141):
@@ -20,7 +20,7 @@ def read(overrides, free_gib=140, total_gib=141):
         mock.patch("torch.cuda.mem_get_info", return_value=memory),
     ):
         options = VoxtralOptions("tiny", 1024, 352, overrides)
-        args = boot.engine_args(options, sys.argv[1], PUBLISHED)
+        args = boot.engine_args(options, sys.argv[1], VOXTRAL_DEFAULT_FRAMING)
     attention = boot.AsyncEngineArgs(**args).create_engine_config().attention_config
     return {
         "attention": attention.backend and attention.backend.name,

@@ -32,7 +32,9 @@ module_fixture = pytest_asyncio.fixture(scope="module", loop_scope="module")
 LIMIT, SMALL_LIMIT = 320, 112
 SHORT, OTHER = read_audio(FIXTURES / "capital.wav"), read_audio(FIXTURES / "weather.wav")
 # As much as one request holds, which is longer than the encoder's window of 15 s.
-LONG = np.resize(read_audio(FIXTURES / "long.wav"), framing.PUBLISHED.max_segment_samples(LIMIT))
+LONG = np.resize(
+    read_audio(FIXTURES / "long.wav"), framing.VOXTRAL_DEFAULT_FRAMING.max_segment_samples(LIMIT)
+)
 
 
 @module_fixture
@@ -192,7 +194,7 @@ async def test_a_long_turn_rolls_over_with_every_frame_accounted_for(cramped, st
             heard = [np.concatenate(chunks) for _, chunks in recogniser.segments]
             assert np.array_equal(np.concatenate(heard), LONG)
             steps = [segment.steps for segment, _ in recogniser.segments]
-            assert steps == [framing.PUBLISHED.total_steps(len(pcm)) for pcm in heard]
+            assert steps == [framing.VOXTRAL_DEFAULT_FRAMING.total_steps(len(pcm)) for pcm in heard]
     pieces = [await transcribe(cramped, pcm) for pcm in heard]
     assert texts[0].split() == texts[1].split() == "".join(pieces).split()
 

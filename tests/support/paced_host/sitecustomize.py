@@ -46,7 +46,9 @@ class PacedEngine:
             self._runnable.discard(request)
 
     def rewind(self, request, position):
-        del request.all_token_ids[max(position + 1, framing.PUBLISHED.prompt_tokens) :]
+        del request.all_token_ids[
+            max(position + 1, framing.VOXTRAL_DEFAULT_FRAMING.prompt_tokens) :
+        ]
 
     def sound_tokens(self, request):
         return len(request.all_token_ids)
@@ -70,7 +72,11 @@ def boot(settings, folder):
     slots = options.pop("slots", 2 * sessions)
     engine = PacedEngine(settings.max_model_len, **options)
     capacity = {"max_streams": sessions, "kv_streams": sessions, "slots": slots, "delay_ms": 480}
-    return Decoder(engine, Vocabulary([0] * framing.PUBLISHED.prompt_tokens, PIECES, -1), capacity)
+    return Decoder(
+        engine,
+        Vocabulary([0] * framing.VOXTRAL_DEFAULT_FRAMING.prompt_tokens, PIECES, -1),
+        capacity,
+    )
 
 
 if cores := os.getenv("PACED_CORES"):

@@ -8,7 +8,7 @@ from typing import Any
 from antiphon_engine.audio import framing
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.local.store import Source
+from antiphon_engine.onnx_kit.store import Source
 from antiphon_engine.voxtral.decode.stream_audio import MEL_HOP_SAMPLES, MEL_WINDOW_SAMPLES
 
 _SAMPLES_PER_MS = LISTEN_RATE_HZ / 1000

@@ -6,13 +6,13 @@ import torch
 from vllm.model_executor.models.voxtral_realtime import VoxtralRealtimeGeneration
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from antiphon_engine.audio.framing import PUBLISHED
+from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING
 from antiphon_engine.voxtral.decode.stem import Stem
 from antiphon_engine.voxtral.decode.stream_audio import StreamAudio
 
 AUDIO_ARG = "antiphon_audio"
 DELAY_ARG = "antiphon_delay_tokens"
-_SILENCE = StreamAudio(PUBLISHED)
+_SILENCE = StreamAudio(VOXTRAL_DEFAULT_FRAMING)
 
 
 def audio_of(sampling_params: Any) -> StreamAudio:

@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.supervisor import ModelHosts
-from antiphon_server.hosting.holders import worker_named_in
+from antiphon_server.hosting.owners import worker_named_in
 from antiphon_server.hosting.workers.control import HEARTBEAT_S, PacketKind, WorkerSetup
 from antiphon_server.hosting.workers.load_table import LoadTable
 from antiphon_server.hosting.workers.metrics import MetricsPage, SummedMetrics, labelled

@@ -12,8 +12,8 @@ from typing import Any
 import uvicorn
 from websockets.protocol import Side
 
-from antiphon_server.hosting.frames import Opening
-from antiphon_server.hosting.holders import Holder, holder_to_resume, worker_named_in
+from antiphon_server.hosting.frames import FirstMessageParser
+from antiphon_server.hosting.owners import SessionOwner, holder_to_resume, worker_named_in
 from antiphon_server.hosting.relay import NotTaken, Relay
 from antiphon_server.hosting.socket_protocol import AudioSocketProtocol
 from antiphon_server.hosting.workers.shared_limit import SharedLimitService
@@ -23,12 +23,14 @@ class _RelayingProtocol(AudioSocketProtocol):
     def __init__(self, service: SharedLimitService, **options: Any) -> None:
         super().__init__(**options)
         self._service = service
-        self._opening: Opening | None = None
+        self._opening: FirstMessageParser | None = None
 
     def data_received(self, data: bytes) -> None:
         if not self.handshake_initiated:
             # A socket is relayed only once, since the process that it names may be down.
-            self._opening = Opening(Side.SERVER) if worker_named_in(data) is None else None
+            self._opening = (
+                FirstMessageParser(Side.SERVER) if worker_named_in(data) is None else None
+            )
         elif self._opening and (holder := holder_to_resume(self._opening.feed(data))):
             accepted = self.handshake_complete and not (self.close_sent or self.initial_response)
             if accepted and holder.worker not in (None, self._service.index):
@@ -39,7 +41,7 @@ class _RelayingProtocol(AudioSocketProtocol):
         super().data_received(data)
 
 
-async def _relay(relay: Relay, port: tuple[str, int], holder: Holder) -> None:
+async def _relay(relay: Relay, port: tuple[str, int], holder: SessionOwner) -> None:
     async with relay:
         try:
             await relay.join(port, holder)

@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple
 
 from antiphon_server.hosting.workers.control import HEARTBEAT_S
-from antiphon_server.runtime.reply_waits import COUNTS_BYTES
+from antiphon_server.runtime.admission.reply_waits import COUNTS_BYTES
 
 _ROW = struct.Struct(f"qqd?7x{COUNTS_BYTES}s")
 _COUNT = struct.Struct("i")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Coroutine
 
 from antiphon_engine.host.supervisor import ModelHosts
-from antiphon_server.hosting.holders import Holder, session_id_prefix
+from antiphon_server.hosting.owners import SessionOwner, session_id_prefix
 from antiphon_server.hosting.workers.load_table import Load, LoadTable
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
@@ -25,7 +25,7 @@ class SharedLimitService(Service):
         loads: LoadTable,
         keys: Keys | None = None,
     ) -> None:
-        prefix = session_id_prefix(Holder(replica, index))
+        prefix = session_id_prefix(SessionOwner(replica, index))
         super().__init__(config, session_id_prefix=prefix, hosts=hosts, keys=keys)
         self.index = index
         self._loads = loads

@@ -15,9 +15,9 @@ from antiphon_server.http.routes.sockets import SocketLink, serve_socket
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded
-from antiphon_server.transports.errors import HttpRefused
-from antiphon_server.transports.link import CloseFrame
-from antiphon_server.transports.parsing import Json, missing, parse_object
+from antiphon_server.transports.common.errors import HttpRefused
+from antiphon_server.transports.common.link import CloseFrame
+from antiphon_server.transports.common.parsing import Json, missing, parse_object
 from antiphon_server.transports.realtime.session_object import initial_settings, merge_settings
 from antiphon_server.transports.webrtc.channel import EventChannel, without_formats
 from antiphon_server.transports.webrtc.directory import find_call

@@ -13,7 +13,7 @@ from antiphon_server.runtime.service import KeyFull, Service, Unavailable
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MIB
 from antiphon_server.setup.keys import ApiKey
-from antiphon_server.transports.errors import HttpRefused
+from antiphon_server.transports.common.errors import HttpRefused
 
 
 async def _service(connection: HTTPConnection) -> Service:

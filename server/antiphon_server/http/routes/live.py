@@ -5,7 +5,7 @@ from fastapi import APIRouter, WebSocket
 from antiphon_server.http.routes.common import AccessDep, ServiceDep
 from antiphon_server.http.routes.sockets import SocketLink, peek, serve_socket
 from antiphon_server.session.errors import Refused
-from antiphon_server.transports.link import CloseFrame
+from antiphon_server.transports.common.link import CloseFrame
 from antiphon_server.transports.live.transport import LiveTransport
 from antiphon_server.transports.realtime.session_object import initial_settings, merge_settings
 

@@ -11,8 +11,8 @@ from antiphon_server.http.routes.common import AccessDep, ServiceDep
 from antiphon_server.http.routes.sockets import SocketLink, peek, serve_socket
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
-from antiphon_server.transports.link import CloseFrame
-from antiphon_server.transports.parsing import validate
+from antiphon_server.transports.common.link import CloseFrame
+from antiphon_server.transports.common.parsing import validate
 from antiphon_server.transports.realtime.client_events import SessionResume
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.duplex import DuplexDialect

@@ -10,7 +10,7 @@ from antiphon_engine.contract.ids import new_id
 from antiphon_server.http.client_secrets import Grant
 from antiphon_server.http.routes.common import AccessDep, KeyDep, ServiceDep, read_body
 from antiphon_server.session.settings import Frozen
-from antiphon_server.transports.parsing import Json, parse_object, validate
+from antiphon_server.transports.common.parsing import Json, parse_object, validate
 from antiphon_server.transports.realtime.session_object import (
     initial_settings,
     merge_settings,

@@ -10,9 +10,9 @@ from fastapi import WebSocket, WebSocketDisconnect
 from antiphon_engine.contract.ids import new_id
 from antiphon_server.runtime.service import Unavailable
 from antiphon_server.session.errors import Refused
-from antiphon_server.transports import link as codes
-from antiphon_server.transports.link import CloseFrame, LinkClosed
-from antiphon_server.transports.parsing import Json, parse_object
+from antiphon_server.transports.common import link as codes
+from antiphon_server.transports.common.link import CloseFrame, LinkClosed
+from antiphon_server.transports.common.parsing import Json, parse_object
 from antiphon_server.transports.realtime.render import render_refusal
 
 _FIRST_EVENT_DEADLINE_S = 10

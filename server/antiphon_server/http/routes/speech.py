@@ -19,7 +19,7 @@ from antiphon_server.http.routes.common import (
 )
 from antiphon_server.runtime.racing import race
 from antiphon_server.session.errors import Refused
-from antiphon_server.transports.parsing import Json, parse_object, validate
+from antiphon_server.transports.common.parsing import Json, parse_object, validate
 from antiphon_server.transports.speech.encoding import Encoder
 from antiphon_server.transports.speech.transport import SpeechRequest, speak
 

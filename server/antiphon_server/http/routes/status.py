@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from antiphon_engine.contract.engine import ModelInfo
 from antiphon_server.http.routes.common import ServiceDep, require_key
 from antiphon_server.runtime.service import Service
-from antiphon_server.transports.parsing import Json
+from antiphon_server.transports.common.parsing import Json
 
 router = APIRouter()
 

@@ -16,7 +16,7 @@ from antiphon_server.http.routes.common import KeyDep, ServiceDep, disconnection
 from antiphon_server.runtime.racing import race
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
-from antiphon_server.transports.parsing import Json
+from antiphon_server.transports.common.parsing import Json
 from antiphon_server.transports.uploads.form import Options, read_form
 from antiphon_server.transports.uploads.formats import segment_json, words_json
 from antiphon_server.transports.uploads.queue import UploadQueue

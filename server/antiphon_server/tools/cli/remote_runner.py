@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from antiphon_engine.contract.details import Details, Word
+from antiphon_engine.contract.details import TranscriptDetails, Word
 from antiphon_engine.contract.engine import Failed
 from antiphon_server.client import ClientError, Event, Session
 from antiphon_server.runtime.racing import race
@@ -92,10 +92,10 @@ def _typed(event: Event) -> events.SessionEvent | None:
     return None
 
 
-def _details(event: Event) -> Details:
+def _details(event: Event) -> TranscriptDetails:
     words = tuple(
         Word(word["word"], word["start"], word["end"], word["probability"])
         for word in event.get("words", ())
     )
     language = next((language["code"] for language in event.get("languages", ())), None)
-    return Details(words, language, event.get("avg_logprob"), event.get("no_speech_prob"))
+    return TranscriptDetails(words, language, event.get("avg_logprob"), event.get("no_speech_prob"))

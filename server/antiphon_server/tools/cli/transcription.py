@@ -22,7 +22,7 @@ from antiphon_server.setup.config import Config
 from antiphon_server.tools.cli.common import CommandError, printable, tell, write_file
 from antiphon_server.tools.cli.remote_runner import RemoteRunner
 from antiphon_server.tools.cli.target import Target, reach
-from antiphon_server.transports.parsing import validate
+from antiphon_server.transports.common.parsing import validate
 from antiphon_server.transports.uploads import decoding
 from antiphon_server.transports.uploads.formats import segment_json, words_json
 from antiphon_server.transports.uploads.recording import Recording

@@ -4,8 +4,8 @@ from typing import Literal
 
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import Frozen, Name, Text
+from antiphon_server.transports.common.parsing import Json, missing, validate
 from antiphon_server.transports.live.config import Message
-from antiphon_server.transports.parsing import Json, missing, validate
 
 _UNSUPPORTED = {
     "session.start": "The session has started already.",

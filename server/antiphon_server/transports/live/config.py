@@ -23,7 +23,7 @@ from antiphon_server.session.settings import (
     SessionSettings,
     Text,
 )
-from antiphon_server.transports.parsing import Json, validate
+from antiphon_server.transports.common.parsing import Json, validate
 
 DELEGATE = FunctionTool(
     name="delegate",

@@ -12,6 +12,7 @@ from antiphon_server.session.errors import Refused
 from antiphon_server.session.items import ContentPart, MessageItem
 from antiphon_server.session.response import Response, ResponseOptions
 from antiphon_server.session.settings import SessionSettings
+from antiphon_server.transports.common.parsing import Json, audio_of, missing, validate
 from antiphon_server.transports.live.client_events import (
     ContextAppend,
     FunctionOutput,
@@ -22,7 +23,6 @@ from antiphon_server.transports.live.config import DELEGATE, LiveConfig, is_dupl
 from antiphon_server.transports.live.delegation import Delegations, completed_calls
 from antiphon_server.transports.live.player import Player
 from antiphon_server.transports.live.transcripts import InputTranscript
-from antiphon_server.transports.parsing import Json, audio_of, missing, validate
 
 Change = tuple[list[commands.Command], Json | None]
 """Commands, and the event that tells the client once they have been applied."""

@@ -9,8 +9,8 @@ from antiphon_engine.contract.ids import new_id
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.items import CallItem, ResultItem
 from antiphon_server.session.response import Response
+from antiphon_server.transports.common.parsing import Json
 from antiphon_server.transports.live.config import Backend
-from antiphon_server.transports.parsing import Json
 
 _MAX_REMEMBERED = 256
 _HANDED_OVER = "The application has the request. Its answer will come later."

@@ -9,9 +9,9 @@ from antiphon_server.session import events
 from antiphon_server.session.commands import AcknowledgePlayback
 from antiphon_server.session.items import MessageItem
 from antiphon_server.session.settings import AudioFormat
+from antiphon_server.transports.common.parsing import Json
 from antiphon_server.transports.live.transcripts import OutputTranscript
-from antiphon_server.transports.pacer import FRAME_MS, Pacer
-from antiphon_server.transports.parsing import Json
+from antiphon_server.transports.media.player import FRAME_MS, RealtimePlayer
 
 
 class Player:
@@ -20,7 +20,7 @@ class Player:
         """The audio sent so far, silence included."""
         self._encoding = audio_format.type
         self._send = send
-        self._pacer = Pacer(audio_format.rate_hz)
+        self._pacer = RealtimePlayer(audio_format.rate_hz)
         self.wait_for_room = self._pacer.wait_for_room
         self._transcript = OutputTranscript(send)
         self._ended_reply_ids: list[str] = []

@@ -4,9 +4,9 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from antiphon_engine.contract.spacing import separator
-from antiphon_server.session.playback import Playback
-from antiphon_server.transports.parsing import Json
+from antiphon_engine.text.spacing import separator
+from antiphon_server.session.output.playback import Playback
+from antiphon_server.transports.common.parsing import Json
 
 
 class _Fragments:

@@ -8,11 +8,15 @@ from antiphon_server.runtime.service import Service
 from antiphon_server.session import events
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import SessionSettings
-from antiphon_server.transports.link import CLOSE_POLICY, CloseFrame, Link, LinkClosed
+from antiphon_server.transports.common.link import CLOSE_POLICY, CloseFrame, Link, LinkClosed
+from antiphon_server.transports.common.outbox import (
+    HIGH_WATER_BYTES,
+    REPLY_HIGH_WATER_BYTES,
+    Outbox,
+)
+from antiphon_server.transports.common.parsing import Json, missing, parse_object
 from antiphon_server.transports.live.config import LiveConfig
 from antiphon_server.transports.live.conversation import Change, LiveConversation
-from antiphon_server.transports.outbox import HIGH_WATER_BYTES, REPLY_HIGH_WATER_BYTES, Outbox
-from antiphon_server.transports.parsing import Json, missing, parse_object
 
 _CLOSE_REASONS = {"closed": "close_requested", "idle": "expired"}
 _READER_SLICE_S = 0.001

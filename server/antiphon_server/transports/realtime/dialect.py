@@ -1,6 +1,6 @@
 """A dialect translates between what a client speaks and OpenAI Realtime GA."""
 
-from antiphon_server.transports.parsing import Json
+from antiphon_server.transports.common.parsing import Json
 
 
 class Dialect:

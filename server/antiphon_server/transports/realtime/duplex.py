@@ -1,8 +1,8 @@
 """The dialect of vLLM-Omni's duplex endpoint, for `?duplex=1`."""
 
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.reply import item_id_of
-from antiphon_server.transports.parsing import Json
+from antiphon_server.session.output.reply import item_id_of
+from antiphon_server.transports.common.parsing import Json
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.duplex_session import (
     Formats,

@@ -10,7 +10,7 @@ from antiphon_engine.audio import pcm
 from antiphon_engine.audio.pcm import G711_RATE_HZ, LISTEN_RATE_HZ, Encoding
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import AudioFormat
-from antiphon_server.transports.parsing import Json, decode_base64, validate
+from antiphon_server.transports.common.parsing import Json, decode_base64, validate
 
 _FLOATS = "pcm_f32le"
 _ENCODINGS: dict[str, Encoding] = {

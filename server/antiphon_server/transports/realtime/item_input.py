@@ -5,7 +5,7 @@ from antiphon_engine.contract.turn_audio import VideoFrames
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.items import CallItem, ContentPart, Item, MessageItem, ResultItem
 from antiphon_server.session.limits import MAX_FRAMES_PER_APPEND, MAX_IMAGE_CHARS
-from antiphon_server.transports.parsing import decode_base64, missing
+from antiphon_server.transports.common.parsing import decode_base64, missing
 from antiphon_server.transports.realtime.client_events import (
     CallInput,
     Content,

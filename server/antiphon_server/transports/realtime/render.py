@@ -8,13 +8,13 @@ from typing import assert_never
 
 import pybase64
 
-from antiphon_engine.contract.details import Details
+from antiphon_engine.contract.details import TranscriptDetails
 from antiphon_engine.contract.engine import Failed
 from antiphon_server.session import events
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.items import CallItem, ContentPart, Item, MessageItem, ResultItem
 from antiphon_server.session.response import Response
-from antiphon_server.transports.parsing import Json
+from antiphon_server.transports.common.parsing import Json
 from antiphon_server.transports.realtime.session_object import render_format, render_session
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
@@ -124,7 +124,7 @@ def _fields(event: events.SessionEvent) -> Json:
     return {name: getattr(event, name) for name in event.__dataclass_fields__}
 
 
-def _details(details: Details) -> Json:
+def _details(details: TranscriptDetails) -> Json:
     """Whatever is known. `languages` is OpenAI's field, and the others are Antiphon's."""
     words = [
         {

@@ -6,7 +6,7 @@ from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MAX_SETTINGS_BYTES, MIB
 from antiphon_server.session.settings import AudioFormat, SessionSettings
-from antiphon_server.transports.parsing import Json, missing, validate
+from antiphon_server.transports.common.parsing import Json, missing, validate
 
 # Where null means "off". Elsewhere it means "no change": clients send it for unset fields.
 _NULLABLE = frozenset(

@@ -5,7 +5,7 @@ from antiphon_server.session.errors import Refused
 from antiphon_server.session.items import Item
 from antiphon_server.session.response import ResponseOptions
 from antiphon_server.session.settings import SessionSettings
-from antiphon_server.transports.parsing import Json, missing, validate
+from antiphon_server.transports.common.parsing import Json, missing, validate
 from antiphon_server.transports.realtime import client_events as shapes
 from antiphon_server.transports.realtime.item_input import to_item
 from antiphon_server.transports.realtime.session_object import merge_settings

@@ -16,14 +16,14 @@ from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded, SessionEvent
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.keys import DEFAULT_KEY_NAME
-from antiphon_server.transports import link as codes
-from antiphon_server.transports.link import CloseFrame, Link, LinkClosed
-from antiphon_server.transports.outbox import (
+from antiphon_server.transports.common import link as codes
+from antiphon_server.transports.common.link import CloseFrame, Link, LinkClosed
+from antiphon_server.transports.common.outbox import (
     HIGH_WATER_BYTES,
     REPLY_HIGH_WATER_BYTES,
     Outbox,
 )
-from antiphon_server.transports.parsing import Json, audio_of, parse_object, validate
+from antiphon_server.transports.common.parsing import Json, audio_of, parse_object, validate
 from antiphon_server.transports.realtime.client_events import EventAck, SessionResume
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.item_input import to_video_frames

@@ -3,10 +3,10 @@
 import time
 from collections import deque
 
-from antiphon_engine.audio.framing import PUBLISHED
+from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_server.session.errors import Refused
-from antiphon_server.transports.parsing import Json
+from antiphon_server.transports.common.parsing import Json
 from antiphon_server.transports.realtime.dialect import Dialect
 
 _TRANSCRIPTION_SESSION = {
@@ -74,7 +74,7 @@ class VllmOrOpenAi(Dialect):
 
 
 def _done(text: str, audio_s: float) -> Json:
-    steps = PUBLISHED.total_steps(round(audio_s * LISTEN_RATE_HZ))
-    prompt = PUBLISHED.prompt_tokens if steps else 0
+    steps = VOXTRAL_DEFAULT_FRAMING.total_steps(round(audio_s * LISTEN_RATE_HZ))
+    prompt = VOXTRAL_DEFAULT_FRAMING.prompt_tokens if steps else 0
     usage = {"prompt_tokens": prompt, "completion_tokens": steps, "total_tokens": prompt + steps}
     return {"type": "transcription.done", "text": text, "usage": usage}

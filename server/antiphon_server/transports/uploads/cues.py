@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from antiphon_engine.contract.details import NO_DETAILS, Details, Word
-from antiphon_engine.contract.spacing import separator, split_words
+from antiphon_engine.contract.details import NO_DETAILS, TranscriptDetails, Word
+from antiphon_engine.text.spacing import separator, split_words
 
 _LINE_COLUMNS = 42
 _SHORTEST_S = 1.0
@@ -26,7 +26,7 @@ class TimedText:
     start_s: float
     end_s: float
     text: str
-    details: Details = NO_DETAILS
+    details: TranscriptDetails = NO_DETAILS
 
 
 @dataclass(slots=True)

@@ -12,8 +12,8 @@ from starlette.requests import Request
 from antiphon_server.session import limits
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import Transcription
-from antiphon_server.transports.errors import HttpRefused
-from antiphon_server.transports.parsing import Json, missing, validate
+from antiphon_server.transports.common.errors import HttpRefused
+from antiphon_server.transports.common.parsing import Json, missing, validate
 
 _MAX_FIELDS = 256
 _FIELDS_BYTES = 2 * limits.MIB

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterable
 
 from antiphon_engine.contract.details import Word
-from antiphon_server.transports.parsing import Json
+from antiphon_server.transports.common.parsing import Json
 from antiphon_server.transports.uploads.cues import TimedText
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
-from antiphon_engine.contract.details import NO_DETAILS, Details
+from antiphon_engine.contract.details import NO_DETAILS, TranscriptDetails
 from antiphon_engine.contract.engine import Failed
-from antiphon_engine.contract.spacing import separator
+from antiphon_engine.text.spacing import separator
 from antiphon_server.session import events
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MAX_IDLE_AUDIO_S
@@ -132,7 +132,7 @@ class Timeline:
         self.text += delta
         return delta
 
-    def _complete(self, item_id: str, text: str, details: Details) -> float:
+    def _complete(self, item_id: str, text: str, details: TranscriptDetails) -> float:
         """Returns the turn's end."""
         turn = self._turns.pop(item_id)
         end_s = self.duration_s if turn.end_s is None else turn.end_s

@@ -10,7 +10,7 @@ from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded, SessionEvent
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.transports.webrtc.channel import EventChannel
-from antiphon_server.transports.webrtc.directory import Listed
+from antiphon_server.transports.webrtc.directory import CallMarker
 from antiphon_server.transports.webrtc.microphone import Microphone, Overrun
 from antiphon_server.transports.webrtc.opus import CLOCK_HZ
 from antiphon_server.transports.webrtc.output_buffer import OutputBuffer
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _LAST_SOUND_S = 0.3
 
 
-class Call(Listed):
+class Call(CallMarker):
     def __init__(
         self,
         service: Service,

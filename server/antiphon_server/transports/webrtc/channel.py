@@ -6,8 +6,8 @@ from antiphon_server.runtime.runner import Runner
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import AudioDelta, PlaybackAcknowledged, SessionEvent
-from antiphon_server.transports.errors import HttpRefused
-from antiphon_server.transports.parsing import Json
+from antiphon_server.transports.common.errors import HttpRefused
+from antiphon_server.transports.common.parsing import Json
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.to_commands import APPEND
 from antiphon_server.transports.realtime.transport import RealtimeTransport

@@ -10,7 +10,7 @@ from aiortc import RTCDataChannel
 from antiphon_engine.contract.ids import new_id
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MAX_READ_AHEAD_BYTES
-from antiphon_server.transports.link import LinkClosed
+from antiphon_server.transports.common.link import LinkClosed
 from antiphon_server.transports.realtime.render import render_refusal
 
 _HIGH_WATER_BYTES = 1 << 16

@@ -11,14 +11,14 @@ from antiphon_server.runtime.runner import Runner
 from antiphon_server.session import events
 from antiphon_server.session.commands import TruncateItem
 from antiphon_server.session.errors import Refused
-from antiphon_server.transports.pacer import Pacer
+from antiphon_server.transports.media.player import RealtimePlayer
 from antiphon_server.transports.webrtc.channel import channels_of
 
 
 class OutputBuffer:
     def __init__(self, runner: Runner, rate_hz: int) -> None:
         self._runner = runner
-        self._pacer = Pacer(rate_hz)
+        self._pacer = RealtimePlayer(rate_hz)
         self._item_ids: dict[str, str] = {}
         """Of each reply in the pacer."""
         self._started: set[str] = set()

@@ -36,10 +36,10 @@ _WINDOW_TOKENS = 48
 def scheduler_obeys() -> None:
     scheduler, prompt, audio = (
         _scheduler(),
-        [0] * framing.PUBLISHED.prompt_tokens,
-        StreamAudio(framing.PUBLISHED),
+        [0] * framing.VOXTRAL_DEFAULT_FRAMING.prompt_tokens,
+        StreamAudio(framing.VOXTRAL_DEFAULT_FRAMING),
     )
-    scheduler.open_silence(prompt, framing.PUBLISHED)
+    scheduler.open_silence(prompt, framing.VOXTRAL_DEFAULT_FRAMING)
     _drain(scheduler)
     audio.append(bytes(2 * 40 * framing.TOKEN_SAMPLES))
     request = scheduler.open("probe", prompt, audio)

@@ -35,7 +35,7 @@ def profiles_one_frame() -> None:
     info.get_tokenizer = _tokenizer
     samples = info.get_max_audio_array_len()
     expect(
-        samples <= framing.PUBLISHED.prompt_tokens * framing.TOKEN_SAMPLES,
+        samples <= framing.VOXTRAL_DEFAULT_FRAMING.prompt_tokens * framing.TOKEN_SAMPLES,
         f"it profiles with {samples:,} samples at a limit of {_LONGEST_CONTEXT:,} tokens",
     )
 
@@ -43,18 +43,18 @@ def profiles_one_frame() -> None:
 def stops_at_the_limit() -> None:
     limit = framing.MIN_MODEL_LEN
     frames = asyncio.run(_stock_frames(_noise(2 * limit * framing.TOKEN_SAMPLES), limit))
-    tokens = framing.PUBLISHED.prompt_tokens + len(frames)
+    tokens = framing.VOXTRAL_DEFAULT_FRAMING.prompt_tokens + len(frames)
     expect(tokens <= limit, f"a stream ran to {tokens} tokens at a limit of {limit}")
 
 
 def frames_audio_as_we_do() -> None:
     pcm = _noise(LISTEN_RATE_HZ + 77)
     frames = asyncio.run(_stock_frames(pcm, _LONGEST_CONTEXT))
-    steps = framing.PUBLISHED.total_steps(len(pcm))
+    steps = framing.VOXTRAL_DEFAULT_FRAMING.total_steps(len(pcm))
     expect(len(frames) == steps, f"it takes {len(frames)} steps where {steps} are expected")
 
     model = _stem_only_model()
-    audio = StreamAudio(framing.PUBLISHED)
+    audio = StreamAudio(framing.VOXTRAL_DEFAULT_FRAMING)
     audio.append(pcm.tobytes())
     audio.flushing = True
     with torch.no_grad():
@@ -73,12 +73,14 @@ def _tokenizer(*_: object) -> Any:
     mel = mistral_audio.AudioSpectrogramConfig(_MEL_BINS, MEL_HOP_SAMPLES, MEL_WINDOW_SAMPLES)
     config = mistral_audio.AudioConfig(
         encoding_config=mel,
-        transcription_delay_ms=framing.PUBLISHED.delay_ms,
+        transcription_delay_ms=framing.VOXTRAL_DEFAULT_FRAMING.delay_ms,
         transcription_format=mistral_audio.TranscriptionFormat.STREAMING,
         **{name: value for name, value in GEOMETRY.items() if not hasattr(mel, name)},
     )
     encoder = mock.MagicMock(audio_config=config)
-    encoder.encode_streaming_tokens.return_value = [0] * (framing.PUBLISHED.prompt_tokens - 1)
+    encoder.encode_streaming_tokens.return_value = [0] * (
+        framing.VOXTRAL_DEFAULT_FRAMING.prompt_tokens - 1
+    )
     encoder.get_padding_audio.return_value = [
         SimpleNamespace(audio_array=np.zeros(tokens * framing.TOKEN_SAMPLES, np.float32))
         for tokens in (config.n_left_pad_tokens, config.n_right_pad_tokens())

@@ -1,0 +1,106 @@
+"""Threads for model calls, which block."""
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import onnxruntime
+
+from antiphon_engine.contract.errors import BackendError, StartupError
+
+T = TypeVar("T")
+
+
+def usable_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def threads_per_call() -> int:
+    """Until a reply's first audio the models work in turn, so each may have two cores. Beyond
+    that there is room for two calls at once, as a team of threads that lacks a core is slow."""
+    cores = usable_cores()
+    return min(cores, 4, max(2, cores // 2))
+
+
+class Abandoned(Exception):
+    """Raised by work that sees that no one waits for it."""
+
+
+class CancelToken(threading.Event):
+    """Setting it also stops any run of onnxruntime that was given `run_options`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.run_options = onnxruntime.RunOptions()
+        # A run that is stopped on purpose would be logged as an error.
+        self.run_options.log_severity_level = 4
+
+    def set(self) -> None:
+        super().set()
+        self.run_options.terminate = True
+
+
+class ModelThreads:
+    """Runs calls in order of arrival. The queue is bounded by its callers, who each wait."""
+
+    def __init__(self, name: str, count: int) -> None:
+        self._name = name
+        self._pool = ThreadPoolExecutor(count, thread_name_prefix=name)
+        self._unwanted: set[CancelToken] = set()
+
+    async def run(self, work: Callable[[CancelToken], T]) -> T:
+        """Cancelling returns at once, and sets the event so that `work` can stop early."""
+        unwanted = CancelToken()
+        self._unwanted.add(unwanted)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._pool, work, unwanted)
+        except (BackendError, StartupError):
+            raise
+        except Exception as error:
+            # A library's message may quote the text that it was given.
+            message = f"The local {self._name} failed ({type(error).__name__})."
+            raise BackendError("model_error", message) from error
+        finally:
+            unwanted.set()
+            self._unwanted.discard(unwanted)
+
+    async def aclose(self) -> None:
+        """Waits for running calls: a native thread that outlives Python aborts the process."""
+        for unwanted in self._unwanted:
+            unwanted.set()
+        await asyncio.to_thread(self._pool.shutdown, cancel_futures=True)
+
+
+async def detached(work: Callable[[], T]) -> T:
+    """Run a download on a thread that the process does not wait for when it is told to stop."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+def background_threads(niceness: int) -> ThreadPoolExecutor:
+    """Threads that give way to other work, as on Linux do any threads that they start.
+
+    Give them only native calls: one that lost the CPU while holding the GIL would stall the event
+    loop.
+    """
+
+    def lower() -> None:
+        if sys.platform == "linux":
+            os.nice(niceness)
+
+    return ThreadPoolExecutor(usable_cores(), "background", lower)

@@ -1,0 +1,1 @@
+"""Text handling that models share: clauses, reading aloud, reasoning and chat messages."""

@@ -1,0 +1,1 @@
+"""Decides whether the server has room for more work."""

@@ -1,0 +1,1 @@
+"""Metrics, traces and usage, which watch a session's events."""

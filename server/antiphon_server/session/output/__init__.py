@@ -1,0 +1,1 @@
+"""The reply's side of a session: responses and their playback."""

@@ -1,0 +1,1 @@
+"""What every transport needs: a link, an outbox, parsing and errors."""

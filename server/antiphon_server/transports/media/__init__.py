@@ -1,0 +1,1 @@
+"""What the transports that play audio in real time share."""
