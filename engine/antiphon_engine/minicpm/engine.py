@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-import httpx
+import orjson
 
+from antiphon_engine import http_client
 from antiphon_engine.contract.engine import (
     Emit,
     Engine,
@@ -46,7 +47,6 @@ class MiniCpmEngine:
         self._max_sessions = max_sessions or DEFAULT_MAX_SESSIONS
         self._transcriber = transcriber
         self._model: ServedModel
-        self._http: httpx.AsyncClient | None = None
         self._upstream_healthy = False
         self._watcher: asyncio.Task[None] | None = None
         self._dialogues: dict[Dialogue, asyncio.Task[None]] = {}
@@ -82,10 +82,7 @@ class MiniCpmEngine:
 
     async def start(self) -> None:
         address = Address.parse(self._url)
-        self._http = await asyncio.to_thread(
-            httpx.AsyncClient, base_url=address.http_url, timeout=HTTP_TIMEOUT_S, trust_env=False
-        )
-        name, served_len = await self._find_model(self._http, address)
+        name, served_len = await self._find_model(address)
         max_model_len = self._wanted_model_len or served_len
         if not MIN_MODEL_LEN <= max_model_len <= served_len:
             raise StartupError(
@@ -97,14 +94,15 @@ class MiniCpmEngine:
         await self._try_session()
         await self._transcriber.start()
         self._upstream_healthy = True
-        self._watcher = asyncio.create_task(self._watch(self._http))
+        self._watcher = asyncio.create_task(self._watch())
 
-    async def _find_model(self, http: httpx.AsyncClient, address: Address) -> tuple[str, int]:
+    async def _find_model(self, address: Address) -> tuple[str, int]:
         try:
-            listing = (await http.get("/v1/models")).raise_for_status().json()["data"]
+            page = await http_client.get(f"{address.http_url}/v1/models", HTTP_TIMEOUT_S)
+            listing = orjson.loads(page.body)["data"]
             served = {str(card["id"]): int(card["max_model_len"]) for card in listing}
             name = self._wanted_model or str(listing[0]["id"])
-        except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+        except (OSError, ValueError, LookupError, TypeError) as error:
             raise StartupError(
                 f"vLLM-Omni at {address.host} did not list its models ({type(error).__name__}). "
                 "Start it as docs/minicpm.md shows, or correct --omni-url."
@@ -131,12 +129,13 @@ class MiniCpmEngine:
         finally:
             await upstream.aclose()
 
-    async def _watch(self, http: httpx.AsyncClient) -> None:
+    async def _watch(self) -> None:
+        health_url = f"{self._model.address.http_url}/health"
         while True:
             await asyncio.sleep(HEALTH_INTERVAL_S)
             try:
-                healthy = (await http.get("/health")).is_success
-            except httpx.HTTPError:
+                healthy = (await http_client.get(health_url, HTTP_TIMEOUT_S)).status == 200
+            except OSError:
                 healthy = False
             if healthy != self._upstream_healthy:
                 state = "back" if healthy else "down"
@@ -150,8 +149,6 @@ class MiniCpmEngine:
         if self._watcher is not None:
             self._watcher.cancel()
             await asyncio.wait([self._watcher, *self._closing])
-        if self._http is not None:
-            await self._http.aclose()
         await self._transcriber.aclose()
 
     @asynccontextmanager

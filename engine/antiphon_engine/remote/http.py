@@ -6,14 +6,13 @@ import random
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import orjson
-from yarl import URL
 
 from antiphon_engine.contract.errors import BackendError, StartupError, for_log
 from antiphon_engine.contract.tracing import trace_headers
+from antiphon_engine.http_client import authorization, http_url, proxy_for
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +20,6 @@ CONNECT_TIMEOUT_S = 5.0
 FIRST_OUTPUT_TIMEOUT_S = 30.0
 NEXT_OUTPUT_TIMEOUT_S = 15.0
 _MAX_DOCUMENT_BYTES = 4 << 20
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # Longer than the pause between a caller's turns, so that a reply seldom waits for a handshake.
 _KEEP_ALIVE_S = 60
 _END_OF_BODY_S = 0.1
@@ -113,7 +111,7 @@ class Api:
 
     async def open(self) -> None:
         try:
-            self._base = base = _http_url(self._url)
+            self._base = base = http_url(self._url)
         except ValueError:
             raise StartupError(
                 f"--{self.flag}-url is not an HTTP address. Give one like http://localhost:8001/v1."
@@ -122,7 +120,7 @@ class Api:
         if not (key.isascii() and key.isprintable()):
             raise StartupError(f"--{self.flag}-api-key has a character that no key has. Retype it.")
         try:
-            proxy = _proxy_for(base)
+            proxy = proxy_for(base)
         except ValueError:
             raise StartupError(
                 f"--{self.flag}-url cannot use the proxy in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY. "
@@ -131,7 +129,7 @@ class Api:
         self._client = aiohttp.ClientSession(
             # Sessions bound the connections.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
-            headers={"Authorization": f"Bearer {key}"} if key and not base.user else {},
+            headers=authorization(base, key),
             timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S),
             proxy=proxy,
         )
@@ -249,23 +247,6 @@ class Api:
             raise self.fault("gave no output within its deadline", "timeout") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
             raise self.lost("broke off its answer", detail=type(error).__name__) from None
-
-
-def _http_url(text: str) -> URL:
-    url = URL(text)
-    if url.scheme not in ("http", "https") or not url.host or url.port == 0:
-        raise ValueError
-    return url
-
-
-def _proxy_for(url: URL) -> URL | None:
-    """Read once, because aiohttp's own `trust_env` starts threads for every request."""
-    proxies = getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    # A proxy would take a loopback address for its own.
-    if not proxy or url.host in _LOOPBACK or proxy_bypass(f"{url.host}:{url.port}"):
-        return None
-    return _http_url(proxy if "://" in proxy else f"http://{proxy}")
 
 
 def _words_in(body: Mapping[str, Any]) -> list[str]:

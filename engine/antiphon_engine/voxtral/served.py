@@ -6,12 +6,12 @@ import logging
 from collections.abc import AsyncIterator
 from typing import Any
 
-import httpx
 import orjson
 import pybase64
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
+from antiphon_engine import http_client
 from antiphon_engine.audio.framing import TOKEN_MS, Framing
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.contract.engine import Turn
@@ -111,7 +111,6 @@ class ServedVoxtral(VoxtralRecogniser):
         self._asked_model_len = max_model_len
         self._api_key = api_key
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._http: httpx.AsyncClient | None = None
         self._segments: set[_SocketSegment] = set()
         self._lost = asyncio.Event()
         self._monitor: asyncio.Task[None] | None = None
@@ -119,9 +118,6 @@ class ServedVoxtral(VoxtralRecogniser):
         self.restarts = 0
 
     async def start(self) -> None:
-        self._http = await asyncio.to_thread(
-            httpx.AsyncClient, headers=self._headers, timeout=CALL_TIMEOUT_S, trust_env=False
-        )
         await self._discover()
         try:
             await (await self._connect()).close()
@@ -138,8 +134,6 @@ class ServedVoxtral(VoxtralRecogniser):
         if self._monitor:
             self._monitor.cancel()
             await asyncio.wait([self._monitor])
-        if self._http:
-            await self._http.aclose()
 
     @contextlib.asynccontextmanager
     async def open_segment(self, turn: Turn) -> AsyncIterator[Segment]:
@@ -212,11 +206,6 @@ class ServedVoxtral(VoxtralRecogniser):
             )
         return RecogniserRestarting("The connection to the speech recogniser dropped.")
 
-    async def _get(self, path: str) -> httpx.Response:
-        assert self._http is not None
-        async with asyncio.timeout(CALL_TIMEOUT_S):
-            return (await self._http.get(self._root + path)).raise_for_status()
-
     async def _is_dead(self) -> bool:
         for probe in range(_PROBES_TO_DEATH):
             await asyncio.sleep(UNHEALTHY_PROBE_S if probe else 0)
@@ -226,26 +215,25 @@ class ServedVoxtral(VoxtralRecogniser):
 
     async def _answers_probe(self) -> bool:
         try:
-            await asyncio.wait_for(self._get("/health"), _PROBE_TIMEOUT_S)
-        except httpx.HTTPStatusError as error:
-            # A gateway may pass only /v1, and then a 404 says nothing against the server.
-            return not error.response.is_server_error
-        except (httpx.HTTPError, TimeoutError):
+            page = await http_client.get(f"{self._root}/health", _PROBE_TIMEOUT_S, self._api_key)
+        except OSError:
             return False
-        return True
+        # A gateway may pass only /v1, and then a 404 says nothing against the server.
+        return page.status < 500
 
     async def _discover(self) -> None:
         try:
-            cards = {card["id"]: card for card in (await self._get("/v1/models")).json()["data"]}
-        except httpx.HTTPStatusError as error:
-            status = error.response.status_code
-            flag = "--vllm-api-key" if status in (401, 403) else "--vllm-url"
-            raise StartupError(f"vLLM answered {status} for /v1/models. Check {flag}.") from error
-        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+            page = await http_client.get(f"{self._root}/v1/models", CALL_TIMEOUT_S, self._api_key)
+        except OSError as error:
             raise StartupError(
                 f"Nothing answers at --vllm-url ({type(error).__name__}). Start `vllm serve` "
                 "first, or check the address."
             ) from error
+        if page.status != 200:
+            flag = "--vllm-api-key" if page.status in (401, 403) else "--vllm-url"
+            raise StartupError(f"vLLM answered {page.status} for /v1/models. Check {flag}.")
+        try:
+            cards = {card["id"]: card for card in orjson.loads(page.body)["data"]}
         except (ValueError, KeyError, TypeError) as error:
             raise StartupError("--vllm-url does not lead to vLLM. Check the address.") from error
         self._adopt(cards)

@@ -36,6 +36,7 @@ class Endpoint:
         """For messages: it holds no password and no query."""
         self._root = f"{_SCHEMES[parts.scheme]}://{parts.netloc}{root}/v1"
         self._query = dict(parse_qsl(parts.query))
+        self._key = key
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._is_loopback = parts.hostname in _LOOPBACK
 
@@ -57,22 +58,19 @@ class Endpoint:
             raise ClientError("connection_failed", message) from error
 
     async def first_model(self) -> dict[str, Any]:
-        import httpx
+        from antiphon_engine import http_client  # aiohttp is slow to import
 
+        url = f"http{self._root.removeprefix('ws')}/models"
         try:
-            async with httpx.AsyncClient(
-                trust_env=not self._is_loopback, timeout=GREETING_DEADLINE_S
-            ) as http:
-                url = f"http{self._root.removeprefix('ws')}/models"
-                answer = await http.get(url, headers=self._headers)
-            if answer.is_success:
-                return dict(answer.json()["data"][0])
-        except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+            page = await http_client.get(url, GREETING_DEADLINE_S, self._key, use_proxy=True)
+            if page.status == 200:
+                return dict(orjson.loads(page.body)["data"][0])
+        except (OSError, ValueError, LookupError, TypeError) as error:
             message = (
                 f"{self.name} did not list its models: {_cause(error)}. Is the server running?"
             )
             raise ClientError("connection_failed", message) from error
-        raise self._refusal(answer.status_code, answer.content)
+        raise self._refusal(page.status, page.body)
 
     def _refusal(self, status: int, body: bytes) -> ClientError:
         if status == 401:

@@ -1,8 +1,9 @@
 """Reads the settings of config.py from flags, or else from ANTIPHON_ variables."""
 
 import argparse
+import os
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from typing import Annotated, Any, get_args
 
 from antiphon_engine.contract.errors import StartupError
@@ -48,35 +49,28 @@ def add_server_flags(parser: argparse.ArgumentParser) -> list[argparse.Action]:
 
 def read_settings(args: argparse.Namespace, *, environment_only: bool = False) -> dict[str, Any]:
     """Each setting's value, by its name. A wrong one is a usage error, which never quotes it."""
-    from pydantic import BeforeValidator, Field, ValidationError, create_model
-    from pydantic_settings import BaseSettings
+    from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
-    class Environment(
-        BaseSettings,
-        env_prefix="ANTIPHON_",
-        env_ignore_empty=True,
-        case_sensitive=True,
-        enable_decoding=False,
-        validate_default=False,
-    ):
-        pass
-
-    declared: dict[str, Any] = {}
+    flags = {} if environment_only else vars(args)
+    values = {}
     for name, (field, setting) in SETTINGS.items():
+        variable, given = f"ANTIPHON_{name.upper()}", flags.get(name)
+        text = (os.environ.get(variable) or None) if given is None else given
+        if text is None:
+            factory = field.default_factory
+            values[name] = field.default if factory is MISSING else factory()
+            continue
         maximum = None if setting.minimum is None else setting.maximum
         limits = Field(ge=setting.minimum, le=maximum, multiple_of=setting.step)
-        declared[name.upper()] = Annotated[field.type, limits, BeforeValidator(setting.read)], field
-    flags = {} if environment_only else vars(args)
-    given = {name.upper(): flags[name] for name in SETTINGS if flags.get(name) is not None}
-    try:
-        values = create_model("Settings", __base__=Environment, **declared)(**given)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        name = str(fault["loc"][0])
-        where = flag_of(name.lower()) + ("" if name in given else f" (ANTIPHON_{name})")
-        cause = _WORDING.get(fault["type"], "").format_map(fault.get("ctx", {})) or fault["msg"]
-        args.usage_error(f"argument {where}: {cause}")
-    return {name.lower(): value for name, value in values}
+        checked: Any = Annotated[field.type, limits, BeforeValidator(setting.read)]
+        try:
+            values[name] = TypeAdapter(checked).validate_python(text)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            where = flag_of(name) + (f" ({variable})" if given is None else "")
+            cause = _WORDING.get(fault["type"], "").format_map(fault.get("ctx", {})) or fault["msg"]
+            args.usage_error(f"argument {where}: {cause}")
+    return values
 
 
 def config_from(args: argparse.Namespace) -> Config:

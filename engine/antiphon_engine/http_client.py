@@ -1,0 +1,69 @@
+"""What every HTTP request to another server shares: its address, its proxy and a plain GET."""
+
+from dataclasses import dataclass
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from yarl import URL
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_MAX_PAGE_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    """The answer to a GET."""
+
+    status: int
+    body: bytes
+
+
+def http_url(text: str) -> URL:
+    """Raises `ValueError` unless the text is an HTTP address."""
+    url = URL(text)
+    if url.scheme not in ("http", "https") or not url.host or url.port == 0:
+        raise ValueError("this is not an HTTP address")
+    return url
+
+
+def proxy_for(url: URL) -> URL | None:
+    """The environment's proxy. aiohttp's own `trust_env` starts threads for each request."""
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    # A proxy would take a loopback address for its own.
+    if not proxy or url.host in _LOOPBACK or proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    return http_url(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def authorization(url: URL, api_key: str | None) -> dict[str, str]:
+    """The header for a key. A user name in the URL takes its place."""
+    return {"Authorization": f"Bearer {api_key}"} if api_key and not url.user else {}
+
+
+async def get(
+    address: str, timeout_s: float, api_key: str | None = None, *, use_proxy: bool = False
+) -> Page:
+    """Fetch a short page. Raises `OSError`, with a message that does not quote the address."""
+    try:
+        url = http_url(address)
+        async with aiohttp.request(
+            "GET",
+            url,
+            headers=authorization(url, api_key),
+            proxy=proxy_for(url) if use_proxy else None,
+            timeout=aiohttp.ClientTimeout(total=timeout_s),
+            allow_redirects=False,
+        ) as response:
+            body = bytearray()
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > _MAX_PAGE_BYTES:
+                    raise OSError("the answer is too long")
+            return Page(response.status, bytes(body))
+    except aiohttp.ClientConnectorError as error:
+        raise error.os_error from None
+    except TimeoutError:
+        raise TimeoutError("no answer") from None
+    except (aiohttp.ClientError, ValueError) as error:
+        raise OSError(type(error).__name__) from error
