@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     import asyncio
 
     from antiphon_server.client_socket.endpoint import Endpoint
-    from antiphon_server.tools.replay.nodes import Mistake
+    from antiphon_server.setup.yaml_file import Mistake
     from antiphon_server.tools.replay.player import play
     from antiphon_server.tools.replay.report import describe, keep_evidence
     from antiphon_server.tools.replay.scenario import load_scenario
