@@ -18,7 +18,6 @@ from antiphon_engine.whisper.decoding import Beam
 from antiphon_engine.whisper.full_window import has_number_or_repeat
 from antiphon_engine.whisper.recogniser import DEFAULT_MODEL
 from benchmarks import accuracy
-from benchmarks.dictation import dictated, figures
 from benchmarks.spoken_digits import read_recordings, voiced
 from tests.support.digits import lay_out_as_published
 from tests.support.hard_sounds import cough, steady_speech
@@ -68,15 +67,6 @@ class TestRealModel:
         heard = [event["transcript"] for event in await turns(server, clips, language="en")]
         assert all(heard), heard
         assert not [text for text in heard if re.search(r"\b(\w+)\W+\1\b", text.lower())]
-
-    @pytest.mark.parametrize("from_file", [False, True])
-    async def test_a_run_of_zeros_is_written_as_it_was_said(self, server, digits, from_file):
-        """On some CPUs, Whisper gives this speaker a zero too many in the full window too."""
-        own = [recording for recording in read_recordings(digits) if recording.speaker == "lucas"]
-        said = dictated("40000007", own, (0.1, 0.3), seed=0)
-        [event] = await turns(server, [said], language="en", from_file=from_file, word_times=True)
-        assert figures(event["transcript"]) == "40000007"
-        assert "".join(word["word"] for word in event["words"]) == event["transcript"]
 
     async def test_a_session_remembers_its_language_until_another_is_plain(self, server):
         """The accent is too strong for German to be detected, so the first turn names it."""

@@ -16,7 +16,6 @@ from antiphon_engine.onnx_kit.tokenizer import UNFINISHED_CHARACTER, Tokenizer
 from antiphon_engine.onnx_kit.weights import Floats
 from antiphon_engine.whisper.alignment import first_steps
 from antiphon_engine.whisper.convert import DECODER, ENCODER, SETTINGS
-from antiphon_engine.whisper.counting import has_run, recounted
 from antiphon_engine.whisper.decoding import Beam, Decoder, log_softmax, search
 from antiphon_engine.whisper.features import HOP_SAMPLES, log_mel
 from antiphon_engine.whisper.full_window import has_number_or_repeat, without_repeated_tail
@@ -98,19 +97,7 @@ class WhisperModel:
         if heard.ran_on:
             kept = max(len(clip.prefix), len(without_repeated_tail(heard.tokens)))
             heard = replace(heard, tokens=heard.tokens[:kept])
-        if final and has_run(self._tokenizer.decode(heard.tokens)):
-            heard = self._recount(decoder, clip, heard)
         return self._align(decoder, clip, heard) if clip.aligned and heard.tokens else heard
-
-    def _recount(self, decoder: Decoder, clip: Clip, heard: Hypothesis) -> Hypothesis:
-        text = recounted(self._align(decoder, clip, heard).pieces, clip.samples)
-        if text == self._tokenizer.decode(heard.tokens):
-            return heard
-        # Nothing from a number on is released before the final pass, so the prefix stands.
-        rest = text[len(self._tokenizer.decode(clip.prefix)) :]
-        tokens = (*clip.prefix, *self._tokenizer.encode(rest))
-        fits = len(tokens) + len(self._start_tokens(None, heard.language)) < _MAX_POSITIONS
-        return replace(heard, tokens=tokens) if fits else heard
 
     def _is_unsafe(self, heard: Hypothesis) -> bool:
         """A number may also have been misheard as something else, with little confidence."""
