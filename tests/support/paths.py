@@ -1,6 +1,7 @@
 """Where tests find their data and their peers."""
 
 import csv
+import os
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,8 @@ def shared(name):
     """A folder of public test data that is kept beside the checkout."""
     folder = ROOT.parent / "shared" / name
     if not folder.is_dir():
-        pytest.skip(f"the public data in ../shared/{name} is not here")
+        give_up = pytest.fail if os.environ.get("REQUIRE_PUBLIC_DATA") else pytest.skip
+        give_up(f"the public data in ../shared/{name} is not here")
     return folder
 
 

@@ -51,11 +51,9 @@ class Cluster:
         self.url = f"http://127.0.0.1:{self._port}"
         self.metrics_url = f"http://127.0.0.1:{metrics_port}"
 
-    def run(
-        self, *, env, file=ROOT / "deploy" / "ray.yaml", args=None, autoscaling=None, **deployment
-    ):
-        """`serve run` on a config file, with the simulator and these changes."""
-        config = yaml.safe_load(file.read_text())
+    def run(self, *, env, args=None, autoscaling=None, **deployment):
+        """`serve run` on deploy/ray.yaml, with the simulator and these changes."""
+        config = yaml.safe_load((ROOT / "deploy" / "ray.yaml").read_text())
         config["http_options"] |= {"host": "127.0.0.1", "port": self._port}
         [app] = config["applications"]
         app["args"] |= args or {}

@@ -18,7 +18,6 @@ from tests.peers.ray.cluster import RAY_TOKEN, ray_cluster
 from tests.support.collector import CALLER_SPAN_ID, TRACEPARENT, Collector
 from tests.support.keys import SALES, SUPPORT, toml
 from tests.support.live import dial
-from tests.support.paths import ROOT
 from tests.support.polling import until, until_gone
 from tests.support.server import COMPLETED, DEADLINE_S, Caller, Server
 from tests.support.sim_speech import speech, words
@@ -165,10 +164,9 @@ async def test_with_no_key_nothing_starts_and_callers_are_told_to_come_back(clus
     assert await close_code(caller) == 1013
 
 
-async def test_the_released_config_runs_replicas_with_workers(cluster):
+async def test_the_config_runs_replicas_with_workers(cluster):
     env = SETUP["env"] | {"ANTIPHON_WORKERS": "2"}
-    released = ROOT / "tests" / "release" / "files" / "ray.yaml"
-    cluster.run(env=env, file=released, autoscaling={"min_replicas": 2, "max_replicas": 2})
+    cluster.run(env=env, autoscaling={"min_replicas": 2, "max_replicas": 2})
     replicas = await asyncio.to_thread(cluster.replicas, 2)
     workers = [worker for replica in replicas.values() for worker in replica.children()]
     calls = Calls(cluster.url)

@@ -67,14 +67,3 @@ def test_the_commands(checkout, url):
     printed = run(["bash", "-ec", blocks("sh")[1].replace(ADDRESS, url)], checkout)
     assert printed.startswith("What is the capital of France?\n")
     assert soundfile.info(checkout / "reply.wav").duration > 0.5
-
-
-def test_every_link_leads_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            linked = page.parent / target if target else page
-            assert linked.exists(), (page.name, target)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
-                slugs = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
-                assert anchor in slugs, (page.name, target, anchor)

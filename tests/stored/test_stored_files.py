@@ -1,0 +1,37 @@
+"""The files in this folder are as users stored them. They never change, and must open whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tests.support.paths import FIXTURES
+from tests.support.server import serving
+
+STORED = Path(__file__).parent
+
+
+def test_version_1_scenarios_play(antiphon, sim_url, tmp_path):
+    shutil.copytree(STORED / "scenarios-v1", tmp_path / "scenarios")
+    for speech in FIXTURES.glob("*.wav"):
+        (tmp_path / speech.name).symlink_to(speech)
+    ran = antiphon("replay", tmp_path / "scenarios", "--keep", tmp_path, "--url", sim_url)
+    assert ran.code == 0 and ran.out.endswith("8 passed, 0 failed\n"), ran
+
+
+def test_version_1_bench_runs_open(antiphon):
+    for name, streams in {"bench-v1-manual.json": 2, "bench-v1-replies.json": 1}.items():
+        assert json.loads((STORED / name).read_text())["version"] == 1
+        ran = antiphon("bench", "--from-json", STORED / name)
+        assert ran.code == 0 and f"at least {streams} stream" in ran.out
+
+
+async def test_the_first_keys_file_opens():
+    first_events = {
+        "replace-this-with-a-random-key": "session.created",
+        "replace-this-with-another-one": "session.created",
+        "a-key-that-only-reads!": "error",
+    }
+    async with serving("--keys-file", str(STORED / "keys-v1.toml")) as server:
+        for key, kind in first_events.items():
+            async with server.open_socket(headers={"Authorization": f"Bearer {key}"}) as socket:
+                assert json.loads(await socket.recv())["type"] == kind
