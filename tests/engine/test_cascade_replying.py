@@ -210,9 +210,9 @@ class Watched(SimChat):
         super().__init__(limit)
         self.requests = []
 
-    def generate(self, request):
+    def generate(self, request, priority):
         self.requests.append(request)
-        return super().generate(request)
+        return super().generate(request, priority)
 
 
 def exchange(n):
@@ -310,9 +310,9 @@ def test_in_a_hurry_the_first_clauses_end_between_phrases_and_never_beside_a_num
 @on_virtual_time
 async def test_only_a_model_that_writes_slowly_is_hurried(first_token_s, token_s, first_clause):
     class Paced(ScriptedModel):
-        async def generate(self, request):
+        async def generate(self, request, priority):
             await asyncio.sleep(first_token_s)
-            async for output in super().generate(request):
+            async for output in super().generate(request, priority):
                 yield output
                 await asyncio.sleep(token_s)
 

@@ -17,8 +17,8 @@ class NamedVoices(ScriptedVoice):
         super().__init__()
         self.info = ModelInfo("scripted", "voice", voices=voices)
 
-    def speak(self, text, voice, speed, need):
-        return super().speak(f"{voice}: {text}", voice, speed, need)
+    def speak(self, text, voice, speed, priority):
+        return super().speak(f"{voice}: {text}", voice, speed, priority)
 
 
 def engine_of(tokens, voice, reader):

@@ -12,6 +12,7 @@ from antiphon_engine.contract.engine import (
     Transcript,
     Turn,
 )
+from antiphon_engine.contract.priority import LIVE
 from antiphon_engine.contract.turn_audio import TurnAudio
 
 DEADLINE_S = 180
@@ -82,9 +83,9 @@ class Caller:
 
 
 @asynccontextmanager
-async def calling(engine, setup=None):
+async def calling(engine, setup=None, priority=LIVE):
     caller = Caller()
-    async with engine.open_session(caller.emit) as caller.session:
+    async with engine.open_session(caller.emit, priority) as caller.session:
         caller.session.configure(setup or SessionSetup())
         try:
             yield caller

@@ -93,7 +93,7 @@ class ScriptedRecogniser(ScriptedPart):
         await self.is_back.wait()
 
     @asynccontextmanager
-    async def open_segment(self, turn):
+    async def open_segment(self, turn, priority):
         self.segments.append(ScriptedSegment(self.scripts.pop(0) if self.scripts else []))
         yield self.segments[-1]
 
@@ -109,7 +109,7 @@ class ScriptedModel(ScriptedPart):
         self.tokens = 0
         self.running = 0
 
-    async def generate(self, request):
+    async def generate(self, request, priority):
         self.requests.append(request)
         self.running += 1
         try:
@@ -134,11 +134,11 @@ class ScriptedVoice(ScriptedPart):
     def __init__(self, *scripts):
         self.scripts = list(scripts)
         self.said = []
-        self.needs = []
+        self.priorities = []
         self.has_spoken = asyncio.Event()
 
-    async def speak(self, text, voice, speed, need):
-        self.needs.append(need)
+    async def speak(self, text, voice, speed, priority):
+        self.priorities.append(priority)
         self.said.append(text)
         self.has_spoken.set()
         for step in self.scripts.pop(0) if self.scripts else [np.ones(11_025, np.int16)]:

@@ -51,8 +51,8 @@ def before_listening(engine, hook):
             await self._session.listen(turn, hook(turn, audio) or audio)
 
     @contextlib.asynccontextmanager
-    async def spied(emit):
-        async with open_session(emit) as session:
+    async def spied(emit, priority):
+        async with open_session(emit, priority) as session:
             yield Session(session)
 
     engine.open_session = spied

@@ -19,6 +19,7 @@ from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade import Cascade
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.parts import Progress
+from antiphon_engine.contract.priority import LIVE
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_engine.voxtral.built_in import BuiltInVoxtral
 from antiphon_engine.voxtral.messages import VoxtralOptions
@@ -85,8 +86,8 @@ class Watched:
     aclose = start
 
     @contextlib.asynccontextmanager
-    async def open_segment(self, turn):
-        async with self._recogniser.open_segment(turn) as segment:
+    async def open_segment(self, turn, priority=LIVE):
+        async with self._recogniser.open_segment(turn, priority) as segment:
             chunks, feed = [], segment.feed
             segment.feed = lambda samples: (chunks.append(samples), feed(samples))
             self.segments.append((segment, chunks))

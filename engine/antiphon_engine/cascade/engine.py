@@ -24,6 +24,7 @@ from antiphon_engine.contract.engine import (
     Usage,
 )
 from antiphon_engine.contract.parts import CascadePart, LanguageModel, Recogniser, Voice
+from antiphon_engine.contract.priority import BACKGROUND, LIVE, Priority
 from antiphon_engine.contract.turn_audio import TurnAudio
 from antiphon_engine.text.reading.reader import Reader
 
@@ -122,13 +123,17 @@ class Cascade:
                 stack.push_async_callback(self._reader.aclose)
 
     @asynccontextmanager
-    async def open_session(self, emit: Emit) -> AsyncIterator[EngineSession]:
+    async def open_session(
+        self, emit: Emit, priority: Priority = LIVE
+    ) -> AsyncIterator[EngineSession]:
         listener, model = self._listener, self._model
         speaker = None
         if model:
             deadlines = listener.deadlines
-            speaker = Speaker(model, self._voice, self._reader, deadlines, self._hurry_after_s)
-        session = _CascadeSession(listener, speaker, emit, self._note_tools)
+            speaker = Speaker(
+                model, self._voice, self._reader, deadlines, self._hurry_after_s, priority
+            )
+        session = _CascadeSession(listener, speaker, priority, emit, self._note_tools)
         try:
             yield session
         finally:
@@ -148,11 +153,13 @@ class _CascadeSession:
         self,
         listener: Listener,
         speaker: Speaker | None,
+        priority: Priority,
         emit: Emit,
         note_tools: Callable[[], None],
     ) -> None:
         self._listener = listener
         self._speaker = speaker
+        self._priority = priority
         self._emit = emit
         self._note_tools = note_tools
         self._turn_slots = asyncio.Semaphore(_TURNS_AT_ONCE)
@@ -168,7 +175,9 @@ class _CascadeSession:
         """The next request's history says what was heard."""
 
     async def listen(self, turn: Turn, audio: TurnAudio) -> None:
-        listening = TurnListening(self._listener, turn, audio, self._emit)
+        # A live session gives up its priority for the turns that it says are a recording.
+        priority = BACKGROUND if turn.from_file else self._priority
+        listening = TurnListening(self._listener, turn, priority, audio, self._emit)
         self._listener.turns.add(listening)
         in_order = turn.from_file and self._listener.recogniser.reads_context
         outcome: Transcript | Failed

@@ -18,6 +18,7 @@ from antiphon_engine.cascade.stitching import Stitcher
 from antiphon_engine.contract.engine import Draft, Emit, EngineEvent, Transcript, Turn
 from antiphon_engine.contract.errors import BackendError, RecogniserRestarting
 from antiphon_engine.contract.parts import Progress, Recogniser, Segment
+from antiphon_engine.contract.priority import Priority
 from antiphon_engine.contract.turn_audio import Pause, TurnAudio, TurnInput
 
 logger = logging.getLogger(__name__)
@@ -82,9 +83,12 @@ class _Attempt:
 
 
 class TurnListening:
-    def __init__(self, listener: Listener, turn: Turn, audio: TurnAudio, emit: Emit) -> None:
+    def __init__(
+        self, listener: Listener, turn: Turn, priority: Priority, audio: TurnAudio, emit: Emit
+    ) -> None:
         self._listener = listener
         self._turn = turn
+        self._priority = priority
         self._audio = audio
         self._emit = emit
         self._text = Stitcher()
@@ -216,7 +220,7 @@ class TurnListening:
         message = f"The recogniser gave no output for {stall_s:g} s."
         async with (
             stall_deadline(stall_s, attempt.is_stuck, "transcription_timeout", message),
-            listener.recogniser.open_segment(self._turn) as segment,
+            listener.recogniser.open_segment(self._turn, self._priority) as segment,
         ):
             attempt.is_open = True
             listener.open_segments += 1
@@ -268,7 +272,7 @@ class TurnListening:
             text, decoded_samples = output.text, output.decoded_samples
             # A back end that idles on after the end without finishing has stalled too, unless
             # it keeps a file waiting for live callers.
-            may_idle = not attempt.is_ended or self._turn.from_file
+            may_idle = not attempt.is_ended or self._priority.is_background
             if text or may_idle or decoded_samples > attempt.decoded_samples:
                 attempt.has_moved = True
             attempt.decoded_samples = decoded_samples

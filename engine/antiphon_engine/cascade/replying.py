@@ -74,6 +74,7 @@ class Speaker:
     reader: Reader | None
     deadlines: Deadlines
     hurry_after_s: float
+    priority: Priority
     dropped_history: list[HistoryEntry] = field(default_factory=list)
 
 
@@ -87,7 +88,7 @@ class ReplyPipeline:
         self._speaker = speaker
         self._script: asyncio.Queue[ModelOutput] = asyncio.Queue(_CLAUSES_AHEAD)
         self._pieces: asyncio.Queue[_Piece] = asyncio.Queue(_PIECES_AHEAD)
-        self._need = Priority(is_background=bool(request.recite) and request.out_of_band)
+        self._priority = speaker.priority
         self._is_stopped = False
         self.has_failed = False
         self.task = asyncio.create_task(self._produce())
@@ -171,7 +172,7 @@ class ReplyPipeline:
         remembers = request.truncate_history and not (request.out_of_band or request.recite)
         truncation = Truncation(request, speaker.dropped_history if remembers else ())
         while True:
-            outputs = traced("language model", generate(truncation.request))
+            outputs = traced("language model", generate(truncation.request, speaker.priority))
             async with aclosing(outputs):
                 try:
                     # Reading a long prompt on a CPU takes a while.
@@ -213,13 +214,15 @@ class ReplyPipeline:
             return
         chunk_samples = voice.rate_hz // _CHUNKS_PER_SECOND
         stall_s = self._speaker.deadlines.stall_s
-        speech = voice.speak(utterance.text, utterance.voice, self.request.speed, self._need)
+        speech = voice.speak(utterance.text, utterance.voice, self.request.speed, self._priority)
         async with aclosing(traced("voice", speech)) as speech:
             # The words wait for their audio, so that a barge-in leaves none that were never said.
             samples = await _next(speech, stall_s, "voice")
             await self._pieces.put(said)
             while samples is not None:
-                self._need = self._need.after(len(samples) / voice.rate_hz, time.monotonic())
+                self._priority = self._priority.after(
+                    len(samples) / voice.rate_hz, time.monotonic()
+                )
                 for start in range(0, len(samples), chunk_samples):
                     await self._pieces.put(samples[start : start + chunk_samples])
                 samples = await _next(speech, stall_s, "voice")
@@ -257,7 +260,7 @@ class _Clauses:
         return Generated(text, self._usage)
 
 
-async def _recite(request: ReplyRequest) -> AsyncGenerator[ModelOutput]:
+async def _recite(request: ReplyRequest, _priority: Priority) -> AsyncGenerator[ModelOutput]:
     """Stands in for the language model where a reply's text is already written."""
     yield Generated(request.recite, Usage())
     yield Finished(Usage(), hit_limit=False)

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.details import NO_DETAILS, TranscriptDetails
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.contract.turn_audio import TurnAudio
 
 
@@ -90,7 +91,7 @@ class Turn:
     prompt: str | None = None
     """The session may change it while the turn is open, so each reading of the audio asks anew."""
     from_file: bool = False
-    """No one is waiting to be answered, so accuracy comes before speed, and live turns first."""
+    """The audio is a recording, so accuracy comes before speed."""
     wants_words: bool = False
     memory: RecogniserContext = field(default_factory=RecogniserContext, compare=False)
 
@@ -307,5 +308,7 @@ class Engine(Protocol):
     async def aclose(self) -> None:
         """Release everything, also after a failed or cancelled `start`."""
 
-    def open_session(self, emit: Emit) -> AbstractAsyncContextManager[EngineSession]:
+    def open_session(
+        self, emit: Emit, priority: Priority = LIVE
+    ) -> AbstractAsyncContextManager[EngineSession]:
         """Cheap, and cannot fail. Leaving the context ends all of the session's work."""

@@ -12,7 +12,7 @@ from typing import Protocol, TypeAlias
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.details import TranscriptDetails
 from antiphon_engine.contract.engine import ModelInfo, ReplyRequest, Turn, Usage
-from antiphon_engine.contract.priority import AT_ONCE, Priority
+from antiphon_engine.contract.priority import LIVE, Priority
 
 
 class CascadePart(Protocol):
@@ -107,7 +107,9 @@ class Recogniser(CascadePart, Protocol):
     async def wait_healthy(self) -> None:
         """Return when it can take segments again, after `RecogniserRestarting`."""
 
-    def open_segment(self, turn: Turn) -> AbstractAsyncContextManager[Segment]:
+    def open_segment(
+        self, turn: Turn, priority: Priority = LIVE
+    ) -> AbstractAsyncContextManager[Segment]:
         """If no slot is free, this or the segment's first output waits for one."""
 
 
@@ -141,7 +143,9 @@ class LanguageModel(CascadePart, Protocol):
     @property
     def calls_tools(self) -> bool: ...
 
-    def generate(self, request: ReplyRequest) -> AsyncGenerator[ModelOutput]:
+    def generate(
+        self, request: ReplyRequest, priority: Priority = LIVE
+    ) -> AsyncGenerator[ModelOutput]:
         """Stream a reply to the whole of `request.history`, ending with `Finished`.
 
         Raises `ContextLengthExceeded` before the first output if the prompt leaves no position.
@@ -160,6 +164,6 @@ class Voice(CascadePart, Protocol):
         """Another session would make replies late. False where that cannot be known."""
 
     def speak(
-        self, text: str, voice: str, speed: float, need: Priority = AT_ONCE
+        self, text: str, voice: str, speed: float, priority: Priority = LIVE
     ) -> AsyncGenerator[Pcm]:
         """Say one clause. Any voice name is accepted, and mapped to a voice that it has."""

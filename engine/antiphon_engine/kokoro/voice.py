@@ -11,7 +11,7 @@ import orjson
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.engine import ModelInfo
 from antiphon_engine.contract.errors import BackendError
-from antiphon_engine.contract.priority import AT_ONCE, Priority
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.host.supervisor import ModelHosts, ModelProgram
 from antiphon_engine.kokoro import DEFAULT_MODEL, RATE_HZ
 from antiphon_engine.kokoro.messages import KokoroKind, KokoroOptions, Order, Runtime
@@ -71,27 +71,27 @@ class KokoroVoice:
         await self._threads.aclose()
 
     async def speak(
-        self, text: str, voice: str, speed: float, need: Priority = AT_ONCE
+        self, text: str, voice: str, speed: float, priority: Priority = LIVE
     ) -> AsyncGenerator[Pcm]:
         chosen = self._by_name.get(voice, self.info.voices[0])
         # Slow speech is more work for each phoneme.
         limit = int(self.link.description["max_phonemes"] * min(speed, 1))
         phrases = await self._threads.run(
-            lambda _: self._phonemiser.phrases(text, chosen.locale, limit)
+            lambda _: self._phonemiser.phrases(text, chosen.locale, limit), priority
         )
         for phonemes in phrases:
-            samples = await self._say(phonemes, chosen.name, speed, need)
-            need = need.after(len(samples) / RATE_HZ, time.monotonic())
+            samples = await self._say(phonemes, chosen.name, speed, priority)
+            priority = priority.after(len(samples) / RATE_HZ, time.monotonic())
             yield samples
 
-    async def _say(self, phonemes: list[int], voice: str, speed: float, need: Priority) -> Pcm:
+    async def _say(self, phonemes: list[int], voice: str, speed: float, priority: Priority) -> Pcm:
         """A silent process is ended by its supervisor, and that ends this wait."""
         order = Order(
             phonemes=phonemes,
             voice=voice,
             speed=speed,
-            is_background=need.is_background,
-            due_s=need.due_s,
+            is_background=priority.is_background,
+            due_s=priority.due_s,
         )
         answer = _Answer()
         with self.link.open_stream(answer) as send:

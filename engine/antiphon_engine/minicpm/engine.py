@@ -18,6 +18,7 @@ from antiphon_engine.contract.engine import (
     ModelInfo,
 )
 from antiphon_engine.contract.errors import BackendError, StartupError
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.minicpm import media
 from antiphon_engine.minicpm.context import MIN_MODEL_LEN, ContextWindow
 from antiphon_engine.minicpm.dialogue import Dialogue, ServedModel
@@ -152,11 +153,13 @@ class MiniCpmEngine:
         await self._transcriber.aclose()
 
     @asynccontextmanager
-    async def open_session(self, emit: Emit) -> AsyncIterator[EngineSession]:
+    async def open_session(
+        self, emit: Emit, priority: Priority = LIVE
+    ) -> AsyncIterator[EngineSession]:
         dialogue = Dialogue(self._model, emit, self._count_context_loss)
         task = self._dialogues[dialogue] = asyncio.create_task(dialogue.run())
         try:
-            async with self._transcriber.open_session(emit) as transcriber:
+            async with self._transcriber.open_session(emit, priority) as transcriber:
                 yield MiniCpmSession(dialogue, transcriber, emit)
         finally:
             self._stop(dialogue)

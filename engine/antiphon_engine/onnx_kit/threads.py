@@ -1,16 +1,21 @@
 """Threads for model calls, which block."""
 
 import asyncio
+import itertools
 import os
+import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import onnxruntime
 
 from antiphon_engine.contract.errors import BackendError, StartupError
+from antiphon_engine.contract.priority import LIVE, Priority
 
 T = TypeVar("T")
 
@@ -46,20 +51,33 @@ class CancelToken(threading.Event):
         self.run_options.terminate = True
 
 
+class _Call(NamedTuple):
+    priority: Priority
+    arrival: int
+    work: Callable[[], Any]
+    result: Future[Any]
+
+
 class ModelThreads:
-    """Runs calls in order of arrival. The queue is bounded by its callers, who each wait."""
+    """A pool that runs the most urgent call first. Each caller waits, which bounds its queue."""
 
     def __init__(self, name: str, count: int) -> None:
         self._name = name
         self._pool = ThreadPoolExecutor(count, thread_name_prefix=name)
-        self._unwanted: set[CancelToken] = set()
+        self._waiting: queue.PriorityQueue[_Call] = queue.PriorityQueue()
+        self._arrivals = itertools.count()
+        self._tokens: dict[Future[Any], CancelToken] = {}
 
-    async def run(self, work: Callable[[CancelToken], T]) -> T:
-        """Cancelling returns at once, and sets the event so that `work` can stop early."""
-        unwanted = CancelToken()
-        self._unwanted.add(unwanted)
+    async def run(self, work: Callable[[CancelToken], T], priority: Priority = LIVE) -> T:
+        """Cancelling returns at once, and sets the token so that `work` can stop early."""
+        result: Future[T] = Future()
+        token = self._tokens[result] = CancelToken()
+        # Work that is already due takes its turn in order of arrival.
+        due = priority.after(0, time.monotonic())
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._pool, work, unwanted)
+            self._waiting.put(_Call(due, next(self._arrivals), partial(work, token), result))
+            self._pool.submit(self._run_most_urgent)
+            return await asyncio.wrap_future(result)
         except (BackendError, StartupError):
             raise
         except Exception as error:
@@ -67,28 +85,32 @@ class ModelThreads:
             message = f"The local {self._name} failed ({type(error).__name__})."
             raise BackendError("model_error", message) from error
         finally:
-            unwanted.set()
-            self._unwanted.discard(unwanted)
+            self._tokens.pop(result).set()
 
     async def aclose(self) -> None:
         """Waits for running calls: a native thread that outlives Python aborts the process."""
-        for unwanted in self._unwanted:
-            unwanted.set()
+        for result, token in self._tokens.items():
+            result.cancel()
+            token.set()
         await asyncio.to_thread(self._pool.shutdown, cancel_futures=True)
 
+    def _run_most_urgent(self) -> None:
+        call = self._waiting.get_nowait()
+        _run_into(call.result, call.work)
 
-async def detached(work: Callable[[], T]) -> T:
-    """Run a download on a thread that the process does not wait for when it is told to stop."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
 
-    def run() -> None:
+def _run_into(result: Future[T], work: Callable[[], T]) -> None:
+    if result.set_running_or_notify_cancel():
         try:
             result.set_result(work())
         except BaseException as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+
+async def detached(work: Callable[[], T]) -> T:
+    """Run a download on a thread that the process does not wait for when it is told to stop."""
+    result: Future[T] = Future()
+    threading.Thread(target=_run_into, args=(result, work), daemon=True).start()
     return await asyncio.wrap_future(result)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from antiphon_engine.audio.pcm import Pcm, resample
 from antiphon_engine.contract.engine import ModelInfo, VoiceInfo
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.contract.priority import AT_ONCE, Priority
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.onnx_kit import store
 from antiphon_engine.onnx_kit.cpu_priority import SPEAKING
 from antiphon_engine.onnx_kit.threads import CancelToken, ModelThreads, detached, usable_cores
@@ -54,7 +54,7 @@ class PiperVoice:
         await self._threads.aclose()
 
     async def speak(
-        self, text: str, voice: str, speed: float, need: Priority = AT_ONCE
+        self, text: str, voice: str, speed: float, priority: Priority = LIVE
     ) -> AsyncGenerator[Pcm]:
         name = voice if voice in self._model_of_voice else self.info.voices[0].name
         model = self._model_of_voice[name]
@@ -64,8 +64,8 @@ class PiperVoice:
                 samples = model.synthesise(phoneme_ids, name, speed, unwanted.run_options)
             return resample(samples, model.rate_hz, self.rate_hz)
 
-        for sentence in await self._threads.run(lambda _: model.sentences(text)):
-            yield await self._threads.run(partial(say, sentence))
+        for sentence in await self._threads.run(lambda _: model.sentences(text), priority):
+            yield await self._threads.run(partial(say, sentence), priority)
 
 
 def _listed_files(listed: str) -> list[tuple[Path, Path]]:

@@ -12,6 +12,7 @@ import orjson
 from antiphon_engine.contract.engine import ModelInfo, NamedTool, ReplyRequest
 from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded, StartupError
 from antiphon_engine.contract.parts import Finished, ModelOutput
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.remote.chat_stream import ChatStream
 from antiphon_engine.remote.http import Answer, Api, HttpRefusal
 from antiphon_engine.text.messages import chat_messages
@@ -92,22 +93,26 @@ class RemoteChat:
     async def aclose(self) -> None:
         await self._api.aclose()
 
-    async def generate(self, request: ReplyRequest) -> AsyncGenerator[ModelOutput]:
+    async def generate(
+        self, request: ReplyRequest, priority: Priority = LIVE
+    ) -> AsyncGenerator[ModelOutput]:
         body = self._body(request)
         caps = [request.max_output_tokens, self._extra_cap]
         if self._limit and self._limit != self._served_limit:
-            caps.append(await self._room(body, self._limit))
-        async with aclosing(self._complete(body, min(filter(None, caps), default=None))) as outputs:
+            caps.append(await self._room(body, self._limit, priority))
+        async with aclosing(
+            self._complete(body, min(filter(None, caps), default=None), priority)
+        ) as outputs:
             async for output in outputs:
                 yield output
 
-    async def _room(self, body: dict[str, Any], limit: int) -> int:
+    async def _room(self, body: dict[str, Any], limit: int, priority: Priority) -> int:
         """Output positions under a limit that the server does not enforce itself.
 
         Only the server can count the prompt, and a one-token reply is the way that all of them
         have. It also fills the server's prefix cache for the real request.
         """
-        counted = [output async for output in self._complete(body, 1)][-1]
+        counted = [output async for output in self._complete(body, 1, priority)][-1]
         assert isinstance(counted, Finished)
         prompt_tokens = counted.usage.input_tokens
         if not prompt_tokens:
@@ -133,11 +138,13 @@ class RemoteChat:
         return body
 
     async def _complete(
-        self, body: dict[str, Any], max_tokens: int | None
+        self, body: dict[str, Any], max_tokens: int | None, priority: Priority
     ) -> AsyncGenerator[ModelOutput]:
         cap = {self._cap_field: max_tokens} if max_tokens else {}
         while True:
-            stream = self._api.stream("chat/completions", self._with_extra(body | cap), self._read)
+            stream = self._api.stream(
+                "chat/completions", self._with_extra(body | cap), self._read, priority
+            )
             try:
                 async with aclosing(stream) as outputs:
                     async for output in outputs:

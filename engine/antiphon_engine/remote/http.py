@@ -11,6 +11,7 @@ import aiohttp
 import orjson
 
 from antiphon_engine.contract.errors import BackendError, StartupError, for_log
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.contract.tracing import trace_headers
 from antiphon_engine.http_client import authorization, http_url, proxy_for
 
@@ -159,7 +160,11 @@ class Api:
         return [e for e in entries if isinstance(e, dict) and isinstance(e.get("id"), str)]
 
     async def stream(
-        self, path: str, body: Mapping[str, Any], read: Callable[[Answer], AsyncGenerator[_T]]
+        self,
+        path: str,
+        body: Mapping[str, Any],
+        read: Callable[[Answer], AsyncGenerator[_T]],
+        priority: Priority = LIVE,
     ) -> AsyncGenerator[_T]:
         """Post `body`, and give what `read` makes of the answer.
 
@@ -171,7 +176,7 @@ class Api:
         while True:
             try:
                 async with (
-                    self._request(path, body, due_s) as answer,
+                    self._request(path, body, due_s, priority) as answer,
                     aclosing(read(answer)) as outputs,
                 ):
                     async for output in outputs:
@@ -191,15 +196,15 @@ class Api:
 
     @asynccontextmanager
     async def _request(
-        self, path: str, body: Mapping[str, Any] | None, due_s: float
+        self, path: str, body: Mapping[str, Any] | None, due_s: float, priority: Priority = LIVE
     ) -> AsyncIterator[Answer]:
         with self.translating_errors():
             async with asyncio.timeout_at(due_s):
                 try:
-                    response = await self._send(path, body)
+                    response = await self._send(path, body, priority)
                 except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
                     # No fault: a server may close a kept connection, and llama.cpp always does.
-                    response = await self._send(path, body)
+                    response = await self._send(path, body, priority)
         try:
             answer = Answer(self, response, due_s)
             if response.status >= 300:
@@ -212,14 +217,18 @@ class Api:
         finally:
             response.release()  # Closes the connection, unless the whole answer has come.
 
-    async def _send(self, path: str, body: Mapping[str, Any] | None) -> aiohttp.ClientResponse:
+    async def _send(
+        self, path: str, body: Mapping[str, Any] | None, priority: Priority
+    ) -> aiohttp.ClientResponse:
         assert self._client, "open() comes first"
+        # vLLM reads this header or a field of the body, but other servers refuse an unknown field.
+        rank = {"X-Vllm-Priority": "1"} if priority.is_background else {}
         root = self._base.path.rstrip("/") or "/v1"
         return await self._client.request(
             "POST" if body else "GET",
             self._base.with_path(f"{root}/{path}", keep_query=True),
             data=orjson.dumps(body) if body else None,
-            headers={"Content-Type": "application/json", **trace_headers()},
+            headers={"Content-Type": "application/json", **trace_headers(), **rank},
             allow_redirects=False,
         )
 

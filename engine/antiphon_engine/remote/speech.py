@@ -10,7 +10,7 @@ from contextlib import aclosing
 from antiphon_engine.audio.files import AudioFileError, read_audio
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.contract.engine import ModelInfo
-from antiphon_engine.contract.priority import AT_ONCE, Priority
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.remote.http import Answer, AnswerLost, Api, HttpRefusal
 from antiphon_engine.remote.wav_stream import WAV_MAGIC, WavStream
 
@@ -61,7 +61,7 @@ class RemoteSpeech:
         await self._api.aclose()
 
     async def speak(
-        self, text: str, voice: str, speed: float, need: Priority = AT_ONCE
+        self, text: str, voice: str, speed: float, priority: Priority = LIVE
     ) -> AsyncGenerator[Pcm]:
         if not any(character.isalnum() for character in text):
             return
@@ -74,7 +74,9 @@ class RemoteSpeech:
             body = {"model": self._model, "input": text, "voice": name, "speed": speed}
             body["response_format"] = audio_format
             try:
-                async with aclosing(self._api.stream("audio/speech", body, self._read)) as chunks:
+                async with aclosing(
+                    self._api.stream("audio/speech", body, self._read, priority)
+                ) as chunks:
                     async for samples in chunks:
                         if not has_spoken:
                             has_spoken = True

@@ -22,6 +22,7 @@ from antiphon_engine.contract.engine import (
 )
 from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded
 from antiphon_engine.contract.parts import Finished, Generated, GeneratedCall, ModelOutput
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.sim.words import VOCABULARY
 
 DEFAULT_MODEL_LEN = 4096
@@ -50,7 +51,9 @@ class SimChat:
     async def aclose(self) -> None:
         pass
 
-    async def generate(self, request: ReplyRequest) -> AsyncGenerator[ModelOutput]:
+    async def generate(
+        self, request: ReplyRequest, priority: Priority = LIVE
+    ) -> AsyncGenerator[ModelOutput]:
         texts = (request.instructions, *map(text_of, request.history))
         prompt_tokens = sum(len(text.split()) for text in texts)
         if prompt_tokens >= self._limit_tokens:

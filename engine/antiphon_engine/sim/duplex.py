@@ -23,6 +23,7 @@ from antiphon_engine.contract.engine import (
     Usage,
 )
 from antiphon_engine.contract.ids import new_id
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.contract.turn_audio import Pause, TurnAudio, VideoFrames
 from antiphon_engine.sim.words import Word, WordFinder
 
@@ -43,8 +44,10 @@ class SimDuplex(Cascade):
         )
 
     @asynccontextmanager
-    async def open_session(self, emit: Emit) -> AsyncIterator[EngineSession]:
-        async with super().open_session(emit) as inner:
+    async def open_session(
+        self, emit: Emit, priority: Priority = LIVE
+    ) -> AsyncIterator[EngineSession]:
+        async with super().open_session(emit, priority) as inner:
             session = _DuplexSession(inner, emit)
             try:
                 yield session

@@ -11,6 +11,7 @@ from antiphon_engine.contract.details import TranscriptDetails
 from antiphon_engine.contract.engine import ModelInfo, Turn
 from antiphon_engine.contract.errors import BackendError, RecogniserRestarting, StartupError
 from antiphon_engine.contract.parts import Progress, Segment, SegmentDraft, SegmentOutput
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.sim.options import SimOptions
 from antiphon_engine.sim.words import Word, WordFinder
 
@@ -181,7 +182,7 @@ class SimRecogniser:
             await asyncio.wait([self._stepping])
 
     @asynccontextmanager
-    async def open_segment(self, turn: Turn) -> AsyncIterator[Segment]:
+    async def open_segment(self, turn: Turn, priority: Priority = LIVE) -> AsyncIterator[Segment]:
         if not self.healthy:
             raise RecogniserRestarting("The simulated engine is restarting.")
         segment = _SimSegment(self.max_segment_samples, self._schedule, self.gives_drafts)

@@ -9,7 +9,7 @@ import numpy as np
 
 from antiphon_engine.audio.pcm import Pcm, from_float
 from antiphon_engine.contract.engine import ModelInfo
-from antiphon_engine.contract.priority import AT_ONCE, Priority
+from antiphon_engine.contract.priority import LIVE, Priority
 
 RATE_HZ = 24_000
 WORD_MS = 200
@@ -33,7 +33,7 @@ class SimVoice:
         pass
 
     async def speak(
-        self, text: str, voice: str, speed: float, need: Priority = AT_ONCE
+        self, text: str, voice: str, speed: float, priority: Priority = LIVE
     ) -> AsyncGenerator[Pcm]:
         samples = round(RATE_HZ * WORD_MS / 1000 / speed)
         for word in text.split():

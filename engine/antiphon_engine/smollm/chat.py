@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from antiphon_engine.contract.engine import ModelInfo, ReplyRequest, Usage
 from antiphon_engine.contract.errors import ContextLengthExceeded, StartupError
 from antiphon_engine.contract.parts import Finished, Generated, ModelOutput
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.onnx_kit import store
 from antiphon_engine.onnx_kit.cpu_priority import SPEAKING
 from antiphon_engine.onnx_kit.threads import ModelThreads, detached, threads_per_call, usable_cores
@@ -85,8 +87,10 @@ class LocalChat:
         await self._threads.aclose()
         await self._text_worker.aclose()
 
-    async def generate(self, request: ReplyRequest) -> AsyncGenerator[ModelOutput]:
-        prompt = await self._text_worker.run(lambda _: self._prompt(request))
+    async def generate(
+        self, request: ReplyRequest, priority: Priority = LIVE
+    ) -> AsyncGenerator[ModelOutput]:
+        prompt = await self._text_worker.run(lambda _: self._prompt(request), priority)
         room = self._limit - len(prompt)
         max_tokens = min(room, request.max_output_tokens or room)
         loop = asyncio.get_running_loop()
@@ -97,7 +101,7 @@ class LocalChat:
             loop.call_soon_threadsafe(arrived.put_nowait, token_id)
 
         decoding = asyncio.create_task(
-            self._threads.run(lambda unwanted: self._decode(prompt, max_tokens, deliver, unwanted))
+            self._threads.run(partial(self._decode, prompt, max_tokens, deliver), priority)
         )
         decoding.add_done_callback(lambda _: arrived.put_nowait(None))
         ids: list[int] = []

@@ -10,6 +10,7 @@ from antiphon_engine.audio.framing import TOKEN_SAMPLES, Framing
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.errors import RecogniserRestarting
 from antiphon_engine.contract.parts import Segment
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.host.link import Send
 from antiphon_engine.host.supervisor import ModelHosts, ModelProgram
 from antiphon_engine.voxtral.messages import (
@@ -114,7 +115,7 @@ class BuiltInVoxtral(VoxtralRecogniser):
         await self.link.aclose()
 
     @contextlib.asynccontextmanager
-    async def open_segment(self, turn: Turn) -> AsyncIterator[Segment]:
+    async def open_segment(self, turn: Turn, priority: Priority = LIVE) -> AsyncIterator[Segment]:
         segment = _HostedSegment(self._framing, self._max_model_len)
         with self.link.open_stream(segment) as segment.send:
             yield segment

@@ -22,6 +22,7 @@ from antiphon_engine.contract.errors import (
     for_log,
 )
 from antiphon_engine.contract.parts import Segment
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.contract.tracing import trace_headers
 from antiphon_engine.voxtral import DEFAULT_MAX_MODEL_LEN
 from antiphon_engine.voxtral.recogniser import VoxtralRecogniser, require_room_for_speech
@@ -136,7 +137,7 @@ class ServedVoxtral(VoxtralRecogniser):
             await asyncio.wait([self._monitor])
 
     @contextlib.asynccontextmanager
-    async def open_segment(self, turn: Turn) -> AsyncIterator[Segment]:
+    async def open_segment(self, turn: Turn, priority: Priority = LIVE) -> AsyncIterator[Segment]:
         if not self.healthy:
             raise _restarting()
         segment = _SocketSegment(self._framing, self._max_model_len)

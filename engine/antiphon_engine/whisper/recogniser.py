@@ -12,6 +12,7 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import ModelInfo, Turn
 from antiphon_engine.contract.parts import Segment
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.onnx_kit import store
 from antiphon_engine.onnx_kit.threads import (
     CancelToken,
@@ -100,8 +101,8 @@ class WhisperRecogniser:
         """It runs in this process, so it is never away restarting."""
 
     @asynccontextmanager
-    async def open_segment(self, turn: Turn) -> AsyncIterator[Segment]:
-        passes = self._transcribe_file if turn.from_file else self._transcribe
+    async def open_segment(self, turn: Turn, priority: Priority = LIVE) -> AsyncIterator[Segment]:
+        passes = self._transcribe_file if priority.is_background else self._transcribe
         segment = WhisperSegment(turn, passes, self._tokenizer, self._detector)
         try:
             yield segment

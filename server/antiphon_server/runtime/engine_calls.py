@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,10 +28,6 @@ log = logging.getLogger(__name__)
 
 _BUG = "The engine failed unexpectedly. The server's log has the cause."
 
-ReplyTimer: TypeAlias = Callable[[float], Callable[[], None]]
-"""Called when a reply is asked for, with the seconds that its turn's transcript has already taken.
-What it returns is called at the reply's first audio."""
-
 
 class _Listen(NamedTuple):
     audio: TurnAudio
@@ -45,9 +41,7 @@ class EngineCalls:
         tasks: asyncio.TaskGroup,
         emit: Emit,
         meter: UsageMeter,
-        time_reply: ReplyTimer | None = None,
     ) -> None:
-        self._time_reply = time_reply
         self._meter = meter
         self._engine = engine
         self._group = tasks
@@ -55,9 +49,6 @@ class EngineCalls:
         self._running: set[asyncio.Task[None]] = set()
         self._turns: dict[str, _Listen] = {}
         self._replies: dict[str, asyncio.Task[None]] = {}
-        self._on_first_audio: dict[str, Callable[[], None]] = {}
-        self._committed_at_s: float | None = None
-        self._transcript_wait_s = 0.0
 
     def configure(self, setup: SessionSetup) -> None:
         self._engine.configure(setup)
@@ -77,7 +68,6 @@ class EngineCalls:
     def commit_turn(self, turn_id: str) -> None:
         if listen := self._turns.get(turn_id):
             listen.audio.end()
-            self._committed_at_s = asyncio.get_running_loop().time()
 
     def drop_turn(self, turn_id: str) -> None:
         if listen := self._turns.pop(turn_id, None):
@@ -88,10 +78,6 @@ class EngineCalls:
         failure = Failed("internal_error", _BUG, reply_id=reply_id)
         task = self._start(lambda: self._engine.respond(reply_id, request), failure)
         self._replies[reply_id] = task
-        # A recital skips the language model, so its wait does not compare with an answer's.
-        if self._time_reply and not request.recite:
-            self._on_first_audio[reply_id] = self._time_reply(self._transcript_wait_s)
-        self._transcript_wait_s = 0
 
     def prepare(self, request: ReplyRequest | None) -> None:
         self._engine.prepare(request)
@@ -99,7 +85,6 @@ class EngineCalls:
     def cancel(self, reply_id: str) -> Usage:
         usage = self._engine.cancel(reply_id)
         self._meter.add_tokens(usage)
-        self._on_first_audio.pop(reply_id, None)
         if task := self._replies.pop(reply_id, None):
             task.cancel()
         return usage
@@ -112,18 +97,11 @@ class EngineCalls:
         match event:
             case ReplyAudio():
                 self._meter.add_spoken(len(event.samples))
-                if on_first_audio := self._on_first_audio.pop(event.reply_id, None):
-                    on_first_audio()
             case Transcript(final=True) | Failed(turn_id=str()):
                 if listen := self._turns.pop(event.turn_id or "", None):
                     listen.audio.discard()
-                if self._committed_at_s is not None:
-                    now_s = asyncio.get_running_loop().time()
-                    self._transcript_wait_s = now_s - self._committed_at_s
-                    self._committed_at_s = None
             case ReplyEnded() | ReplyDeclined() | Failed(reply_id=str()):
                 self._replies.pop(event.reply_id or "", None)
-                self._on_first_audio.pop(event.reply_id or "", None)
                 if isinstance(event, ReplyEnded):
                     self._meter.add_tokens(event.usage)
 

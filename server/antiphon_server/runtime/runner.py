@@ -15,7 +15,8 @@ from antiphon_engine.contract.engine import (
     ReplyText,
     ToolCall,
 )
-from antiphon_server.runtime.engine_calls import EngineCalls, ReplyTimer
+from antiphon_engine.contract.priority import Priority
+from antiphon_server.runtime.engine_calls import EngineCalls
 from antiphon_server.runtime.intake import Intake
 from antiphon_server.runtime.observers.usage import UsageMeter
 from antiphon_server.runtime.transport import Transport
@@ -49,7 +50,7 @@ class Runner:
         any_speech_interrupts: bool,
         observers: Sequence[Callable[[SessionEvent], None]],
         meter: UsageMeter,
-        time_reply: ReplyTimer,
+        priority: Priority,
         on_ending: Callable[[], None],
     ) -> None:
         self.id = session_id
@@ -62,7 +63,7 @@ class Runner:
         self._any_speech_interrupts = any_speech_interrupts
         self._observers = observers
         self._meter = meter
-        self._time_reply = time_reply
+        self._priority = priority
         self._on_ending = on_ending
         self._now_s = asyncio.get_running_loop().time
         self._active_at_s = self._now_s()
@@ -119,11 +120,11 @@ class Runner:
         log.info("Session opened")
         try:
             async with (
-                self._engine.open_session(self._on_engine_event) as engine,
+                self._engine.open_session(self._on_engine_event, self._priority) as engine,
                 asyncio.TaskGroup() as tasks,
             ):
                 emit = self._on_engine_event
-                self._build(EngineCalls(engine, tasks, emit, self._meter, self._time_reply))
+                self._build(EngineCalls(engine, tasks, emit, self._meter))
                 await self._wind_up(await self._supervise(tasks))
         except Exception:
             log.exception("Session failed")

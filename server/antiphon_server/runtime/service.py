@@ -10,10 +10,10 @@ from prometheus_client.registry import Collector
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import Engine
 from antiphon_engine.contract.ids import new_id
+from antiphon_engine.contract.priority import BACKGROUND, LIVE
 from antiphon_engine.contract.tracing import session_trace_var
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.runtime.admission.loop_lag import LoopLag
-from antiphon_server.runtime.admission.reply_waits import ReplyWaits
 from antiphon_server.runtime.observers.metrics import Metrics, SessionMeter
 from antiphon_server.runtime.observers.tracing import caller_trace_var, tracing_from_environment
 from antiphon_server.runtime.observers.usage import UsageMeter
@@ -71,7 +71,6 @@ class Service:
         self._sessions: dict[str, Runner] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._strain = LoopLag()
-        self._reply_waits = ReplyWaits(self._reply_waits_elsewhere)
         self.started = False
         self._draining = False
 
@@ -172,7 +171,7 @@ class Service:
             observers=observers,
             any_speech_interrupts=self.config.interrupt_on == "speech",
             meter=meter,
-            time_reply=lambda waited_s: self._reply_waits.begin(session_id, waited_s),
+            priority=BACKGROUND if upload else LIVE,
             on_ending=lambda: self._add_sessions(key, -1, upload),
         )
         self._key_of_session[runner.id] = key
@@ -237,12 +236,7 @@ class Service:
             return None
         if self._strain.is_high:
             return "CPU"
-        if self.engine.stats().strained:
-            return "model"
-        return "language model or voice" if self._reply_waits.is_full_at(callers) else None
-
-    def _reply_waits_elsewhere(self) -> list[bytes]:
-        return []
+        return "model" if self.engine.stats().strained else None
 
     async def _load(self) -> None:
         await self.engine.start()

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from antiphon_engine.contract.errors import BackendError, StartupError
-from antiphon_engine.contract.priority import AT_ONCE, Priority
+from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.host import supervisor
 from antiphon_engine.kokoro import RATE_HZ
 from antiphon_engine.kokoro.voice import KokoroVoice
@@ -22,30 +22,32 @@ def kokoro(folder, runtime="auto", hosts=None):
     return started(KokoroVoice(str(folder), None, runtime, hosts or supervisor.ModelHosts()))
 
 
-async def seconds_of(voice, need=AT_ONCE):
+async def seconds_of(voice, priority=LIVE):
     async with asyncio.timeout(DEADLINE_S):
-        return sum([len(samples) async for samples in voice.speak("No.", "", 2.0, need)]) / RATE_HZ
+        return (
+            sum([len(samples) async for samples in voice.speak("No.", "", 2.0, priority)]) / RATE_HZ
+        )
 
 
 async def test_the_earliest_need_is_met_first_whatever_the_order_of_asking(folder):
-    needs = [Priority(is_background=True), Priority(due_s=time.monotonic() + 1000), AT_ONCE]
+    priorities = [Priority(is_background=True), Priority(due_s=time.monotonic() + 1000), LIVE]
     met = []
 
-    async def ask(need):
-        await seconds_of(voice, need)
-        met.append(need)
+    async def ask(priority):
+        await seconds_of(voice, priority)
+        met.append(priority)
 
     async def all_are_sent():
-        return len(voice.link._receivers) == len(needs) and not voice.link._unsent
+        return len(voice.link._receivers) == len(priorities) and not voice.link._unsent
 
     async with kokoro(folder) as voice, asyncio.TaskGroup() as group:
         process = kokoro_process(os.getpid())
         process.suspend()
-        for need in needs:
-            group.create_task(ask(need))
+        for priority in priorities:
+            group.create_task(ask(priority))
         await until(all_are_sent, DEADLINE_S)
         process.resume()
-    assert met == needs[::-1]
+    assert met == priorities[::-1]
 
 
 async def test_a_process_that_hangs_fails_a_workers_phrase_and_is_replaced(folder, monkeypatch):

@@ -7,9 +7,8 @@ import time
 from typing import NamedTuple
 
 from antiphon_server.hosting.workers.control import HEARTBEAT_S
-from antiphon_server.runtime.admission.reply_waits import COUNTS_BYTES
 
-_ROW = struct.Struct(f"qqd?7x{COUNTS_BYTES}s")
+_ROW = struct.Struct("qqd?7x")
 _COUNT = struct.Struct("i")
 
 
@@ -18,7 +17,6 @@ class Load(NamedTuple):
     sockets_closed: int = 0
     posted_at_s: float = 0.0
     short_of_cpu: bool = False
-    reply_waits: bytes = bytes(COUNTS_BYTES)
 
     @property
     def is_stale(self) -> bool:

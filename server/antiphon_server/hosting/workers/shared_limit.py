@@ -64,8 +64,7 @@ class SharedLimitService(Service):
 
     def post(self, claimed: int = 0) -> None:
         sessions = self._callers_by_key.total() + claimed
-        waits = self._reply_waits.counts()
-        load = Load(sessions, self._sockets_closed, time.monotonic(), self._strain.is_high, waits)
+        load = Load(sessions, self._sockets_closed, time.monotonic(), self._strain.is_high)
         self._loads.post(self.index, load)
 
     def admit(self, key_name: str, *, upload: bool = False) -> ApiKey:
@@ -79,11 +78,6 @@ class SharedLimitService(Service):
         except Refused:
             self._post_with(key)
             raise
-
-    def _reply_waits_elsewhere(self) -> list[bytes]:
-        others = (load for index, load in enumerate(self._loads.read()) if index != self.index)
-        # A frozen process's recent waits would never age.
-        return [load.reply_waits for load in others if not load.is_stale]
 
     def _count_callers(self, key: ApiKey) -> int:
         counts = enumerate(self._loads.read_for_key(key.number))
