@@ -24,7 +24,10 @@ class VoxtralOptions:
 
 
 class Capacity(TypedDict):
+    max_conversations: int
+    """How many sessions fit if their callers stop to hear replies."""
     max_streams: int
+    """How many fit if their callers never stop."""
     kv_streams: int
     """How many requests the KV cache holds if all of them reach `max_model_len` at once."""
     slots: int
@@ -41,3 +44,5 @@ class VoxtralKind(IntEnum):
     """From the process: the bytes of each new step's token, which for a pad are none."""
     DRAFT = AUDIO + 4
     """From the process: the samples before the pause, and then the whole text."""
+    CACHE_FULL = AUDIO + 5
+    """From the process, to every open stream: some are waiting for room in the KV cache."""

@@ -71,7 +71,8 @@ def boot(settings, folder):
     sessions = settings.max_sessions or options.pop("sessions", 512)
     slots = options.pop("slots", 2 * sessions)
     engine = PacedEngine(settings.max_model_len, **options)
-    capacity = {"max_streams": sessions, "kv_streams": sessions, "slots": slots, "delay_ms": 480}
+    capacity = dict.fromkeys(("max_conversations", "max_streams", "kv_streams"), sessions)
+    capacity |= {"slots": slots, "delay_ms": 480}
     return Decoder(
         engine,
         Vocabulary([0] * framing.VOXTRAL_DEFAULT_FRAMING.prompt_tokens, PIECES, -1),

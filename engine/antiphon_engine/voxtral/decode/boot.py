@@ -18,15 +18,11 @@ from antiphon_engine.voxtral.decode import checkpoint, memory
 from antiphon_engine.voxtral.decode.decoder import Decoder, Vocabulary
 from antiphon_engine.voxtral.decode.model import DELAY_ARG, StreamingVoxtral
 from antiphon_engine.voxtral.decode.scheduler import AudioScheduler
-from antiphon_engine.voxtral.decode.stream_audio import SILENT_TOKENS
-from antiphon_engine.voxtral.messages import STEP_SEPARATOR, Capacity, VoxtralKind, VoxtralOptions
+from antiphon_engine.voxtral.messages import STEP_SEPARATOR, VoxtralKind, VoxtralOptions
 from antiphon_engine.voxtral.recogniser import require_room_for_speech
 
 ARCHITECTURE = "VoxtralRealtimeGeneration"
 _CPU_WORKER = "antiphon_engine.voxtral.decode.cpu_worker.StreamingCpuWorker"
-_CPU_SESSIONS = 8
-# Sizes the request tables before the KV cache is measured. It is what a typical turn holds.
-_STREAM_BYTES = 112 << 20
 _MIN_BATCH_TOKENS = 128
 _WARM_STREAMS = 24
 # Splitting attention over so few keys gains less than its extra kernel in each layer costs.
@@ -65,7 +61,7 @@ def boot(options: VoxtralOptions, folder: Path) -> Decoder:
         raise StartupError(f"{options.model} is not a Voxtral Realtime model. Check --model.")
     tokenizer = cached_tokenizer_from_config(config.model_config)
     engine = EngineCore(config, memory.executor_for(options.max_sessions, framing), log_stats=False)
-    capacity = _capacity(engine, options, framing)
+    capacity = memory.capacity(engine, options, framing)
     vocabulary = _vocabulary(tokenizer, config.model_config.get_vocab_size(), framing)
     decoder = Decoder(engine, vocabulary, capacity)
     if config.use_v2_model_runner:
@@ -80,7 +76,7 @@ def engine_args(options: VoxtralOptions, folder: Path, framing: Framing) -> dict
     _refuse_unusable(overrides)
     if not current_platform.is_cpu() and "gpu_memory_utilization" not in overrides:
         overrides["gpu_memory_utilization"] = memory.share_of_card(*torch.cuda.mem_get_info())
-    sessions = options.max_sessions or _sessions_at_most(overrides)
+    sessions = options.max_sessions or memory.sessions_at_most(overrides)
     # One request is the leading silence.
     requests = overrides.get("max_num_seqs") or sessions + sessions // 4 + 3
     defaults: dict[str, Any] = {
@@ -133,15 +129,6 @@ def _refuse_unusable(overrides: dict[str, Any]) -> None:
         raise StartupError("--vllm-args: max_num_seqs must be at least 2. Use --max-sessions 1.")
 
 
-def _sessions_at_most(overrides: dict[str, Any]) -> int:
-    if current_platform.is_cpu():
-        return _CPU_SESSIONS
-    memory_bytes = overrides.get("kv_cache_memory_bytes") or (
-        overrides["gpu_memory_utilization"] * current_platform.get_device_total_memory()
-    )
-    return max(1, int(memory_bytes // _STREAM_BYTES))
-
-
 def _graph_sizes(requests: int) -> list[int]:
     """Padding is nearly free up to 64 rows, where a step only waits for the weights. Past that,
     four sizes for each doubling keep it under a fifth of a batch."""
@@ -158,28 +145,6 @@ def _vocabulary(tokenizer: Any, vocab_size: int, framing: Framing) -> Vocabulary
     for token in range(tekken.num_special_tokens, tekken.n_words):
         pieces[token] = tekken.id_to_byte_piece(token).replace(STEP_SEPARATOR, b"")
     return Vocabulary(prompt, pieces, tekken.eos_id)
-
-
-def _capacity(engine: Any, options: VoxtralOptions, framing: Framing) -> Capacity:
-    scheduler = engine.scheduler
-    groups = scheduler.kv_cache_config.kv_cache_groups
-    # The leading silence keeps its blocks for ever.
-    free_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
-    free_blocks -= memory.blocks_per_request(groups, SILENT_TOKENS, framing)
-    full_blocks = memory.blocks_per_request(groups, options.max_model_len, framing)
-    kv_streams = free_blocks // full_blocks
-    if kv_streams < 1:
-        raise StartupError(
-            f"The KV cache cannot hold one turn of {options.max_model_len} tokens. Lower "
-            "--max-model-len, or give vLLM more GPU memory in --vllm-args."
-        )
-    slots = scheduler.max_num_running_reqs - 1
-    typical_blocks = memory.blocks_per_request(groups, memory.TYPICAL_TOKENS, framing)
-    sessions = memory.sessions_in(free_blocks, full_blocks, min(typical_blocks, full_blocks))
-    max_streams = options.max_sessions or min(sessions, max(1, slots * 4 // 5))
-    return Capacity(
-        max_streams=max_streams, kv_streams=kv_streams, slots=slots, delay_ms=framing.delay_ms
-    )
 
 
 def _warm_up(decoder: Decoder, max_streams: int, framing: Framing) -> None:
