@@ -15,6 +15,7 @@ from antiphon_server.http.routes import (
     speech,
     status,
     transcriptions,
+    unsupported,
 )
 from antiphon_server.http.routes.common import error_response
 from antiphon_server.runtime.observers.tracing import caller_trace_var
@@ -34,6 +35,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.serves_webrtc = True
     for routes in (calls, live, page, realtime, secrets, speech, status, transcriptions):
         app.include_router(routes.router)
+    app.include_router(unsupported.router)
 
     @app.exception_handler(Refused)
     async def refuse(_: HTTPConnection, refusal: Refused) -> Response:

@@ -7,9 +7,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from antiphon_engine.contract.engine import ModelInfo
 from antiphon_server.http.routes.common import ServiceDep, require_key
 from antiphon_server.runtime.service import Service
+from antiphon_server.transports.common.errors import HttpRefused
 from antiphon_server.transports.common.parsing import Json
 
 router = APIRouter()
+
+_OPENAI_SPEECH_MODELS = ("gpt-live", "-realtime", "-transcribe", "whisper-1", "tts-1", "-tts")
 
 
 @router.get("/health")
@@ -37,6 +40,18 @@ async def models(service: ServiceDep) -> Json:
     data = [_describe(first, service) | capacity, *(_describe(m, service) for m in others)]
     known = [{key: value for key, value in entry.items() if value is not None} for entry in data]
     return {"object": "list", "data": known}
+
+
+@router.get("/v1/models/{name:path}", dependencies=[Depends(require_key)])
+async def one_model(name: str, service: ServiceDep) -> Json:
+    """A name of one of OpenAI's speech models stands for the first, as it does in a session."""
+    listed: list[Json] = (await models(service))["data"]
+    for model in listed:
+        if model["id"] == name:
+            return model
+    if any(part in name for part in _OPENAI_SPEECH_MODELS):
+        return listed[0] | {"id": name}
+    raise HttpRefused(404, "model_not_found", "There is no such model. /v1/models lists them.")
 
 
 def _describe(model: ModelInfo, service: Service) -> Json:

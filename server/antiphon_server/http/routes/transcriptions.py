@@ -33,12 +33,6 @@ async def create_transcription(service: ServiceDep, key: KeyDep) -> Response:
     return _Answer(service, key.name)
 
 
-@router.post("/v1/audio/translations")
-async def refuse_translation() -> None:
-    message = "Translation is not supported. Use /v1/audio/transcriptions."
-    raise Refused("unsupported_endpoint", message)
-
-
 class _Answer(Response):
     """Does the work as it answers, so that one scope owns the session even while it streams."""
 
