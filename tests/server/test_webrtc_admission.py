@@ -1,15 +1,20 @@
 """Who may make a WebRTC call, where its packets go, and what a failed one leaves behind."""
 
+import asyncio
+import gc
+import logging
 import re
 import secrets
+import select
 import socket
-import sys
 
+import aioice.ice
 import psutil
 import pytest
 from websockets.exceptions import InvalidStatus
 
 from antiphon_server.setup.flags import parse_config
+from antiphon_server.transports.webrtc import media_port
 from tests.support.server import COMPLETED, Caller, server_process
 from tests.support.sim_server import gauge_reaches, sim_flags, simulating
 from tests.support.sim_speech import speech, words
@@ -28,6 +33,13 @@ def udp():
         taken.bind(("127.0.0.1", 0))
         taken.setblocking(False)
         yield taken
+
+
+@pytest.fixture(autouse=True)
+def own_address(monkeypatch):
+    """Stands for the machine's address on its network."""
+    monkeypatch.setattr(media_port, "get_host_addresses", lambda **_: ["127.0.0.9"])
+    return "127.0.0.9"
 
 
 def candidates(sdp):
@@ -58,8 +70,7 @@ async def test_a_call_that_never_connects_is_sent_nothing_and_frees_its_place(of
     async with simulating("--max-sessions", "1", timeouts={"connect_s": 0.5}) as server:
         for _ in range(2):
             answer = await post_offer(server, named)
-            [(address, _)] = candidates(answer.text)
-            assert (answer.status_code, address) == (201, "127.0.0.1")
+            assert answer.status_code == 201 and candidates(answer.text)
             await gauge_reaches(server, "antiphon_sessions", 0)
     assert not candidates(answer.text) & bound_udp()
     with pytest.raises(BlockingIOError):
@@ -72,18 +83,72 @@ async def test_the_flags_give_the_port_and_the_address_that_is_named(offer, udp)
     async with simulating(*flags) as server:
         assert error_of(await post_offer(server, offer)) == (503, "server_full")
         udp.close()
-        assert candidates((await post_offer(server, offer)).text) == {("127.0.0.2", port)}
+        named = dict(candidates((await post_offer(server, offer)).text))
+        assert named["127.0.0.2"] == port and "127.0.0.1" not in named
         assert ("127.0.0.1", port) in bound_udp()
         assert await server.metric("antiphon_sessions") == 1
 
 
-async def test_a_server_on_every_address_names_the_one_that_it_was_reached_at(offer):
+def free_udp_range(count):
+    """Below the ports that the system hands out, so that no other test takes one meanwhile."""
+    taken = {connection.laddr.port for connection in psutil.net_connections("udp")}
+    first = next(p for p in range(20_000, 30_000, count) if taken.isdisjoint(range(p, p + count)))
+    return range(first, first + count)
+
+
+async def test_twenty_ports_take_twenty_calls_and_the_next_is_a_counted_refusal(offer):
+    ports = free_udp_range(20)
+    async with simulating("--webrtc-ports", f"{ports[0]}-{ports[-1]}") as server:
+        answers = [await post_offer(server, offer) for _ in ports]
+        assert [answer.status_code for answer in answers] == [201] * 20
+        assert {dict(candidates(answer.text))["127.0.0.1"] for answer in answers} == set(ports)
+        assert error_of(await post_offer(server, offer)) == (503, "server_full")
+        assert await server.metric("antiphon_refusals_total") == 1
+
+
+@pytest.mark.parametrize("flags", [(), ("--webrtc-address", "127.0.0.1")], ids=["bare", "compose"])
+async def test_a_server_on_every_address_names_its_own_beside_loopback(offer, own_address, flags):
     key = secrets.token_hex(16)
-    async with simulating("--host", "0.0.0.0", "--api-key", key) as server:
+    async with simulating("--host", "0.0.0.0", "--api-key", key, *flags) as server:
         server.url = f"http://127.0.0.1:{server.port}"
         named = candidates((await post_offer(server, offer, headers=bearer(key))).text)
         [port] = {port for _, port in named}
-        assert ("127.0.0.1", port) in named and ("0.0.0.0", port) in bound_udp()
+        assert named == {("127.0.0.1", port), (own_address, port)}
+        assert ("0.0.0.0", port) in bound_udp()
+
+
+def is_closed(port, *, to):
+    """Whether the system refuses a packet that comes from the address `to`."""
+    with socket.socket(type=socket.SOCK_DGRAM) as sender:
+        sender.bind((to, 0))
+        sender.connect(port)
+        sender.send(b"hello")
+        return bool(select.select([sender], [], [], 0.2)[0])
+
+
+async def test_the_port_on_a_default_servers_own_address_is_closed_to_others(offer, own_address):
+    async with simulating() as server:
+        named = dict(candidates((await post_offer(server, offer)).text))
+        assert named.keys() == {"127.0.0.1", own_address}
+        port = (own_address, named[own_address])
+        assert is_closed(port, to="127.0.0.10") and not is_closed(port, to=own_address)
+
+
+@pytest.mark.long
+async def test_a_caller_who_vanishes_in_mid_reply_leaves_a_quiet_log(monkeypatch, caplog):
+    monkeypatch.setattr(aioice.ice, "CONSENT_INTERVAL", 0.05)
+    monkeypatch.setattr(aioice.ice, "CONSENT_FAILURES", 2)
+    async with simulating() as server:
+        caplog.clear()
+        async with calling(server) as caller:
+            await caller.type("sim:words=600")
+            await caller.send("response.create")
+            await caller.until("output_audio_buffer.started")
+            caller.vanish()
+            await gauge_reaches(server, "antiphon_sessions", 0)
+    await asyncio.sleep(0)
+    gc.collect()  # An error that nobody awaited is logged when its task is freed.
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize("flag", ["ports=9-8", "ports=0-8", "ports=8000", "address=example.com"])
@@ -155,19 +220,6 @@ async def test_other_sites_sip_and_a_draining_server_are_refused(offer):
         assert CALLS in (await server.request("POST", "/v1/realtime", content=offer)).text
         await server.service.drain()
         assert error_of(await post_offer(server, offer)) == (503, "server_shutting_down")
-
-
-@pytest.mark.long
-async def test_a_server_without_aiortc_serves_sockets_and_says_why_it_takes_no_call(
-    offer, tmp_path
-):
-    (tmp_path / "aiortc.py").write_text("raise ImportError")
-    env = {"PYTHONPATH": ":".join([str(tmp_path), *sys.path])}
-    with server_process("--engine", "sim", env=env) as server:
-        refused = await post_offer(server, offer)
-        assert refused.status_code == 501 and "aiortc" in refused.text
-        async with server.connect() as caller:
-            await caller.sync()
 
 
 @pytest.mark.long

@@ -1,4 +1,4 @@
-"""A WebRTC caller on aiortc, which sends and receives only on loopback.
+"""A WebRTC caller on aiortc, which sends and receives only on this machine.
 
 async with calling(server) as caller:      # a `Caller` whose socket is the data channel
     caller.speak(speech(words(3), RATE_HZ))
@@ -88,6 +88,14 @@ class RtcCaller(Caller):
                 await send(data)
 
         ice._send = lossy
+
+    def vanish(self):
+        """As when the network goes: nothing more is sent, and nothing says so."""
+        ice = self.sender.transport.transport._connection
+        ice._query_consent_task.cancel()
+        for protocol in ice._protocols:
+            protocol.datagram_received = protocol.send_stun = lambda *_: None
+            protocol.send_data = mock.AsyncMock()
 
     async def listen(self):
         with contextlib.suppress(MediaStreamError):

@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import logging
 from collections.abc import AsyncGenerator
 
 from fastapi import APIRouter, Request, Response, WebSocket
@@ -22,7 +21,6 @@ from antiphon_server.transports.realtime.session_object import initial_settings,
 from antiphon_server.transports.webrtc.channel import EventChannel, without_formats
 from antiphon_server.transports.webrtc.directory import find_call
 
-log = logging.getLogger(__name__)
 router = APIRouter()
 
 _CALLS = "/v1/realtime/calls"
@@ -41,7 +39,8 @@ async def create_call(request: Request, service: ServiceDep, access: AccessDep) 
     settings = initial_settings(service, query.get("model"), transcription=transcription)
     for update in filter(None, (grant and grant.session, session)):
         settings = merge_settings(settings, without_formats(update))
-    await _load_webrtc()
+    # aiortc takes a few tenths of a second to load, which a server with no calls need not spend.
+    await asyncio.to_thread(importlib.import_module, "antiphon_server.transports.webrtc.call")
     from antiphon_server.transports.webrtc.call import Call
 
     call = Call(service, settings, key_name, offer, reached_at=request.scope["server"][0])
@@ -85,16 +84,6 @@ async def serve_sideband(socket: WebSocket, service: Service, access: Access) ->
         return closing
 
     await serve_socket(socket, join)
-
-
-async def _load_webrtc() -> None:
-    """At the first call, and in a thread, because it takes a few tenths of a second."""
-    try:
-        await asyncio.to_thread(importlib.import_module, "antiphon_server.transports.webrtc.call")
-    except ImportError:
-        log.exception("A WebRTC call was refused, because aiortc cannot be imported")
-        message = "This server cannot load aiortc for WebRTC. Connect a WebSocket to /v1/realtime."
-        raise HttpRefused(501, "unsupported_transport", message) from None
 
 
 async def _read_offer(request: Request, deadline_s: float) -> tuple[str, Json]:

@@ -11,13 +11,13 @@ from aiortc import (
     RTCRtpSender,
     RTCSessionDescription,
 )
-from aiortc.rtp import RtpPacket
 
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_server.session.errors import Refused
 from antiphon_server.setup.config import Config
+from antiphon_server.transports.webrtc import aiortc_internals
 from antiphon_server.transports.webrtc.data_link import DataLink
-from antiphon_server.transports.webrtc.media_port import open_media_port
+from antiphon_server.transports.webrtc.media_port import open_media_ports
 from antiphon_server.transports.webrtc.microphone import Microphone
 from antiphon_server.transports.webrtc.opus import Encoder, Packet
 
@@ -27,7 +27,7 @@ _MAX_UNSENT_PACKETS = 16
 
 
 class _OpusTrack(MediaStreamTrack):
-    """Given frames, aiortc would encode them as stereo, at three times the size, in a thread."""
+    """A track of encoded packets. aiortc's own encoder makes stereo, at three times the size."""
 
     kind = "audio"
 
@@ -39,20 +39,9 @@ class _OpusTrack(MediaStreamTrack):
         return await self.packets.get()
 
 
-class _PacketTap:
-    """Replaces aiortc's jitter buffer, which delays all audio and loses two frames for one."""
-
-    def __init__(self, microphone: Microphone) -> None:
-        self._microphone = microphone
-
-    def add(self, packet: RtpPacket, retransmitted: bool) -> tuple[bool, list[object]]:
-        self._microphone.receive(
-            packet.ssrc, packet.sequence_number, packet.timestamp, packet.payload
-        )
-        return False, []
-
-
 class Peer:
+    """One caller's WebRTC connection: an Opus track each way, and perhaps a data channel."""
+
     def __init__(self, microphone: Microphone, rate_hz: int, on_lost: Callable[[], None]) -> None:
         self.connected = asyncio.Event()
         self.data_link: DataLink | None = None
@@ -66,10 +55,15 @@ class Peer:
         self._audio = self._connection.addTransceiver(self._track)
         codecs = RTCRtpSender.getCapabilities("audio").codecs
         self._audio.setCodecPreferences([codec for codec in codecs if codec.mimeType == _OPUS])
-        vars(self._audio.receiver)["_RTCRtpReceiver__jitter_buffer"] = _PacketTap(microphone)
+        aiortc_internals.tap_packets(
+            self._audio.receiver,
+            lambda rtp: microphone.receive(
+                rtp.ssrc, rtp.sequence_number, rtp.timestamp, rtp.payload
+            ),
+        )
 
     async def answer(self, offer: str, config: Config, reached_at: str) -> str:
-        """Raises `Refused`."""
+        """Opens the call's ports, and returns the SDP answer. Raises `Refused`."""
         connection = self._connection
         description = RTCSessionDescription(_trimmed(offer), "offer")
         with _blaming_the_offer():
@@ -86,7 +80,8 @@ class Peer:
         if connection.sctp:
             self.data_link = DataLink()
             connection.on("datachannel", self.data_link.adopt)
-        await open_media_port(transport.transport._connection, config, reached_at)
+        aiortc_internals.drop_data_once_lost(transport)
+        await aiortc_internals.use_ports(transport, open_media_ports(config, reached_at))
         with _blaming_the_offer():
             await connection.setLocalDescription()
         return connection.localDescription.sdp
@@ -109,7 +104,7 @@ class Peer:
 
 
 def _trimmed(offer: str) -> str:
-    """Without its candidates, so that packets go only to where the caller's own came from."""
+    """The offer without its candidates, so that packets go only to where the caller's came from."""
     lines = [line.strip() for line in offer.splitlines() if line.strip()]
     if lines[:1] != ["v=0"]:
         raise _invalid("it is not SDP, which begins with 'v=0'")
@@ -124,7 +119,7 @@ def _trimmed(offer: str) -> str:
 
 @contextlib.contextmanager
 def _blaming_the_offer() -> Iterator[None]:
-    """aiortc meets a missing line with whatever error comes of using it."""
+    """Turns any error into a refusal, since aiortc has no one error for a malformed offer."""
     try:
         yield
     except Exception as error:

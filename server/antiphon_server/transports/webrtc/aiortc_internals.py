@@ -1,0 +1,69 @@
+"""Every use of a private part of aiortc or aioice. Check these when either is upgraded."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from aioice.candidate import Candidate, candidate_foundation, candidate_priority
+from aioice.ice import StunProtocol
+from aiortc import RTCDtlsTransport, RTCRtpReceiver
+from aiortc.rtp import RtpPacket
+
+from antiphon_server.transports.webrtc.media_port import MediaPort
+
+
+async def use_ports(transport: RTCDtlsTransport, ports: list[MediaPort]) -> None:
+    """Has ICE use these ports, and close them with the connection.
+
+    Left to itself aioice takes a random port on every interface but loopback, and it has no
+    settings for this.
+    """
+    connection, loop = transport.transport._connection, asyncio.get_running_loop()
+    candidates = connection._local_candidates
+    for udp, addresses in ports:
+        _, protocol = await loop.create_datagram_endpoint(
+            lambda: StunProtocol(connection), sock=udp
+        )
+        for address in addresses:
+            candidates.append(
+                Candidate(
+                    foundation=candidate_foundation("host", "udp", address),
+                    component=1,
+                    transport="udp",
+                    priority=candidate_priority(1, "host") - len(candidates),
+                    host=address,
+                    port=udp.getsockname()[1],
+                    type="host",
+                )
+            )
+        protocol.local_candidate = candidates[-len(addresses)]
+        connection._protocols.append(protocol)
+    connection._local_candidates_start = connection._local_candidates_end = True
+
+
+class _PacketTap:
+    def __init__(self, on_packet: Callable[[RtpPacket], None]) -> None:
+        self._on_packet = on_packet
+
+    def add(self, packet: RtpPacket, retransmitted: bool) -> tuple[bool, list[object]]:
+        self._on_packet(packet)
+        return False, []
+
+
+def tap_packets(receiver: RTCRtpReceiver, on_packet: Callable[[RtpPacket], None]) -> None:
+    """Replaces aiortc's jitter buffer, which delays all audio and loses two frames for one."""
+    vars(receiver)["_RTCRtpReceiver__jitter_buffer"] = _PacketTap(on_packet)
+
+
+def drop_data_once_lost(transport: RTCDtlsTransport) -> None:
+    """Makes a data channel's sends to a lost caller do nothing.
+
+    aiortc retransmits from tasks that nobody awaits, so their errors would be logged as bugs.
+    """
+    send = transport._send_data
+
+    async def send_if_connected(data: bytes) -> None:
+        with contextlib.suppress(ConnectionError):
+            await send(data)
+
+    vars(transport)["_send_data"] = send_if_connected
