@@ -77,7 +77,7 @@ class ScriptedRecogniser(ScriptedPart):
     max_streams = 4
     kv_capacity_tokens = None
     gives_drafts = False
-    reads_context = False
+    reads_windows = reads_context = False
     healthy = True
     restarts = end_tokens = text_lag_samples = 0
     strained = False

@@ -80,7 +80,7 @@ class Cascade:
             simulated=self._simulated,
             kv_capacity_tokens=self._recogniser.kv_capacity_tokens,
             gives_drafts=self._recogniser.gives_drafts,
-            reads_windows=self._recogniser.reads_context,
+            reads_windows=self._recogniser.reads_windows,
         )
 
     @property

@@ -47,7 +47,13 @@ class EngineInfo:
     gives_drafts: bool = True
     """It answers a `Pause` with a `Draft`. Otherwise nobody may wait for one."""
     reads_windows: bool = False
-    """It pays for 30 s however short a file's turn is, so such turns should be nearly as long."""
+    """The model always encodes a 30 s window, so a file's turns should be nearly as long."""
+    can_drop_turns: bool = True
+    """A turn that is dropped leaves no trace in the model, so speech may be heard on trial."""
+    reads_text: bool = True
+    """Its replies take account of messages that were typed."""
+    takes_own_turns: bool = False
+    """It finds the end of the caller's turn by itself, and may speak without being asked."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,6 +91,10 @@ class Recogniser(CascadePart, Protocol):
         """Its segments answer `pause`."""
 
     @property
+    def reads_windows(self) -> bool:
+        """It encodes a window of fixed length, however short the audio is."""
+
+    @property
     def reads_context(self) -> bool:
         """It reads a file's turn in the light of the one before, which must have finished."""
 

@@ -66,6 +66,9 @@ class MiniCpmEngine:
             takes_images=True,
             simulated=self._transcriber.info.simulated,
             gives_drafts=self._transcriber.info.gives_drafts,
+            can_drop_turns=False,
+            reads_text=False,
+            takes_own_turns=True,
         )
 
     @property

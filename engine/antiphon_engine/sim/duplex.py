@@ -40,7 +40,13 @@ class SimDuplex(Cascade):
         info = super().info
         duplex = replace(info.models[0], name="sim-duplex", role="duplex")
         return replace(
-            info, models=(duplex, *info.models[1:]), takes_images=True, gives_drafts=True
+            info,
+            models=(duplex, *info.models[1:]),
+            takes_images=True,
+            gives_drafts=True,
+            can_drop_turns=False,
+            reads_text=False,
+            takes_own_turns=True,
         )
 
     @asynccontextmanager

@@ -139,7 +139,7 @@ class SimRecogniser:
     max_streams = _MAX_STREAMS
     kv_capacity_tokens = None
     end_tokens = 0
-    reads_context = False
+    reads_windows = reads_context = False
     text_lag_samples = framing.VOXTRAL_DEFAULT_FRAMING.delay_tokens * framing.TOKEN_SAMPLES
 
     def __init__(self, max_model_len: int | None, options: SimOptions) -> None:

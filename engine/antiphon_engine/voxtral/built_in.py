@@ -66,7 +66,7 @@ class BuiltInVoxtral(VoxtralRecogniser):
     """A `Recogniser`. vLLM and torch load only in the model's process, never in this one."""
 
     gives_drafts = True
-    reads_context = False
+    reads_windows = reads_context = False
 
     def __init__(self, options: VoxtralOptions, hosts: ModelHosts) -> None:
         program = ModelProgram(

@@ -90,7 +90,7 @@ class ServedVoxtral(VoxtralRecogniser):
     max_streams = 8
     kv_capacity_tokens = None
     gives_drafts = False
-    reads_context = False
+    reads_windows = reads_context = False
     strained = False
     # Its socket gives text and no tokens, so these cannot be seen.
     end_tokens = 0

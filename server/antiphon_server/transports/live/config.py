@@ -157,7 +157,7 @@ class LiveConfig(Frozen):
         delegates_to_client = self.delegation and not self.backend and engine.tools == "called"
         detection = SemanticVad(type="semantic_vad", eagerness=self.speech_eagerness)
         heard = AudioInput(
-            format=self.audio.format, turn_detection=None if is_duplex(engine) else detection
+            format=self.audio.format, turn_detection=None if engine.takes_own_turns else detection
         )
         # Linear PCM, which is encoded only as it is played.
         linear = AudioFormat.model_validate({"rate": self.audio.format.rate_hz})
@@ -193,10 +193,6 @@ class LiveConfig(Frozen):
             "speech_eagerness": self.speech_eagerness,
             "store": False,
         }
-
-
-def is_duplex(engine: EngineInfo) -> bool:
-    return engine.models[0].role == "duplex"
 
 
 def _without_nulls(value: object, levels: int = 3) -> object:

@@ -19,7 +19,7 @@ from antiphon_server.transports.live.client_events import (
     backend_item,
     unsupported,
 )
-from antiphon_server.transports.live.config import DELEGATE, LiveConfig, is_duplex
+from antiphon_server.transports.live.config import DELEGATE, LiveConfig
 from antiphon_server.transports.live.delegation import Delegations, completed_calls
 from antiphon_server.transports.live.player import Player
 from antiphon_server.transports.live.transcripts import InputTranscript
@@ -64,7 +64,7 @@ class LiveConversation:
         return self._config.render(self._session_id, self._settings)
 
     def start(self) -> Change:
-        history = () if is_duplex(self._engine) else self._config.input
+        history = self._config.input if self._engine.reads_text else ()
         started = {"type": "session.started", "session": self.describe()}
         return [commands.CreateItem(message.to_item()) for message in history], started
 
@@ -142,7 +142,7 @@ class LiveConversation:
             case events.TranscriptFailed(turn_id, failure):
                 self._transcript.forget(turn_id)
                 self._report(failure)
-            case events.ResponseCreated() if is_duplex(self._engine):
+            case events.ResponseCreated() if self._engine.takes_own_turns:
                 # The model has judged the turn to be over, so its transcript can be finished.
                 self.follow_ups.append(commands.CommitAudio())
             case events.ResponseDone(response):
@@ -154,7 +154,7 @@ class LiveConversation:
 
     def note_ignored_history(self) -> None:
         """Not an error, since clients send their history whenever they reconnect."""
-        if self._config.input and is_duplex(self._engine):
+        if self._config.input and not self._engine.reads_text:
             message = f"'session.input' was left out. {_NO_TYPED_TEXT}"
             self._send({"type": "info", "code": "unsupported_by_model", "message": message})
 
@@ -174,7 +174,7 @@ class LiveConversation:
         if kind == "session.instructions.append":
             added = "\n\n".join(filter(None, (self._added_instructions, append.content)))
             return self._apply(self._config, added)
-        if is_duplex(self._engine):
+        if not self._engine.reads_text:
             raise Refused("unsupported_by_model", _NO_TYPED_TEXT, "type")
         if kind == "session.thinking.append":
             note = MessageItem(
