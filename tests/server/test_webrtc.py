@@ -18,6 +18,7 @@ from tests.support.sim_speech import speech, words
 from tests.support.webrtc import CALLS, RATE_HZ, calling, post_offer, unconnected
 
 STARTED, STOPPED, CLEARED = (f"output_audio_buffer.{x}" for x in ("started", "stopped", "cleared"))
+QUEUED = "output_audio_buffer.queued"
 TRUNCATED = "conversation.item.truncated"
 WORD_MS = 200
 
@@ -51,8 +52,15 @@ async def test_speech_gets_a_spoken_reply_whatever_format_the_session_names(serv
         assert started["response_id"] == stopped["response_id"] == done["response"]["id"]
         reply_s = len(reply_text(done["response"]).split()) * WORD_MS / 1000
         await caller.wait_for_sound(0.7 * reply_s)
-        assert not caller.all("response.output_audio.delta")
+        assert not caller.all("response.output_audio.delta") and not caller.all(QUEUED)
     await gauge_reaches(server, "antiphon_sessions", 0)
+
+
+async def test_a_call_with_extensions_is_told_how_long_a_replys_audio_is(server):
+    async with calling(server, params={"extensions": "1"}) as caller:
+        await caller.type("sim:words=3")
+        await caller.respond()
+        assert sum(event["duration_ms"] for event in caller.all(QUEUED)) == 3 * WORD_MS
 
 
 async def test_speech_cuts_a_reply_and_the_history_keeps_what_was_played(server):

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 EXTENSIONS = {
     "input_audio_buffer.overlap_dismissed",
     "input_audio_buffer.overlap_started",
+    "output_audio_buffer.queued",
     "playback.acknowledged",
     "response.listen",
     "session.closed",

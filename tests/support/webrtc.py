@@ -127,13 +127,13 @@ async def unconnected():
         await caller.connection.close()
 
 
-def post_offer(server, offer, *, session=None, headers=None):
+def post_offer(server, offer, *, session=None, headers=None, params=None):
     """As a form if there is a session, and otherwise bare."""
     if session is None:
         headers = {"Content-Type": "application/sdp", **(headers or {})}
-        return server.request("POST", CALLS, content=offer, headers=headers)
+        return server.request("POST", CALLS, content=offer, headers=headers, params=params)
     fields = {"sdp": (None, offer), "session": (None, json.dumps(session))}
-    return server.request("POST", CALLS, files=fields, headers=headers)
+    return server.request("POST", CALLS, files=fields, headers=headers, params=params)
 
 
 @contextlib.asynccontextmanager

@@ -30,6 +30,8 @@ class Call(CallMarker):
         key_name: str,
         offer: str,
         reached_at: str,
+        *,
+        extensions: bool,
     ) -> None:
         """Opens a session. Raises `Refused`, and so may `answer`."""
         self._runner = service.open_session(settings, key_name)
@@ -39,6 +41,7 @@ class Call(CallMarker):
         self._service = service
         self._offer = offer
         self._reached_at = reached_at
+        self._extensions = extensions
         # The same both ways, and no update can change it.
         self._rate_hz = settings.audio.input.format.rate_hz
         self._microphone = Microphone()
@@ -80,7 +83,10 @@ class Call(CallMarker):
             raise Unavailable("call_failed", "The call ended before it was answered.")
         self.answer.set_result(answer)
         link = peer.data_link
-        released = EventChannel(self._service, self._runner).connect(link) if link else None
+        released = None
+        if link:
+            channel = EventChannel(self._service, self._runner, extensions=self._extensions)
+            released = channel.connect(link)
         async with asyncio.TaskGroup() as tasks:
             work = (self._play(peer), self._listen(), self._speaker.report_cuts())
             running = [tasks.create_task(job) for job in work]
