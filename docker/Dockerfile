@@ -8,7 +8,6 @@ RUN --mount=type=bind,target=/src \
     uv pip install --python "$(command -v python3)" --no-cache --compile-bytecode "/src[traces,${EXTRAS}]"
 # Fails, with the reason, if this vLLM lacks a fix or a hook that the decode path needs.
 RUN python3 -m antiphon_engine.voxtral.check
-COPY --chmod=755 docker/split-gpu /usr/local/bin/
 
 # Weights and every compile cache land under the home folder, which is the volume.
 RUN useradd --uid 10001 --create-home --home-dir /data antiphon

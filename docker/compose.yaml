@@ -1,5 +1,5 @@
 # A talking server on one GPU: Voxtral listens, a second vLLM thinks, and Kokoro speaks.
-# split-gpu shares out the memory of any card of 24 GB or more.
+# Their entry point shares out the memory of any card of 24 GB or more.
 name: antiphon
 
 x-build: &build
@@ -10,7 +10,7 @@ services:
   antiphon:
     extends: {file: common.yaml, service: antiphon-gpu}
     build: *build
-    entrypoint: [split-gpu, antiphon]
+    entrypoint: [python3, -m, antiphon_server.setup.split_gpu, antiphon]
     command: [serve]
     depends_on:
       chat: {condition: service_healthy}
@@ -25,13 +25,15 @@ services:
     environment:
       CHAT_KV_BYTES:
       CHAT_MAX_NUM_SEQS:
-    entrypoint: [split-gpu, vllm, serve]
+    entrypoint: [python3, -m, antiphon_server.setup.split_gpu, vllm, serve]
     command:
-      - ${CHAT_MODEL:-Qwen/Qwen3-4B-Instruct-2507}
+      - ${CHAT_MODEL:-Qwen/Qwen3-4B-Instruct-2507-FP8}
       - --host=0.0.0.0
       - --port=8000
       - --max-model-len=${CHAT_MAX_MODEL_LEN:-8192}
       - --max-num-batched-tokens=2048
+      # Antiphon marks the requests that no caller waits for.
+      - --scheduling-policy=priority
       - --enable-auto-tool-choice
       - --tool-call-parser=${CHAT_TOOL_PARSER:-hermes}
 

@@ -220,7 +220,6 @@ def test_a_folder_gives_the_voices_that_it_has_and_its_faults_are_named(tmp_path
         ("--tts-model kokoro --tts-url http://127.0.0.1:1/v1", "_remote_voice"),
     ],
 )
-def test_kokoro_speaks_only_when_asked_for_even_with_a_gpu(monkeypatch, tmp_path, flags, builder):
-    monkeypatch.setattr(registry, "GPU_DEVICES", (tmp_path,))
+def test_kokoro_speaks_only_when_asked_for(flags, builder):
     config = parse_config(["--engine", "voxtral", *flags.split()])
     assert registry.choose_models(config)["voice"].build is getattr(registry, builder)

@@ -8,6 +8,7 @@ import pytest
 from antiphon_engine.voxtral import check
 from antiphon_server.setup import checks
 from tests.support.backends import MODEL, Backend
+from tests.support.cards import H200, L4, RTX_4090, T4, plug_in
 from tests.support.command import FAST_SIM
 from tests.support.paths import FIXTURES
 
@@ -19,13 +20,10 @@ def findings(ran):
 
 @pytest.fixture
 def voxtral(antiphon, tmp_path, monkeypatch):
-    """Examines a machine whose nvidia-smi says this, with an empty folder for a model."""
-    monkeypatch.setenv("PATH", str(tmp_path))
+    """Examines a machine with these cards, and an empty folder for a model."""
 
-    def examine(nvidia_smi=None, *more):
-        if nvidia_smi:
-            (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{nvidia_smi}\\n'\n")
-            (tmp_path / "nvidia-smi").chmod(0o755)
+    def examine(cards=(), *more, **driver):
+        plug_in(monkeypatch, *cards, **driver)
         flags = ("--engine", "voxtral", "--model", tmp_path, "--transcribe-only", "--port", 0)
         ran = antiphon("doctor", *flags, *more)
         assert ran.code == 1
@@ -64,17 +62,25 @@ def test_every_fault_is_listed_with_the_flag_to_mend(antiphon):
 
 
 @pytest.mark.parametrize(
-    ("nvidia_smi", "verdict", "text"),
+    ("cards", "subject", "verdict", "text"),
     [
-        (None, "FAULT", "nvidia-smi is not installed"),
-        ("Failed to initialize NVML: Driver/library version mismatch", "FAULT", "mismatch"),
-        ("NVIDIA L4, 2048, 23034, 580.65", "FAULT", "2.0 of 22.5 GiB free. Voxtral needs"),
-        ("L4, 0, 23034, 580.65\\nH100, 81000, 81559, 580.65", "ok", "H100, with 79.1 of"),
+        ([], "GPU", "FAULT", "Driver Not Loaded"),
+        ([T4], "GPU", "FAULT", "compute capability 7.5"),
+        ([L4._replace(free_mib=2048)], "GPU memory", "FAULT", "2.0 GiB free, and the models need"),
+        ([L4._replace(free_mib=0), H200], "GPU", "ok", "H200, with 139.8 of 140.4 GiB free"),
+        ([L4], "GPU memory", "ok", "about 188 conversations or 30 transcription streams"),
     ],
 )
-def test_the_gpu(voxtral, nvidia_smi, verdict, text):
-    found = voxtral(nvidia_smi)["GPU"]
+def test_the_gpu(voxtral, cards, subject, verdict, text):
+    found = voxtral(cards)[subject]
     assert found[0] == verdict and text in found[1]
+
+
+def test_a_missing_compiler_is_a_fault(voxtral, monkeypatch):
+    assert voxtral([L4])["compiler"][0] == "ok"
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    verdict, text = voxtral([L4])["compiler"]
+    assert verdict == "FAULT" and "apt install gcc" in text
 
 
 def test_vllm_its_model_and_its_shared_memory(voxtral, monkeypatch):
@@ -95,7 +101,7 @@ def test_vllm_its_model_and_its_shared_memory(voxtral, monkeypatch):
 def test_the_driver_is_named_and_an_old_one_faults_only_the_built_in_vllm(
     voxtral, antiphon, driver, verdict
 ):
-    found, text = voxtral(f"NVIDIA L4, 23000, 23034, {driver}")["driver"]
+    found, text = voxtral([L4], driver=driver)["driver"]
     assert found == verdict and driver in text and ("580 or later" in text) == (verdict == "FAULT")
     ran = antiphon("doctor", "--port", 0, *FAST_SIM)
     assert ran.code == 0 and findings(ran)["driver"] == ("ok", f"NVIDIA {driver}")
@@ -105,14 +111,12 @@ def test_the_driver_is_named_and_an_old_one_faults_only_the_built_in_vllm(
 @pytest.mark.parametrize(
     ("card", "flags", "steps", "cost"),
     [
-        ("NVIDIA L4", (), 17, "504 ms at this card's 300 GB/s"),
-        ("NVIDIA GeForce RTX 4090", (), 17, "150 ms"),
-        ("NVIDIA GeForce RTX 4090", ("--delay-ms", 2400), 41, "362 ms"),
-        ("NVIDIA GeForce RTX 4090 Laptop GPU", (), 17, "this one's is not known"),
+        (L4, (), 17, "30 ms at this card's 300 GB/s"),
+        (RTX_4090, ("--delay-ms", 2400), 41, "9 ms at this card's 1008 GB/s"),
     ],
 )
 def test_the_cost_of_the_flush(voxtral, card, flags, steps, cost):
-    verdict, text = voxtral(f"{card}, 16000, 16000, 580.65", *flags)["flush"]
+    verdict, text = voxtral([card], *flags)["flush"]
     assert verdict == "note" and f"{steps} steps" in text and cost in text
     assert "not measured" in text
 
@@ -163,5 +167,5 @@ def test_a_wrong_folder_is_refused_before_the_engine_starts(antiphon, tmp_path, 
 
 
 def test_an_engine_that_cannot_start_is_examined(voxtral):
-    found = voxtral("NVIDIA L4, 23000, 23034, 550.54", "--listen")
+    found = voxtral([L4], "--listen", driver="550.54")
     assert found["words"][0] == found["driver"][0] == "FAULT"

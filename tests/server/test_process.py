@@ -13,6 +13,7 @@ from antiphon_server.setup import registry
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.flags import parse_config
 from antiphon_server.tools.cli import main
+from tests.support.cards import L4, plug_in
 from tests.support.draining import check_sigterm_drains
 from tests.support.server import COMPLETED, INSTANT, Caller, Server, server_process, serving
 from tests.support.sim_speech import speech, words
@@ -45,8 +46,8 @@ def test_a_flag_overrides_the_environment(monkeypatch):
     ("gpu", "vllm", "expected"),
     [(False, True, "local"), (True, False, "local"), (True, True, "voxtral")],
 )
-def test_auto_picks_voxtral_only_with_a_gpu_and_vllm(gpu, vllm, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "GPU_DEVICES", [tmp_path if gpu else tmp_path / "none"])
+def test_auto_picks_voxtral_only_with_a_gpu_and_vllm(gpu, vllm, expected, monkeypatch):
+    plug_in(monkeypatch, *[L4] * gpu)
     monkeypatch.setattr(registry, "find_spec", lambda name: object() if vllm else None)
     assert registry.choose_engine(Config())[0] == expected
 

@@ -1,14 +1,21 @@
 """What a server with no flags chooses from its machine."""
 
+import os
+
 import psutil
 import pytest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
+from antiphon_engine.contract.errors import StartupError
+from antiphon_engine.voxtral.gpu_memory import expected_sessions
+from antiphon_server.hosting.process import build_server
 from antiphon_server.hosting.workers.metrics import SummedMetrics
-from antiphon_server.setup import sizing
+from antiphon_server.setup import gpu, sizing
 from antiphon_server.setup.flags import parse_config
+from antiphon_server.setup.memory_plan import plan_with_chat
 from tests.server.test_workers import children, holder, pair
+from tests.support.cards import H200, L4, RTX_4090, T4, Card, plug_in
 from tests.support.paced_voxtral import paced_voxtral
 from tests.support.server import fixture
 from tests.support.sim_server import gauge_reaches
@@ -21,11 +28,13 @@ def voxtral(*flags):
     return parse_config(["--engine", "voxtral", *flags])
 
 
-def plug_in_card(folder, monkeypatch, free_mib):
-    monkeypatch.setenv("PATH", str(folder))
-    if free_mib:
-        (folder / "nvidia-smi").write_text(f"#!/bin/sh\necho 'Card, {free_mib}, 24564, 580.65'\n")
-        (folder / "nvidia-smi").chmod(0o755)
+@pytest.fixture
+def kokoro_online(monkeypatch):
+    monkeypatch.setattr(sizing, "_can_fetch_kokoro", lambda: True)
+
+
+def cache_mib(config):
+    return config.vllm_args["kv_cache_memory_bytes"] >> 20
 
 
 @pytest.mark.parametrize(
@@ -49,19 +58,102 @@ def plug_in_card(folder, monkeypatch, free_mib):
     ],
 )
 def test_kokoro_speaks_where_it_fits_and_nothing_else_was_asked_for(
-    tmp_path, monkeypatch, free_mib, flags, voice
+    kokoro_online, monkeypatch, free_mib, flags, voice
 ):
-    plug_in_card(tmp_path, monkeypatch, free_mib)
-    monkeypatch.setattr(sizing, "hub_file", lambda *_: tmp_path)
-    assert sizing.with_voice(voxtral(*flags)).tts_model == voice
+    plug_in(monkeypatch, *[RTX_4090._replace(free_mib=free_mib)] * bool(free_mib))
+    assert sizing.fitted_to_gpu(voxtral(*flags)).tts_model == voice
 
 
 def test_an_offline_server_without_kokoro_keeps_piper(tmp_path, monkeypatch, caplog):
-    plug_in_card(tmp_path, monkeypatch, 24000)
+    plug_in(monkeypatch, RTX_4090)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    assert sizing.with_voice(voxtral()).tts_model is None
+    assert sizing.fitted_to_gpu(voxtral()).tts_model is None
     assert "Piper speaks on the CPU" in caplog.text and "Cannot download" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("card", "conversations", "streams"), [(L4, 48, 7), (RTX_4090, 48, 7), (H200, 400, 800)]
+)
+def test_all_three_models_fit_with_room_for_the_cards_callers(card, conversations, streams):
+    plan = plan_with_chat(card.total_mib)
+    assert plan.kokoro_mib and plan.chat_mib and plan.total_mib <= card.free_mib - 512
+    held = expected_sessions(plan.voxtral_cache_mib)
+    assert held[0] >= conversations and held[1] >= streams
+
+
+@pytest.mark.parametrize("card", [L4._replace(free_mib=15 * 1024), RTX_4090, H200])
+def test_the_cache_takes_what_the_voice_and_the_weights_leave(kokoro_online, monkeypatch, card):
+    plug_in(monkeypatch, card)
+    memory = gpu.emptiest_gpu().memory
+    config, plan = sizing.planned(voxtral(), memory)
+    assert config.tts_model == "kokoro" and cache_mib(config) == plan.voxtral_cache_mib
+    assert 0.9 * card.free_mib < plan.total_mib <= card.free_mib - 1024
+    in_8_bits = sizing.fitted_to_gpu(voxtral("--vllm-args", '{"quantization": "fp8"}'))
+    assert in_8_bits.vllm_args["quantization"] == "fp8"
+    assert cache_mib(in_8_bits) > cache_mib(config) + 3 * 1024
+
+
+def test_a_limit_on_memory_is_kept(monkeypatch):
+    plug_in(monkeypatch, RTX_4090)
+
+    def fitted(vllm_args):
+        return sizing.planned(
+            voxtral("--transcribe-only", "--vllm-args", vllm_args), gpu.emptiest_gpu().memory
+        )
+
+    assert cache_mib(fitted(f'{{"kv_cache_memory_bytes": {GIB}}}')[0]) == 1024
+    half_mib = RTX_4090.total_mib / 2
+    assert half_mib - 32 < fitted('{"gpu_memory_utilization": 0.5}')[1].total_mib <= half_mib
+
+
+@pytest.mark.parametrize(
+    ("visible", "flags", "used"),
+    [
+        (None, (), "GPU-1"),
+        (None, ("--engine", "local", "--tts-model", "kokoro"), "GPU-1"),
+        ("0, 2", (), "GPU-2"),
+        ("GPU-0", (), "GPU-0"),
+        ("MIG-7", (), "MIG-7"),
+        ("", (), ""),
+    ],
+)
+def test_the_models_get_the_card_that_was_measured(
+    kokoro_online, monkeypatch, visible, flags, used
+):
+    plug_in(monkeypatch, L4._replace(free_mib=12_000), H200, RTX_4090)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    sizing.fitted_to_gpu(voxtral(*flags))
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == used
+
+
+def test_a_card_that_reports_no_memory_is_left_to_vllm(monkeypatch):
+    plug_in(monkeypatch, Card("NVIDIA GB10", None, None))
+    assert sizing.fitted_to_gpu(voxtral()) == voxtral()
+
+
+@pytest.mark.parametrize(
+    ("card", "broken", "cause"),
+    [
+        (T4, None, "Tesla T4 has compute capability 7.5"),
+        (L4._replace(free_mib=9 * 1024), None, "9.0 GiB free, and the models need 11.2"),
+        (L4, "compiler", "need a C compiler, and gcc or clang was not found"),
+        (L4, "headers", "Python.h is missing.*apt install gcc python3"),
+    ],
+)
+def test_a_machine_that_cannot_run_voxtral_is_refused_before_any_download(
+    tmp_path, monkeypatch, card, broken, cause
+):
+    plug_in(monkeypatch, card)
+    monkeypatch.setattr(sizing, "Source", None)
+    if broken == "compiler":
+        monkeypatch.delenv("CC")
+        monkeypatch.setenv("PATH", str(tmp_path))
+    elif broken == "headers":
+        monkeypatch.setattr(gpu, "python_header", lambda: tmp_path / "Python.h")
+    with pytest.raises(StartupError, match=cause):
+        build_server(voxtral())
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""How much of a card Kokoro takes. The server asks too, so this imports no torch."""
+"""How much of a card Kokoro takes. The server plans with this, so it imports no torch."""
 
 _SHARED_MIB = 1088
 _LANE_MIB = 448

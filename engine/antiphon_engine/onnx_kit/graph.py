@@ -69,8 +69,7 @@ class Graph:
         zero = np.array(128, np.uint8)
         levels = self.op("QuantizeLinear", self.op("Div", rows, peak), 1 / 127, zero)
         weights, steps = _quantised(matrix)
-        # The weights' zero is optional, but older releases of onnxruntime abort without it.
-        terms = levels, weights.T, 1 / 127, steps, zero, np.array(0, np.int8)
+        terms = levels, weights.T, 1 / 127, steps, zero
         product = self.op("com.microsoft:MatMulIntegerToFloat", *terms)
         product = self.op("Mul", product, peak)
         return product if bias is None else self.op("Add", product, bias)

@@ -18,8 +18,9 @@ _RESERVED_BLOCKS = 4
 _FULL_BLOCKS = 22
 _TYPICAL_BLOCKS = 7
 LEAST_CACHE_MIB = (_RESERVED_BLOCKS + _FULL_BLOCKS) * _BLOCK_MIB
-_WEIGHTS_MIB = 8448
-_FP8_WEIGHTS_MIB = 4864
+WEIGHTS_MIB = 8448
+# The embeddings and norms stay in 16 bits.
+FP8_WEIGHTS_RATIO = 0.57
 # The CUDA context and activations, and the graphs, which grow with the largest batch.
 _WORKSPACE_MIB = 1536
 _SLOT_MIB = 3
@@ -52,13 +53,12 @@ def expected_sessions(cache_mib: int) -> tuple[int, int]:
     return conversations, streams_in(free_blocks, _FULL_BLOCKS, _TYPICAL_BLOCKS)
 
 
-def mib_with(cache_mib: int, *, fp8_weights: bool = False) -> int:
+def mib_with(cache_mib: int, weights_mib: int) -> int:
     """All that the process takes, with a KV cache of this size."""
-    weights_mib = _FP8_WEIGHTS_MIB if fp8_weights else _WEIGHTS_MIB
     return weights_mib + _WORKSPACE_MIB + cache_mib + _SLOT_MIB * session_slots(cache_mib)
 
 
-def cache_mib_within(room_mib: int, *, fp8_weights: bool = False) -> int:
+def cache_mib_within(room_mib: int, weights_mib: int) -> int:
     """The largest KV cache with which the process stays within `room_mib`, or 0."""
     sizes = range(room_mib // _BLOCK_MIB * _BLOCK_MIB, 0, -_BLOCK_MIB)
-    return next((mib for mib in sizes if mib_with(mib, fp8_weights=fp8_weights) <= room_mib), 0)
+    return next((mib for mib in sizes if mib_with(mib, weights_mib) <= room_mib), 0)

@@ -21,7 +21,7 @@ from antiphon_server.runtime.service import Service
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.logs import configure_logging
 from antiphon_server.setup.open_files import allow_many_sockets
-from antiphon_server.setup.sizing import most_workers, with_voice
+from antiphon_server.setup.sizing import fitted_to_gpu, most_workers
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def build_server(
     config: Config, replica: str | None = None
 ) -> tuple[Service, Callable[..., AudioSocketProtocol]]:
     """What `hosted` needs for a whole server, with its workers if it has any."""
-    config = with_voice(config)
+    config = fitted_to_gpu(config)
     # Ray has set aside a replica's cores, so the machine's do not say how many it may use.
     workers = config.workers or (0 if replica else most_workers(config))
     if workers < 2:

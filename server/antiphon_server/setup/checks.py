@@ -3,29 +3,34 @@
 import asyncio
 import contextlib
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING, Framing
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import EngineInfo
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.supervisor import ModelHosts
+from antiphon_engine.voxtral import DEFAULT_MODEL, WEIGHTS_FILE, gpu_memory
 from antiphon_server.setup import registry
 from antiphon_server.setup.config import Config
-from antiphon_server.setup.gpu import describe_flush, emptiest_gpu
-from antiphon_server.setup.sizing import with_voice
+from antiphon_server.setup.gpu import (
+    card_fault,
+    compiler_fault,
+    driver_fault,
+    emptiest_gpu,
+    use_only,
+)
+from antiphon_server.setup.memory_plan import describe
+from antiphon_server.setup.sizing import planned
 
 SHARED_MEMORY = Path("/dev/shm")
 # vLLM keeps only a lock there.
 _MIN_SHARED_MEMORY_MIB = 1
-# Voxtral's weights take 8.3 GiB, and vLLM needs room for its graphs and some KV cache.
-_MIN_FREE_GPU_MIB = 10 * 1024
-_MIN_DRIVER = 580
-_WEIGHTS = "consolidated.safetensors"
 
 
 class Finding(NamedTuple):
@@ -35,9 +40,8 @@ class Finding(NamedTuple):
 
 
 def examine(config: Config) -> Iterator[Finding]:
-    config = with_voice(config)
+    config = yield from _check_gpu(config)
     models = registry.choose_models(config)
-    yield from _check_gpu(config, needed=registry.runs_vllm(config))
     # A whole engine starts its own parts.
     for model in [models["models"]] if "models" in models else models.values():
         if model.runs_vllm:
@@ -60,11 +64,6 @@ def attempt(subject: str, check: Callable[[], str]) -> Finding:
 def _start_and_stop(model: registry.Model, config: Config) -> str:
     async def run(detector: VoiceDetector) -> str:
         part = model.build(config, registry.Shared(detector, ModelHosts()))
-        if part is None:
-            raise StartupError(
-                "Its library is not installed. Install Antiphon with its dependencies, name a "
-                "back end with --llm-url or --tts-url, or pass --transcribe-only."
-            )
         try:
             await part.start()
             loaded = part.info.models if isinstance(part.info, EngineInfo) else [part.info]
@@ -76,32 +75,52 @@ def _start_and_stop(model: registry.Model, config: Config) -> str:
         return asyncio.run(run(detector))
 
 
-def _check_gpu(config: Config, *, needed: bool) -> Iterator[Finding]:
+def _check_gpu(config: Config) -> Generator[Finding, None, Config]:
+    """Returns the settings that a server would run with on this card."""
+    is_needed = registry.runs_vllm(config)
     try:
         gpu = emptiest_gpu()
     except LookupError as cause:
-        if needed:
+        if is_needed:
             remedy = "Install NVIDIA's driver, give a container --gpus all, or use --engine local."
             yield Finding("FAULT", "GPU", f"None was found ({cause}). {remedy}")
         else:
             yield Finding("note", "GPU", f"none is needed, and none was found ({cause})")
-        return
-    found = f"{gpu.name}, with {gpu.free_mib / 1024:.1f} of {gpu.total_mib / 1024:.1f} GiB free"
-    if needed and gpu.free_mib < _MIN_FREE_GPU_MIB:
-        remedy = "Stop other programs on the GPU, or use --engine local."
-        needs = f"Voxtral needs at least {_MIN_FREE_GPU_MIB // 1024} GiB."
-        yield Finding("FAULT", "GPU", f"{found}. {needs} {remedy}")
-    else:
-        yield Finding("ok", "GPU", found)
-    major = gpu.driver.partition(".")[0]
-    if needed and major.isdecimal() and int(major) < _MIN_DRIVER:
-        needs = f"The built-in vLLM uses CUDA 13, which needs {_MIN_DRIVER} or later."
-        remedy = "Upgrade the host's driver, or use --engine local."
-        yield Finding("FAULT", "driver", f"NVIDIA {gpu.driver} is too old. {needs} {remedy}")
-    else:
-        yield Finding("ok", "driver", f"NVIDIA {gpu.driver}")
-    if needed:
-        yield Finding("note", "flush", describe_flush(gpu, config.delay_ms))
+        return config
+    use_only(gpu)
+    card = gpu.name
+    if gpu.memory:
+        free_gib, total_gib = (mib / 1024 for mib in gpu.memory)
+        card += f", with {free_gib:.1f} of {total_gib:.1f} GiB free"
+    yield _finding("GPU", card, card_fault(gpu) if is_needed else None)
+    yield _finding("driver", f"NVIDIA {gpu.driver}", driver_fault(gpu) if is_needed else None)
+    if not is_needed:
+        return config
+    yield _finding("compiler", "a C compiler and Python's headers are there", compiler_fault())
+    if gpu.bandwidth_gb_per_s:
+        yield Finding("note", "flush", _describe_flush(gpu.bandwidth_gb_per_s, config.delay_ms))
+    if gpu.memory:
+        try:
+            config, plan = planned(config, gpu.memory)
+            yield Finding("ok", "GPU memory", describe(plan))
+        except StartupError as error:
+            yield Finding("FAULT", "GPU memory", str(error))
+    return config
+
+
+def _finding(subject: str, text: str, fault: str | None) -> Finding:
+    return Finding("FAULT", subject, fault) if fault else Finding("ok", subject, text)
+
+
+def _describe_flush(bandwidth_gb_per_s: int, delay_ms: int | None) -> str:
+    """What the card's memory bandwidth means for the wait for a final transcript."""
+    steps = (Framing.with_delay(delay_ms) if delay_ms else VOXTRAL_DEFAULT_FRAMING).flush_tokens
+    weights_gb = gpu_memory.WEIGHTS_MIB * 2**20 / 1e9
+    return (
+        f"Each turn ends with up to {steps} steps. A step reads {weights_gb:.1f} GB, which takes "
+        f"at least {1000 * weights_gb / bandwidth_gb_per_s:.0f} ms at this card's "
+        f"{bandwidth_gb_per_s} GB/s. That is calculated, not measured."
+    )
 
 
 def _check_vllm() -> Iterator[Finding]:
@@ -131,11 +150,10 @@ def _check_shared_memory() -> Finding:
 def _check_voxtral_files(model: str | None) -> str:
     from huggingface_hub import try_to_load_from_cache
 
-    from antiphon_engine.voxtral import DEFAULT_MODEL
     from antiphon_engine.voxtral.decode.checkpoint import locate
 
     model = model or DEFAULT_MODEL
     locate(model, needs_weights=False)
-    if Path(model).expanduser().is_dir() or try_to_load_from_cache(model, _WEIGHTS):
+    if Path(model).expanduser().is_dir() or try_to_load_from_cache(model, WEIGHTS_FILE):
         return f"{locate(model, needs_weights=True)} is complete"
     return f"{model} can be reached; the first start downloads its weights"

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from antiphon_engine.audio.vad import VoiceDetector
@@ -13,11 +12,10 @@ from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.contract.parts import LanguageModel, Recogniser, Voice
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.setup.config import Config
+from antiphon_server.setup.gpu import emptiest_gpu
 
 log = logging.getLogger(__name__)
 
-# Linux with NVIDIA's driver, and WSL.
-GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg")
 # A whole clause sounds better, and is worth this wait. The local model never writes one so soon.
 _HURRY_AFTER_S = 0.08
 
@@ -50,10 +48,12 @@ def choose_engine(config: Config) -> tuple[str, str]:
         return "minicpm", "--omni-url was given"
     if config.vllm_url:
         return "voxtral", "--vllm-url was given"
-    if not any(Path(device).exists() for device in GPU_DEVICES):
-        return "local", "no NVIDIA GPU was found"
     if find_spec("vllm") is None:
-        return "local", "there is a GPU but no vLLM; install the `gpu` extra for Voxtral"
+        return "local", "vLLM is not installed; with an NVIDIA GPU, the `gpu` extra adds Voxtral"
+    try:
+        emptiest_gpu()
+    except LookupError as cause:
+        return "local", f"no NVIDIA GPU was found ({cause})"
     return "voxtral", "there is a GPU and vLLM"
 
 
@@ -81,7 +81,6 @@ def build_engine(config: Config, shared: Shared) -> Engine:
         _build("voice", config, shared),
         shared.detector,
         reader=_reader(config),
-        voice_starts_first=runs_vllm(config) and _wants_kokoro(config),
         hurry_after_s=_HURRY_AFTER_S if config.llm_url else 0,
     )
 
@@ -196,15 +195,12 @@ def _remote_voice(config: Config, _: Shared) -> Voice:
     )
 
 
-def _wants_kokoro(config: Config) -> bool:
-    """With --tts-url, the name is that of a model on the speech server."""
+def wants_kokoro(config: Config) -> bool:
+    """Whether the voice is our own Kokoro. With --tts-url, the name is that server's model."""
     return not config.tts_url and (config.tts_model or "").partition(":")[0].lower() == "kokoro"
 
 
-def _kokoro(config: Config, shared: Shared) -> Voice | None:
-    if find_spec("piper") is None:
-        log.warning("There will be no spoken replies: install piper-tts, or give --tts-url")
-        return None
+def _kokoro(config: Config, shared: Shared) -> Voice:
     from antiphon_engine.kokoro.voice import KokoroVoice
 
     return KokoroVoice(
@@ -215,10 +211,7 @@ def _kokoro(config: Config, shared: Shared) -> Voice | None:
     )
 
 
-def _piper(config: Config, _: Shared) -> Voice | None:
-    if find_spec("piper") is None:
-        log.warning("There will be no spoken replies: install piper-tts, or give --tts-url")
-        return None
+def _piper(config: Config, _: Shared) -> Voice:
     from antiphon_engine.piper.voice import PiperVoice
 
     return PiperVoice(models=config.tts_model, default_voice=config.tts_voice)
@@ -235,6 +228,6 @@ MODELS = (
     Model("language model", (*_CASCADES, "sim"), _remote_chat, lambda c: c.llm_url),
     Model("language model", _CASCADES, _local_chat),
     Model("voice", (*_CASCADES, "sim"), _remote_voice, lambda c: c.tts_url),
-    Model("voice", (*_CASCADES, "sim"), _kokoro, _wants_kokoro),
+    Model("voice", (*_CASCADES, "sim"), _kokoro, wants_kokoro),
     Model("voice", _CASCADES, _piper),
 )

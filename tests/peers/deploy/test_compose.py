@@ -13,34 +13,37 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from antiphon_server.setup import sizing
+from antiphon_engine.contract.errors import StartupError
+from antiphon_engine.voxtral.gpu_memory import expected_sessions
+from antiphon_server.setup import sizing, split_gpu
 from antiphon_server.setup.config import Timeouts
 from antiphon_server.setup.flags import SETTINGS, parse_config
+from antiphon_server.setup.memory_plan import MemoryPlan, plan_with_chat
 from tests.peers.deploy.docker_files import (
     DOCKER,
     VARIANTS,
     compose_services,
-    copy_build_context,
     dockerfile_of,
     example_settings,
     instructions,
     run,
     variables,
 )
+from tests.support.cards import H200, L4, RTX_4090, T4, Card, plug_in
 from tests.support.paths import ROOT, peer_env
 from tests.support.server import serving
 
 KEY = {"ANTIPHON_API_KEY": "key"}
 GIB = 1 << 30
-# What nvidia-smi gives as the total and as free, in MiB, for each column of the manual's table.
+# The columns of the manual's table.
 CARDS = {
-    "L4": (23_034, 22_560),
-    "RTX 4090": (24_564, 24_200),
-    "L40S": (46_068, 45_400),
-    "H100": (81_559, 81_000),
-    "H200": (143_771, 143_150),
+    "L4": L4,
+    "RTX 4090": RTX_4090,
+    "L40S": Card("NVIDIA L40S", 46_068, 45_400),
+    "H100": Card("NVIDIA H100", 81_559, 81_000),
+    "H200": H200,
 }
-CHAT_MIB_BESIDE_KV = {"smallest": 8850, "largest": 9400}
+SPLIT = ["python3", "-m", split_gpu.__name__]
 
 
 def environment_of(service):
@@ -52,20 +55,30 @@ def command_of(service):
     return (service["entrypoint"] or json.loads(entrypoint)) + service["command"]
 
 
-def put_on_path(folder, monkeypatch, **programs):
-    for name, body in programs.items():
-        (path := folder / name.replace("_", "-")).write_text(f"#!/bin/sh\n{body}\n")
-        path.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{folder}:{DOCKER}:{os.environ['PATH']}")
-
-
-def after_the_split(service, card_mib, folder, monkeypatch):
+def after_the_split(service, card, monkeypatch):
     """The arguments and the variables with which the container's program starts."""
-    show = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
-    program = f'exec {sys.executable} -c "{show}" "$@"'
-    put_on_path(folder, monkeypatch, nvidia_smi=f"echo {card_mib}", vllm=program, antiphon=program)
+    plug_in(monkeypatch, card)
     given = {name: value for name, value in environment_of(service).items() if value is not None}
-    return json.loads(run(*command_of(service), env=given | {"PATH": os.environ["PATH"]}))
+    assert command_of(service)[: len(SPLIT)] == SPLIT
+    with monkeypatch.context() as patch:
+        for name, value in given.items():
+            patch.setenv(name, value)
+        (_, *arguments), added = split_gpu.with_share(command_of(service)[len(SPLIT) :])
+    return arguments, given | added
+
+
+def beside_chat(card, more_mib=0):
+    """The card once the chat model has taken its share."""
+    taken_mib = plan_with_chat(card.total_mib).chat_mib + more_mib
+    return card._replace(free_mib=card.free_mib - taken_mib)
+
+
+def server_config(services, card, monkeypatch):
+    """The settings with which Antiphon's container loads its models."""
+    command, environ = after_the_split(services["antiphon"], card, monkeypatch)
+    assert command == ["serve"]
+    monkeypatch.setattr(sizing, "_can_fetch_kokoro", lambda: True)
+    return sizing.fitted_to_gpu(our_config(environ, monkeypatch))
 
 
 def our_config(environment, monkeypatch):
@@ -145,18 +158,13 @@ def test_the_example_shows_every_variable_and_the_true_defaults():
 
 
 def test_the_split_is_as_documented_and_vllms_parsers_take_it(tmp_path, monkeypatch):
-    services, cards, voices = compose_services(tmp_path, "compose.yaml", KEY), [], []
-    monkeypatch.setattr(sizing, "hub_file", lambda *_: tmp_path)
-    for total_mib, free_mib in CARDS.values():
-        arguments, _ = after_the_split(services["chat"], total_mib, tmp_path, monkeypatch)
-        command, environ = after_the_split(services["antiphon"], total_mib, tmp_path, monkeypatch)
-        assert command == ["serve"]
-        config = our_config(environ, monkeypatch)
+    services, cards = compose_services(tmp_path, "compose.yaml", KEY), []
+    for card in CARDS.values():
+        arguments, _ = after_the_split(services["chat"], card, monkeypatch)
+        config = server_config(services, beside_chat(card), monkeypatch)
+        assert config.tts_model == "kokoro" and split_gpu.CHAT_MODEL in arguments
+        assert config == server_config(services, card, monkeypatch), "whichever starts first"
         cards.append({"chat": arguments, "voxtral": config.vllm_args})
-        free_mib -= int(arguments[-1].partition("=")[2]) >> 20
-        free_mib -= CHAT_MIB_BESIDE_KV["largest" if total_mib > 24 * 1024 else "smallest"]
-        put_on_path(tmp_path, monkeypatch, nvidia_smi=f"echo 'Card, {free_mib}, {total_mib}, 580'")
-        voices.append((sizing.with_voice(config).tts_model or "piper").title())
     names = [*variables("Dockerfile", "ENV"), *variables("Dockerfile.omni", "ENV")]
     given = {"cards": cards, "variables": [name for name in names if name.startswith("VLLM_")]}
     parsed = in_peer("vllm", "vllm_parsers.py", input=json.dumps(given), cwd=tmp_path)
@@ -165,34 +173,74 @@ def test_the_split_is_as_documented_and_vllms_parsers_take_it(tmp_path, monkeypa
     voxtral, chat = (
         [f"{size / GIB:.1f}" for size in sizes] for sizes in zip(*parsed["kv_bytes"], strict=True)
     )
-    rows = {"": CARDS, "Voxtral KV cache": voxtral, "Chat KV cache": chat, "Voice": voices}
+    rows = {"": CARDS, "Voxtral KV cache": voxtral, "Chat KV cache": chat}
+    sessions = [map(str, expected_sessions(sizes[0] >> 20)) for sizes in parsed["kv_bytes"]]
+    rows["Conversations"], rows["transcription streams"] = zip(*sessions, strict=True)
     for name, cells in rows.items():
         assert f"{name} | {' | '.join(cells)} |" in (ROOT / "docs/deploy.md").read_text()
 
 
 @pytest.mark.parametrize(
-    ("card_mib", "settings"), [(CARDS["H200"][0], example_settings()), ("[N/A]", KEY)]
+    ("card", "settings"), [(H200, example_settings()), (Card("NVIDIA GB10", None, None), KEY)]
 )
 def test_a_chosen_split_or_an_unknown_size_gives_the_examples(
-    tmp_path, monkeypatch, card_mib, settings
+    tmp_path, monkeypatch, card, settings
 ):
     services, shown = compose_services(tmp_path, "compose.yaml", settings), example_settings()
-    arguments, _ = after_the_split(services["chat"], card_mib, tmp_path, monkeypatch)
+    arguments, _ = after_the_split(services["chat"], card, monkeypatch)
     assert arguments[-2:] == [
         f"--max-num-seqs={shown['CHAT_MAX_NUM_SEQS']}",
         f"--kv-cache-memory-bytes={shown['CHAT_KV_BYTES']}",
     ]
-    _, environ = after_the_split(services["antiphon"], card_mib, tmp_path, monkeypatch)
+    _, environ = after_the_split(services["antiphon"], card, monkeypatch)
     kv_bytes = our_config(environ, monkeypatch).vllm_args["kv_cache_memory_bytes"]
     assert kv_bytes == int(shown["VOXTRAL_KV_BYTES"])
 
 
-def test_the_split_is_in_the_image_and_names_a_missing_gpu(tmp_path, monkeypatch):
-    [copy] = instructions("Dockerfile", "COPY")
-    put_on_path(tmp_path, monkeypatch, nvidia_smi="exit 9")
-    script = copy_build_context(tmp_path / "src") / copy.split()[-2]
+def test_the_operators_vllm_arguments_are_kept(tmp_path, monkeypatch):
+    def vllm_args(given):
+        settings = KEY | {"ANTIPHON_VLLM_ARGS": f"'{json.dumps(given)}'"}
+        services = compose_services(tmp_path, "compose.yaml", settings)
+        return server_config(services, beside_chat(L4), monkeypatch).vllm_args
+
+    plain = vllm_args({})
+    assert vllm_args({"kv_cache_dtype": "fp8"}) == plain | {"kv_cache_dtype": "fp8"}
+    assert vllm_args({"kv_cache_memory_bytes": GIB}) == plain | {"kv_cache_memory_bytes": GIB}
+
+
+def test_a_larger_chat_model_costs_the_voice_and_some_cache(tmp_path, monkeypatch):
+    services = compose_services(tmp_path, "compose.yaml", KEY)
+    card = beside_chat(L4, more_mib=3400)
+    config = server_config(services, card, monkeypatch)
+    plan = MemoryPlan(config.vllm_args["kv_cache_memory_bytes"] >> 20)
+    assert config.tts_model is None and plan.voxtral_cache_mib > GIB >> 20
+    assert plan.total_mib < card.free_mib
+
+
+@pytest.mark.parametrize(
+    ("card", "settings", "cause"),
+    [
+        (T4, {}, "compute capability 7.5"),
+        (Card("RTX 4080", 16_376, 16_000), {}, "take 21.1 GiB, and the RTX 4080 has 16.0"),
+        (L4, {"CHAT_KV_BYTES": "lots"}, "CHAT_KV_BYTES must be a whole number"),
+    ],
+)
+def test_the_first_container_says_why_it_cannot_start(tmp_path, monkeypatch, card, settings, cause):
+    chat = compose_services(tmp_path, "compose.yaml", KEY | settings)["chat"]
+    with pytest.raises(StartupError, match=cause):
+        after_the_split(chat, card, monkeypatch)
+
+
+def test_the_split_runs_its_command_or_names_a_missing_gpu():
     with pytest.raises(AssertionError, match="sees no GPU"):
-        run(script, "antiphon")
+        run(sys.executable, *SPLIT[1:], "env", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    with_a_card = (
+        "import pytest, runpy; from tests.support import cards; "
+        "cards.plug_in(pytest.MonkeyPatch(), cards.L4); "
+        f"runpy.run_module('{split_gpu.__name__}', run_name='__main__')"
+    )
+    shown = run(sys.executable, "-c", with_a_card, "printenv", "ANTIPHON_VLLM_ARGS", cwd=ROOT)
+    assert json.loads(shown)["kv_cache_memory_bytes"] == int(example_settings()["VOXTRAL_KV_BYTES"])
 
 
 def test_vllm_omnis_parser_takes_its_command(tmp_path):

@@ -9,6 +9,7 @@ from antiphon_engine.audio import framing
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.onnx_kit.store import Source
+from antiphon_engine.voxtral import WEIGHTS_FILE
 from antiphon_engine.voxtral.decode.stream_audio import MEL_HOP_SAMPLES, MEL_WINDOW_SAMPLES
 
 _SAMPLES_PER_MS = LISTEN_RATE_HZ / 1000
@@ -29,7 +30,7 @@ def locate(model: str, *, needs_weights: bool) -> Path:
     params, tekken = _whole_file(source, "params.json"), _whole_file(source, "tekken.json")
     _check_geometry(tekken)
     if needs_weights:
-        _whole_file(source, "consolidated.safetensors")
+        _whole_file(source, WEIGHTS_FILE)
     return params.parent
 
 

@@ -64,7 +64,7 @@ async def reach(choice: Target | Config) -> AsyncIterator[Target]:
     from antiphon_server.hosting.server import hosted, listen, url_of
     from antiphon_server.runtime.service import Service
     from antiphon_server.setup.logs import configure_logging
-    from antiphon_server.setup.sizing import with_voice
+    from antiphon_server.setup.sizing import fitted_to_gpu
 
     config = dataclasses.replace(
         choice,
@@ -79,7 +79,7 @@ async def reach(choice: Target | Config) -> AsyncIterator[Target]:
         # The engine says when a start will take long.
         logging.getLogger("antiphon_engine").setLevel(logging.INFO)
     with listen(config) as listener:
-        service = Service(await asyncio.to_thread(with_voice, config))
+        service = Service(await asyncio.to_thread(fitted_to_gpu, config))
         async with hosted(service, listener):
             await service.start()
             yield Target(url_of(listener), config.api_key)
