@@ -30,7 +30,9 @@ from antiphon_server.session import events
 from antiphon_server.session.commands import AppendAudio
 from antiphon_server.session.context import Context
 from antiphon_server.session.core import Session
+from antiphon_server.session.inputs import SpeechScores
 from antiphon_server.session.settings import SessionSettings
+from antiphon_server.setup.judges import build_judges
 from benchmarks import call_audio
 from benchmarks.call_audio import (
     BACKCHANNELS,
@@ -103,31 +105,30 @@ async def interrupted_at_ms(
     call: Call, scores: list[float], service: Service, *, screens: bool
 ) -> int | None:
     told: list[events.SessionEvent] = []
-    engine, progressed = service.engine, asyncio.Event()
+    engine, progressed, now_s = service.engine, asyncio.Event(), 0.0
     meter = UsageMeter(service.metrics, "benchmark", LISTEN_RATE_HZ)
 
     async def on_engine_event(event: contract.EngineEvent) -> None:
         assert not isinstance(event, contract.Failed), event
         port.note(event)
-        session.on_engine_event(event)
+        session.receive(event, now_s)
         progressed.set()
 
     async with engine.open_session(on_engine_event) as listener, asyncio.TaskGroup() as tasks:
         port = EngineCalls(listener, tasks, on_engine_event, meter)
         settings = SessionSettings.model_validate({"audio": {"input": INPUT}})
         info = replace(engine.info, output_rate_hz=LISTEN_RATE_HZ)
-        context = Context("sess_1", settings, info, port, told.append)
-        context.echo = EchoDetector(LISTEN_RATE_HZ) if screens else None
-        session = Session(context)
-        session.on_engine_event(contract.ReplyStarted("resp_1"))
-        session.on_engine_event(contract.ReplyText("resp_1", call.text))
-        session.on_engine_event(contract.ReplyAudio("resp_1", call.reply))
-        session.on_engine_event(contract.ReplyEnded("resp_1"))
+        judges = build_judges(info, "intent" if screens else "speech")
+        session = Session(Context("sess_1", settings, info, port, told.append, judges))
+        session.receive(contract.ReplyStarted("resp_1"), now_s)
+        session.receive(contract.ReplyText("resp_1", call.text), now_s)
+        session.receive(contract.ReplyAudio("resp_1", call.reply), now_s)
+        session.receive(contract.ReplyEnded("resp_1"), now_s)
         try:
             for count, (frame, score) in enumerate(zip(call.frames, scores, strict=True), 1):
-                context.now_s = count * FRAME_MS / 1000
-                session.apply(AppendAudio(frame.tobytes()))
-                session.input.add_scores([score])
+                now_s = count * FRAME_MS / 1000
+                session.receive(AppendAudio(frame.tobytes()), now_s)
+                session.receive(SpeechScores([score]), now_s)
                 while not session.takes_input:
                     progressed.clear()
                     await progressed.wait()

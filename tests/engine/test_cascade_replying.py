@@ -134,7 +134,7 @@ async def test_a_missing_part_names_the_flag_that_supplies_it():
         async with calling(
             Cascade("test", ScriptedRecogniser(), model, None, detector())
         ) as caller:
-            caller.session.prepare(HELLO)
+            caller.session.speculate(HELLO)
             [failed] = await caller.ask("r", HELLO)
         assert flag in failed.message
 
@@ -178,11 +178,11 @@ async def test_cancel_counts_the_tokens_that_were_emitted_and_ends_respond():
         assert model.running == 0
 
 
-async def test_a_prepared_reply_is_silent_and_bounded_until_it_is_adopted():
+async def test_a_speculative_reply_is_silent_and_bounded_until_it_is_adopted():
     model, voice = ScriptedModel([" More."] * 50), ScriptedVoice()
     async with talking(model, voice) as caller:
-        caller.session.prepare(HELLO)
-        caller.session.prepare(question("Hello"))
+        caller.session.speculate(HELLO)
+        caller.session.speculate(question("Hello"))
         await settle()
         assert caller.events == []
         assert 1 <= len(voice.said) <= 2 and model.tokens <= 10
@@ -192,14 +192,14 @@ async def test_a_prepared_reply_is_silent_and_bounded_until_it_is_adopted():
 
 
 @pytest.mark.parametrize("how", ["withdrawn", "superseded", "failed"])
-async def test_a_prepared_reply_of_no_use_leaves_no_trace(how):
+async def test_a_speculative_reply_of_no_use_leaves_no_trace(how):
     ending = BackendError("refused", "No.") if how == "failed" else HANG
     model = ScriptedModel(["Wrong.", " Words", ending], ["Right"])
     async with talking(model) as caller:
-        caller.session.prepare(question("Hell") if how == "superseded" else HELLO)
+        caller.session.speculate(question("Hell") if how == "superseded" else HELLO)
         await settle()
         if how == "withdrawn":
-            caller.session.prepare(None)
+            caller.session.speculate(None)
         await caller.ask("r", HELLO)
         assert model.running == 0
     assert caller.text("r") == "Right"

@@ -17,6 +17,7 @@ import pytest
 import soundfile
 
 from antiphon_engine.audio.pcm import join
+from antiphon_server.session.inputs import Drain
 from antiphon_server.tools.cli import transcription
 from antiphon_server.tools.cli.remote_runner import RemoteRunner
 from tests.support.audio_forms import FORMS
@@ -47,6 +48,7 @@ def test_help_imports_only_the_standard_library():
     program = f"""
 import contextlib, sys
 before = set(sys.modules)
+from antiphon_server.session.inputs import Drain
 from antiphon_server.tools.cli import main
 for command in {COMMANDS}:
     with contextlib.suppress(SystemExit):
@@ -122,7 +124,7 @@ async def test_a_server_that_is_shutting_down_does_not_pass_for_a_whole_transcri
 
         def runner_of_a_server_that_starts_no_turns(session):
             [held] = server.service._sessions.values()
-            held._session.input.accepts_new_turns = False
+            held._session.receive(Drain(), 0)
             return RemoteRunner(session)
 
         monkeypatch.setattr(transcription, "RemoteRunner", runner_of_a_server_that_starts_no_turns)

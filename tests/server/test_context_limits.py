@@ -56,7 +56,7 @@ async def test_five_minutes_of_silence_cost_no_model_work_and_no_buffer():
         await caller.sync()
         assert recogniser.steps == steps
         assert len(caller.events) == events + 1
-        assert runner._session.input.pending_bytes < (MAX_IDLE_AUDIO_S + 1) * 32_000
+        assert runner._session.pending_bytes < (MAX_IDLE_AUDIO_S + 1) * 32_000
 
         assert await hear(caller, spoken(words(4, 9), then_s=1), VAD_ONLY) == words(4, 9)
 

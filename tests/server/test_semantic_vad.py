@@ -5,8 +5,8 @@ import pytest
 
 from antiphon_engine.audio.pcm import join
 from antiphon_engine.sim import words as sim_words
-from antiphon_server.session.input.detector import SEMANTIC_WAITS_MS
-from antiphon_server.session.sentence import last_question, sounds_finished
+from antiphon_server.turn_taking.end_of_turn import SEMANTIC_WAITS_MS
+from antiphon_server.turn_taking.sentence import last_question, sounds_finished
 from benchmarks.spoken_digits import voiced
 from tests.support.hard_sounds import steady_speech
 from tests.support.server import COMPLETED, INSTANT, serving
@@ -146,7 +146,7 @@ async def test_a_full_stop_is_doubted_if_the_voice_has_not_sunk(eagerness, is_fi
     ("text", "is_finished"), [("I want a table.", False), ("Is it open?", True), ("Yes.", True)]
 )
 def test_a_question_or_a_short_answer_need_not_sink(text, is_finished):
-    assert sounds_finished(text, is_held_up=True) == is_finished
+    assert sounds_finished(text, ends_without_falling=True) == is_finished
 
 
 async def test_a_pause_in_mid_sentence_ends_only_a_server_vad_turn_however_slow_the_model():

@@ -40,7 +40,7 @@ def test_the_engine_gets_each_committed_sample_once_in_its_own_turn(steps, rate_
             else:
                 bare.send(f"input_audio_buffer.{step}")
                 expected += [said] if step == "commit" else []
-            assert bare.session.input.pending_bytes == 0
+            assert bare.session.pending_bytes == 0
         elif step == "final":
             bare.engine(*(Transcript(turn, "hi", final=True) for turn in bare.port.committed))
         else:
@@ -84,9 +84,9 @@ def test_detected_turns_hold_all_speech_once_whatever_the_chunking(runs, chunk_b
 def test_pending_input_counts_what_is_held_until_the_commit():
     bare = BareSession(VAD, rate_hz=24_000)
     bare.append(np.full(24_000, 2 * LOUD, np.int16).tobytes() + b"\x01")
-    assert bare.session.input.pending_bytes > 0
+    assert bare.session.pending_bytes > 0
     bare.send("input_audio_buffer.commit")
-    assert bare.session.input.pending_bytes == 0
+    assert bare.session.pending_bytes == 0
     assert len(bare.port.audio_of(bare.port.committed[0])) == RATE_HZ
 
 
@@ -116,4 +116,4 @@ def test_silence_reaches_no_turn_and_is_not_hoarded():
     bare = BareSession(VAD)
     bare.quiet(10_000)
     assert bare.port.opened == []
-    assert bare.session.input.pending_bytes <= 5 * 2 * RATE_HZ
+    assert bare.session.pending_bytes <= 5 * 2 * RATE_HZ

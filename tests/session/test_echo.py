@@ -9,11 +9,11 @@ from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.audio.vad import FRAME_SAMPLES
+from antiphon_engine.contract.engine import Draft
 from antiphon_engine.contract.turn_audio import Pause
 from antiphon_engine.sim.voice import SimVoice
-from antiphon_server.session.input.detector import Began, Insisted, TurnDetector
-from antiphon_server.session.settings import ServerVad
 from benchmarks.call_audio import at_speaking_level, down_the_line, echo_of
+from tests.support.bare_session import LOUD, BareSession
 from tests.support.paths import FIXTURES
 from tests.support.sim_speech import speech, words
 
@@ -21,14 +21,16 @@ QUIET_FRAMES, PRE_ROLL_FRAMES, MASKED_FRAMES, ONSET_FRAMES = 30, 10, 20, 3
 SENTENCES = ("capital", "germany", "five_words", "weather", "interrupt")
 
 
-class ScriptedEcho:
-    retractions = 0
+@pytest.fixture
+def scripted(monkeypatch):
+    def session(verdicts, line_echoes):
+        """A session whose echo detector gives these verdicts, one for each frame."""
+        verdicts = iter(verdicts)
+        monkeypatch.setattr(EchoDetector, "hears_echo", lambda *_, is_speech: next(verdicts))
+        monkeypatch.setattr(EchoDetector, "line_echoes", line_echoes)
+        return BareSession({"type": "server_vad"})
 
-    def __init__(self, verdicts, line_echoes):
-        self._verdicts, self.line_echoes = iter(verdicts), line_echoes
-
-    def hears_echo(self, frame, *, is_speech):
-        return next(self._verdicts)
+    return session
 
 
 @pytest.mark.parametrize(
@@ -36,43 +38,40 @@ class ScriptedEcho:
     [(False, QUIET_FRAMES), (True, QUIET_FRAMES + MASKED_FRAMES)],
     ids=["no echo was ever found", "the line has an echo"],
 )
-def test_a_first_word_that_only_resembled_the_reply_stays_in_its_turn(line_echoes, first_frame):
+def test_a_first_word_that_only_resembled_the_reply_stays_in_its_turn(
+    scripted, line_echoes, first_frame
+):
     verdicts = [False] * QUIET_FRAMES + [True] * MASKED_FRAMES + [False] * ONSET_FRAMES
-    echo = ScriptedEcho(verdicts, line_echoes)
-    detector = TurnDetector(ServerVad(), 0, in_turn=False, gets_verdicts=False, echo=echo)
-    detector.push(np.repeat(np.arange(len(verdicts), dtype=np.int16), FRAME_SAMPLES))
-    detector.add_scores([0.0] * QUIET_FRAMES + [1.0] * (MASKED_FRAMES + ONSET_FRAMES))
-    began, audio = detector.cuts()
-    expected = list(range(first_frame - PRE_ROLL_FRAMES, len(verdicts)))
-    assert audio[::FRAME_SAMPLES].tolist() == expected
-    assert began.at_samples == expected[0] * FRAME_SAMPLES
+    bare = scripted(verdicts, line_echoes)
+    numbers = np.arange(LOUD - QUIET_FRAMES, LOUD + MASKED_FRAMES + ONSET_FRAMES, dtype=np.int16)
+    bare.append(np.repeat(numbers, FRAME_SAMPLES))
+    first = first_frame - PRE_ROLL_FRAMES
+    assert bare.port.audio_of(*bare.port.opened)[::FRAME_SAMPLES].tolist() == list(numbers[first:])
+    assert bare.all("speech_started")[0]["audio_start_ms"] == first * 32
 
 
-def cuts_in_doubt(verdicts, *, line_echoes, has_words=True):
-    """The pauses and the insistence in unbroken sound, of which the echo is `verdicts`."""
-    echo, kinds = ScriptedEcho(verdicts, line_echoes), []
-    detector = TurnDetector(ServerVad(), 0, in_turn=False, gets_verdicts=True, echo=echo)
-    detector.push(np.ones(len(verdicts) * FRAME_SAMPLES, np.int16))
-    detector.add_scores([1.0] * len(verdicts))
-    for cut in detector.cuts():
-        if isinstance(cut, Began | Insisted):
-            detector.in_doubt = isinstance(cut, Began)
-        if isinstance(cut, Pause):
-            detector.judge(finished=True, has_words=has_words)
-        if isinstance(cut, Pause | Insisted):
-            kinds.append(type(cut))
-    return kinds
+def sound_over_a_reply(bare, frames):
+    bare.send("response.create")
+    bare.speak(("It leaves at noon.", 5000))
+    bare.sound(frames)
+    return bare.port.opened[0]
 
 
-@pytest.mark.parametrize(("line_echoes", "expected"), [(False, []), (True, [Pause])])
-def test_no_verdict_is_asked_for_while_an_echo_is_only_suspected(line_echoes, expected):
-    assert cuts_in_doubt([False] * 4 + [True] * 10, line_echoes=line_echoes) == expected
+@pytest.mark.parametrize("line_echoes", [False, True])
+def test_no_verdict_is_asked_for_while_an_echo_is_only_suspected(scripted, line_echoes):
+    bare = scripted([False] * 4 + [True] * 10, line_echoes)
+    turn_id = sound_over_a_reply(bare, 14)
+    assert isinstance(bare.port.inputs[turn_id][-1], Pause) == line_echoes
 
 
-@pytest.mark.parametrize(("has_words", "expected"), [(True, [Pause]), (False, [Pause, Insisted])])
-def test_a_first_word_that_the_echo_made_unreadable_counts_towards_the_rest(has_words, expected):
-    verdicts = [False] * 6 + [True] * 8 + [False] * 6
-    assert cuts_in_doubt(verdicts, line_echoes=True, has_words=has_words) == expected
+@pytest.mark.parametrize(("first_word", "interrupts"), [("Yeah.", False), ("", True)])
+def test_a_first_word_that_the_echo_made_unreadable_counts_towards_the_rest(
+    scripted, first_word, interrupts
+):
+    bare = scripted([False] * 6 + [True] * 8 + [False] * 6, True)
+    turn_id = sound_over_a_reply(bare, 20)
+    bare.engine(Draft(turn_id, first_word, len(bare.port.audio_of(turn_id))))
+    assert bool(bare.all("speech_started")) == interrupts
 
 
 @pytest.mark.parametrize("start", [0, 20, 40])

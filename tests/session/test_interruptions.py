@@ -10,12 +10,12 @@ from antiphon_engine.audio.vad import FRAME_SAMPLES
 from antiphon_engine.contract.engine import (
     Draft,
     Failed,
-    ModelInfo,
     ReplyEnded,
     ToolCall,
     Transcript,
 )
-from antiphon_server.session.backchannel import PROMPT, takes_the_turn
+from antiphon_server.session.inputs import VerdictDeadline
+from antiphon_server.turn_taking.backchannel import takes_the_turn
 from tests.support.bare_session import INFO, INSISTENT, LOUD, BareSession
 
 VAD = {"type": "server_vad"}
@@ -145,31 +145,19 @@ def test_speech_that_trailed_off_at_the_limit_is_judged_without_waiting_for_a_pa
 
 
 @pytest.mark.parametrize(
-    ("language", "clauses", "expected"),
-    [
-        (None, STATEMENT, f"{PROMPT} Acme"),
-        ("en-GB", STATEMENT, f"{PROMPT} Acme"),
-        ("de", STATEMENT, "Acme"),
-        ("en", [("How many?", 1000)], "Acme"),
-    ],
+    ("clauses", "expected"), [(STATEMENT, True), ([("How many?", 1000)], False)]
 )
-def test_the_recogniser_expects_a_backchannel_only_until_speech_is_meant(
-    language, clauses, expected
-):
+def test_the_recogniser_expects_a_backchannel_over_a_statement(clauses, expected):
     bare = replying(clauses)
-    bare.update(transcription={"language": language, "prompt": "Acme"})
     bare.sound(3)
-    (turn,) = bare.port.turns.values()
-    assert turn.prompt == expected
-    bare.sound(INSISTENT)
-    assert turn.prompt == "Acme"
+    assert [turn.expects_backchannel for turn in bare.port.turns.values()] == [expected]
 
 
 def test_the_recogniser_expects_no_backchannel_on_a_line_with_an_echo(monkeypatch):
     monkeypatch.setattr(EchoDetector, "line_echoes", True)
     bare = replying()
     bare.sound(3)
-    assert [turn.prompt for turn in bare.port.turns.values()] == [None]
+    assert [turn.expects_backchannel for turn in bare.port.turns.values()] == [False]
 
 
 def test_a_backchannel_joins_the_sentence_that_follows_it_but_not_another_backchannel():
@@ -279,7 +267,7 @@ ENDS_OF_DOUBT = {
     "commit": lambda bare: bare.send("input_audio_buffer.commit"),
     "detection off": lambda bare: bare.update(turn_detection=None),
     "failure": lambda bare: bare.engine(Failed("boom", "Boom.", turn_id=bare.port.opened[0])),
-    "deadline": lambda bare: bare.session.input.judge(finished=False),
+    "deadline": lambda bare: bare.receive(VerdictDeadline()),
 }
 
 
@@ -295,6 +283,6 @@ def test_speech_that_can_get_no_verdict_counts_as_meant(info, how, quiet_frames)
 
 
 def test_a_duplex_model_is_interrupted_by_the_first_sound():
-    bare = replying(info=replace(INFO, models=(ModelInfo("both", "duplex"),)))
+    bare = replying(info=replace(INFO, can_drop_turns=False))
     bare.sound(3)
     assert kinds(bare)[0] == "speech_started"

@@ -12,9 +12,11 @@ from antiphon_engine.contract.engine import (
     ReplyStarted,
     Transcript,
 )
+from antiphon_server.session.commands import AppendAudio
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.input.detector import SEMANTIC_WAITS_MS
+from antiphon_server.session.inputs import Drain, SpeechScores
 from antiphon_server.session.limits import MAX_HISTORY_ITEMS
+from antiphon_server.turn_taking.end_of_turn import SEMANTIC_WAITS_MS
 from tests.support.bare_session import INSISTENT, BareSession
 
 VAD = {"type": "server_vad"}
@@ -63,17 +65,17 @@ def test_a_commit_that_crosses_the_servers_makes_no_second_turn():
     detected_turn(bare)
     bare.send("input_audio_buffer.commit")
     assert len(bare.all("input_audio_buffer.committed")) == 1
-    assert bare.session.input.pending_bytes == 0
+    assert bare.session.pending_bytes == 0
 
 
 def test_scores_that_arrive_after_the_server_has_committed_are_dropped():
     bare = BareSession(VAD)
     bare.sound(10)
-    bare.session.input.append(bytes(4096))
-    bare.session.input.commit_open_turn()
-    bare.session.input.add_scores([1.0] * 4)
+    bare.session.receive(AppendAudio(bytes(4096)), 0)
+    bare.receive(Drain(commits_open_turn=True))
+    bare.receive(SpeechScores([1.0] * 4))
     assert len(bare.port.audio_of(bare.port.committed[0])) == 14 * 512
-    assert not bare.session.input.in_turn
+    assert bare.port.opened == bare.port.committed
 
 
 def test_a_turn_that_ends_before_a_slow_reply_begins_is_still_answered():
@@ -172,7 +174,7 @@ def test_the_clients_request_replaces_one_that_it_has_not_seen():
     assert created["response"]["metadata"] == {"mine": "yes"}
 
 
-def test_a_reply_is_prepared_in_the_pause_and_shown_only_at_the_end():
+def test_a_reply_is_begun_in_the_pause_and_shown_only_at_the_end():
     bare = BareSession(VAD)
     bare.sound(10)
     bare.quiet(7)
@@ -180,16 +182,16 @@ def test_a_reply_is_prepared_in_the_pause_and_shown_only_at_the_end():
     assert bare.port.requests == {}
     bare.quiet(10)
     bare.engine(Transcript(bare.port.committed[0], "Hello.", final=True))
-    assert bare.port.prepared == [bare.port.requests[bare.last_reply_id]]
+    assert bare.port.speculations == [bare.port.requests[bare.last_reply_id]]
 
 
-def test_a_prepared_reply_is_dropped_when_speech_resumes():
+def test_a_speculative_reply_is_dropped_when_speech_resumes():
     bare = BareSession(VAD)
     bare.sound(10)
     bare.quiet(7)
     draft(bare, "Hello")
     bare.sound(2)
-    assert bare.port.prepared[-1] is None
+    assert bare.port.speculations[-1] is None
     assert bare.port.committed == []
 
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 
 import numpy as np
 
-from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.audio.pcm import join
 from antiphon_engine.audio.vad import FRAME_SAMPLES
 from antiphon_engine.contract.engine import (
@@ -20,7 +19,9 @@ from antiphon_engine.contract.engine import (
 from antiphon_server.session.commands import AppendAudio
 from antiphon_server.session.context import Context
 from antiphon_server.session.core import Session
+from antiphon_server.session.inputs import SpeechScores
 from antiphon_server.session.settings import SessionSettings
+from antiphon_server.setup.judges import build_judges
 from antiphon_server.transports.realtime.render import render
 from antiphon_server.transports.realtime.session_object import merge_settings
 from antiphon_server.transports.realtime.to_commands import to_command
@@ -37,7 +38,7 @@ class RecordingPort:
     def __init__(self):
         self.inputs, self.turns = defaultdict(list), {}
         self.opened, self.committed, self.dropped = [], [], []
-        self.requests, self.prepared, self.cancelled, self.reports = {}, [], [], []
+        self.requests, self.speculations, self.cancelled, self.reports = {}, [], [], []
 
     def audio_of(self, turn_id):
         return join([item for item in self.inputs[turn_id] if isinstance(item, np.ndarray)])
@@ -62,8 +63,8 @@ class RecordingPort:
     def respond(self, reply_id, request):
         self.requests[reply_id] = request
 
-    def prepare(self, request):
-        self.prepared.append(request)
+    def speculate(self, request):
+        self.speculations.append(request)
 
     def cancel(self, reply_id):
         self.cancelled.append(reply_id)
@@ -82,8 +83,9 @@ class BareSession:
         self.events = []
         self.port = RecordingPort()
         settings = merge_settings(SessionSettings(), update)
-        self.context = Context("sess_1", settings, info, self.port, self._record)
-        self.context.echo = EchoDetector(info.output_rate_hz)
+        self.context = Context(
+            "sess_1", settings, info, self.port, self._record, build_judges(info)
+        )
         self._extensions = extensions
         self.session = Session(self.context)
 
@@ -97,19 +99,19 @@ class BareSession:
 
     def send(self, kind, **fields):
         event = {"type": kind, **fields}
-        self._apply(to_command(event, self.context.settings, self._extensions))
+        self.receive(to_command(event, self.context.settings, self._extensions))
 
     def append(self, data):
-        self._apply(AppendAudio(bytes(data)))
+        self.receive(AppendAudio(bytes(data)))
 
     def update(self, **audio_input):
         self.send("session.update", session={"audio": {"input": audio_input}})
 
-    def _apply(self, command):
-        frames = self.session.apply(command)
+    def receive(self, received):
+        """At `context.now_s`, which only a test moves on."""
+        frames = self.session.receive(received, self.context.now_s)
         if len(frames):
-            self.session.input.add_scores([float(s >= LOUD) for s in frames[::FRAME_SAMPLES]])
-        self.session.replies.advance()
+            self.receive(SpeechScores([float(s >= LOUD) for s in frames[::FRAME_SAMPLES]]))
 
     def sound(self, frames):
         self.append(np.full(frames * FRAME_SAMPLES, LOUD, np.int16))
@@ -119,8 +121,7 @@ class BareSession:
 
     def engine(self, *events):
         for event in events:
-            self.session.on_engine_event(event)
-            self.session.replies.advance()
+            self.receive(event)
 
     def manual_turn(self, text):
         self.sound(5)

@@ -222,9 +222,9 @@ async def shrugs_at_unknown_ids_and_withdrawn_hints(subject):
     async with calling(subject.engine) as caller:
         assert caller.session.cancel("unknown") == Usage()
         caller.session.heard("unknown", 100)
-        caller.session.prepare(question("Never asked."))
+        caller.session.speculate(question("Never asked."))
         request = await ask_aloud(caller, "r", subject.first)
-        caller.session.prepare(None)
+        caller.session.speculate(None)
         assert caller.of(Transcript) == caller.events
         assert_resolved(subject, await caller.ask("r", request))
         count = len(caller.events)

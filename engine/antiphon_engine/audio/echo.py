@@ -157,10 +157,6 @@ class EchoDetector:
         """Of the loudest frame that has lately passed as speech."""
 
     @property
-    def unplayed_ms(self) -> int:
-        return len(self._queue) * _STEP_MS
-
-    @property
     def line_echoes(self) -> bool:
         return self._level is not None
 
@@ -185,9 +181,10 @@ class EchoDetector:
         self._undescribed = NO_SAMPLES
 
     def forget_reply(self) -> None:
-        """What has been learnt of the line is kept."""
-        self._queue.clear()
-        self._played = None
+        """Drop a reply that the microphone has fallen behind. What is known of the line stays."""
+        if self._queue:
+            self._queue.clear()
+            self._played = None
 
     def hears_echo(self, frame: Pcm, *, is_speech: bool) -> bool:
         """Takes every frame of the microphone, in order."""

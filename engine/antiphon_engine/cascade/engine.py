@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.audio.vad import VoiceDetector
@@ -17,6 +18,7 @@ from antiphon_engine.contract.engine import (
     EngineSession,
     EngineStats,
     Failed,
+    RecogniserContext,
     ReplyRequest,
     SessionSetup,
     Transcript,
@@ -163,8 +165,9 @@ class _CascadeSession:
         self._emit = emit
         self._note_tools = note_tools
         self._turn_slots = asyncio.Semaphore(_TURNS_AT_ONCE)
+        self._memory = RecogniserContext()
         self._only_slot = asyncio.Semaphore(1)
-        self._prepared: ReplyPipeline | None = None
+        self._speculation: ReplyPipeline | None = None
         self._replies: dict[str, ReplyPipeline] = {}
         self._working: set[ReplyPipeline] = set()
 
@@ -177,6 +180,7 @@ class _CascadeSession:
     async def listen(self, turn: Turn, audio: TurnAudio) -> None:
         # A live session gives up its priority for the turns that it says are a recording.
         priority = BACKGROUND if turn.from_file else self._priority
+        turn = replace(turn, memory=self._memory)
         listening = TurnListening(self._listener, turn, priority, audio, self._emit)
         self._listener.turns.add(listening)
         in_order = turn.from_file and self._listener.recogniser.reads_context
@@ -213,15 +217,15 @@ class _CascadeSession:
             del self._replies[reply_id]
             reply.stop()
 
-    def prepare(self, request: ReplyRequest | None) -> None:
-        if self._prepared:
-            if self._prepared.request == request:
+    def speculate(self, request: ReplyRequest | None) -> None:
+        if self._speculation:
+            if self._speculation.request == request:
                 return
-            self._prepared.stop()
-            self._prepared = None
+            self._speculation.stop()
+            self._speculation = None
         speaker = self._speaker
         if request and speaker and (speaker.voice or not request.spoken):
-            self._prepared = self._begin(speaker, request)
+            self._speculation = self._begin(speaker, request)
 
     def cancel(self, reply_id: str) -> Usage:
         reply = self._replies.get(reply_id)
@@ -237,13 +241,13 @@ class _CascadeSession:
             await asyncio.wait([reply.task for reply in self._working])
 
     def _adopt(self, request: ReplyRequest) -> ReplyPipeline | None:
-        reply = self._prepared
+        reply = self._speculation
         # A speculation that failed gets a second chance.
         if reply and reply.request == request and not reply.has_failed:
-            self._prepared = None
+            self._speculation = None
             return reply
         if not request.out_of_band:
-            self.prepare(None)
+            self.speculate(None)
         return None
 
     def _begin(self, speaker: Speaker, request: ReplyRequest) -> ReplyPipeline:

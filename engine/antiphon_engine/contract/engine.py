@@ -90,16 +90,18 @@ class RecogniserContext:
     recent_text: str = ""
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Turn:
     turn_id: str
     language: str | None = None
     prompt: str | None = None
-    """The session may change it while the turn is open, so each reading of the audio asks anew."""
     from_file: bool = False
     """The audio is a recording, so accuracy comes before speed."""
     wants_words: bool = False
+    expects_backchannel: bool = False
+    """It began over a reply, so if it is short it is probably a hum or an assent."""
     memory: RecogniserContext = field(default_factory=RecogniserContext, compare=False)
+    """The engine's own. A session neither gives one nor reads it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -284,7 +286,7 @@ class EngineSession(Protocol):
     async def respond(self, reply_id: str, request: ReplyRequest) -> None:
         """Reply. Returns after `ReplyEnded`, `ReplyDeclined`, `Failed` or a `cancel`."""
 
-    def prepare(self, request: ReplyRequest | None) -> None:
+    def speculate(self, request: ReplyRequest | None) -> None:
         """Hint that `respond` may soon get this request; None withdraws it. Emits nothing."""
 
     def cancel(self, reply_id: str) -> Usage:

@@ -87,7 +87,7 @@ class MiniCpmSession:
             return None
         return BackendError("unsupported_by_model", f"MiniCPM-o {reason}.")
 
-    def prepare(self, request: ReplyRequest | None) -> None:
+    def speculate(self, request: ReplyRequest | None) -> None:
         """The model has the audio already, so there is nothing to start early."""
 
     def cancel(self, reply_id: str) -> Usage:

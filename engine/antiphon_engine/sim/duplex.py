@@ -100,7 +100,7 @@ class _DuplexSession:
         finally:
             self._replies_asked_for -= 1
 
-    def prepare(self, request: ReplyRequest | None) -> None:
+    def speculate(self, request: ReplyRequest | None) -> None:
         """It has heard the turn already, so there is nothing to get ahead of."""
 
     def cancel(self, reply_id: str) -> Usage:

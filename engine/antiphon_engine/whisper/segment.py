@@ -19,6 +19,7 @@ from antiphon_engine.contract.details import TranscriptDetails
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.parts import Progress, SegmentDraft, SegmentOutput
 from antiphon_engine.onnx_kit.tokenizer import UNFINISHED_CHARACTER, Tokenizer
+from antiphon_engine.whisper.backchannel_prompt import prompt_for
 from antiphon_engine.whisper.chinese_script import tidy
 from antiphon_engine.whisper.full_window import has_number_or_repeat
 from antiphon_engine.whisper.model import Clip, Hypothesis
@@ -174,7 +175,7 @@ class WhisperSegment:
             self._speech.clip(phrase.start_samples, at_samples),
             language=phrase.language,
             remembered_language=turn.memory.language,
-            prompt=(turn.prompt or "") + context,
+            prompt=prompt_for(turn, self._speech.voiced_frames(0, at_samples)) + context,
             prefix=phrase.released,
             full_window=is_whole,
             aligned=final and (turn.wants_words or is_whole),

@@ -79,8 +79,8 @@ class EngineCalls:
         task = self._start(lambda: self._engine.respond(reply_id, request), failure)
         self._replies[reply_id] = task
 
-    def prepare(self, request: ReplyRequest | None) -> None:
-        self._engine.prepare(request)
+    def speculate(self, request: ReplyRequest | None) -> None:
+        self._engine.speculate(request)
 
     def cancel(self, reply_id: str) -> Usage:
         usage = self._engine.cancel(reply_id)

@@ -4,10 +4,12 @@ import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable
 
+from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.audio.vad import VadStream, VoiceDetector
 from antiphon_server.runtime.engine_calls import EngineCalls
-from antiphon_server.session.commands import AppendAudio, Command, CreateItem
+from antiphon_server.session.commands import AppendAudio, Command, CreateItem, is_ordered_with_audio
 from antiphon_server.session.core import Session
+from antiphon_server.session.inputs import SessionInput, SpeechScores, VerdictDeadline
 
 # A long append is taken in slices, so that it holds up no other session.
 _SLICE_BYTES = 32_000
@@ -16,20 +18,21 @@ _VERDICT_DEADLINE_S = 10
 
 
 class Intake:
+    """Audio, and what acts on it, goes one at a time. Other commands never wait behind it."""
+
     def __init__(
         self,
         session: Session,
         engine: EngineCalls,
         detector: VoiceDetector,
-        settle: Callable[[], None],
+        receive: Callable[[SessionInput], Pcm],
         wait_for_callers: Callable[[], Awaitable[None]],
     ) -> None:
         self._session = session
         self._engine = engine
         self._detector = detector
-        self._settle = settle
+        self._receive = receive
         self._wait_for_callers = wait_for_callers
-        self._now_s = asyncio.get_running_loop().time
         self._one_at_a_time = asyncio.Lock()
         self._vad_stream = VadStream()
         self._gathered = b""
@@ -39,6 +42,13 @@ class Intake:
 
     async def submit(self, command: Command | None, more_follows: bool = False) -> None:
         """With None, applies only the audio that has been gathered."""
+        if command is None and not self._gathered:
+            return
+        if command is not None and not is_ordered_with_audio(command):
+            if not self._stopped:
+                self._receive(command)
+                await self._wait_for_callers()
+            return
         if isinstance(command, AppendAudio) and (
             more_follows or self._gathered or len(command.data) > _SLICE_BYTES
         ):
@@ -46,19 +56,16 @@ class Intake:
             if more_follows and len(self._gathered) < _SLICE_BYTES:
                 return
             command = None
-        await self._one_at_a_time.acquire()
-        try:
+        async with self._one_at_a_time:
             data, self._gathered = self._gathered, b""
             for start in range(0, len(data), _SLICE_BYTES):
                 if start:
                     await asyncio.sleep(0)
                 await self._apply(AppendAudio(data[start : start + _SLICE_BYTES]))
-            if isinstance(command, CreateItem) and command.recording:
+            if isinstance(command, CreateItem):
                 command = await self._with_samples(command)
             if command:
                 await self._apply(command)
-        finally:
-            self._one_at_a_time.release()
 
     def stop(self) -> None:
         self._stopped = True
@@ -75,19 +82,15 @@ class Intake:
     async def _apply(self, command: Command) -> None:
         if self._stopped:
             return
-        session = self._session
-        session.context.now_s = self._now_s()
-        if len(frames := session.apply(command)):
+        if len(frames := self._receive(command)):
             probabilities = await self._detector.score(self._vad_stream, frames)
             if self._stopped:
                 return
-            session.context.now_s = self._now_s()
-            session.input.add_scores(probabilities)
-        self._settle()
+            self._receive(SpeechScores(probabilities))
         # Not returning is the back-pressure: the caller's sends wait, and nothing is lost.
         while audio := self._engine.backlog():
             await audio.drain()
-        while not (session.takes_input or self._stopped):
+        while not (self._session.takes_input or self._stopped):
             await self._wait_for_engine()
         await self._wait_for_callers()
 
@@ -97,5 +100,4 @@ class Intake:
             async with asyncio.timeout(_VERDICT_DEADLINE_S):
                 await self.progressed.wait()
         except TimeoutError:
-            self._session.input.judge(finished=False)
-            self._settle()
+            self._receive(VerdictDeadline())

@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 
-from antiphon_engine.audio.echo import EchoDetector
+from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import (
     Engine,
@@ -20,10 +20,12 @@ from antiphon_server.runtime.engine_calls import EngineCalls
 from antiphon_server.runtime.intake import Intake
 from antiphon_server.runtime.observers.usage import UsageMeter
 from antiphon_server.runtime.transport import Transport
-from antiphon_server.session.commands import Command
+from antiphon_server.session.commands import Abandon, Command
 from antiphon_server.session.context import Context
 from antiphon_server.session.core import Session
 from antiphon_server.session.events import SessionEnded, SessionEvent
+from antiphon_server.session.inputs import Drain, SessionInput
+from antiphon_server.session.judges import Judges
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.config import Timeouts
 from antiphon_server.setup.logs import session_id_var
@@ -47,7 +49,7 @@ class Runner:
         engine: Engine,
         detector: VoiceDetector,
         timeouts: Timeouts,
-        any_speech_interrupts: bool,
+        judges: Judges,
         observers: Sequence[Callable[[SessionEvent], None]],
         meter: UsageMeter,
         priority: Priority,
@@ -60,7 +62,7 @@ class Runner:
         self._engine = engine
         self._detector = detector
         self._timeouts = timeouts
-        self._any_speech_interrupts = any_speech_interrupts
+        self._judges = judges
         self._observers = observers
         self._meter = meter
         self._priority = priority
@@ -74,7 +76,7 @@ class Runner:
 
     @property
     def settings(self) -> SessionSettings:
-        return self._session.context.settings
+        return self._session.settings
 
     @property
     def shutting_down(self) -> bool:
@@ -135,13 +137,12 @@ class Runner:
             log.info("Session closed: %s %s", ending.cause, ending.reason)
 
     def _build(self, calls: EngineCalls) -> None:
-        context = Context(self.id, self._initial_settings, self._engine.info, calls, self._publish)
-        if not self._any_speech_interrupts:
-            context.echo = EchoDetector(self._engine.info.output_rate_hz)
+        settings, info = self._initial_settings, self._engine.info
+        context = Context(self.id, settings, info, calls, self._publish, self._judges)
         self._calls = calls
         self._session = Session(context)
         self._intake = Intake(
-            self._session, calls, self._detector, self._settle, self._wait_for_callers
+            self._session, calls, self._detector, self._receive, self._wait_for_callers
         )
 
     async def _supervise(self, tasks: asyncio.TaskGroup) -> SessionEnded:
@@ -167,7 +168,7 @@ class Runner:
         self._intake.stop()
         # Work that a caller walked away from has not failed, and the metrics must not say so.
         if ending.cause != "caller_left":
-            self._session.abandon(Failed("session_closed", "The session ended first."))
+            self._receive(Abandon(Failed("session_closed", "The session ended first.")))
         self._calls.stop()
         self._publish(ending)
         if delivering := self._transport_tasks.values():
@@ -180,22 +181,20 @@ class Runner:
         for transport in self.transports:
             since_s = transport.quiet_since_s
             self._active_at_s = now_s if since_s is None else max(self._active_at_s, since_s)
-        if self._session.replies.busy:
+        if self._session.is_replying:
             self._active_at_s = now_s
         elif now_s - self._active_at_s > idle_s:
             reason = f"The session was idle for {idle_s:g} s, which is the limit."
             self._fail(Failed("session_expired", reason), SessionEnded("idle", reason))
 
     def _continue_draining(self, elapsed_s: float) -> None:
-        self._session.input.accepts_new_turns = False
-        if elapsed_s > self._timeouts.drain_s / 2:
-            self._session.input.commit_open_turn()
-            self._session.replies.advance()
+        commits_open_turn = elapsed_s > self._timeouts.drain_s / 2
+        self._session.receive(Drain(commits_open_turn), self._now_s())
         if self._session.at_rest or elapsed_s > self._timeouts.drain_s:
             self.end(SHUTDOWN)
 
     def _fail(self, failure: Failed, ending: SessionEnded) -> None:
-        self._session.abandon(failure)
+        self._receive(Abandon(failure))
         self._publish(failure)
         self.end(ending)
 
@@ -203,9 +202,7 @@ class Runner:
         if self.ending:
             return
         self._calls.note(event)
-        self._session.context.now_s = self._now_s()
-        self._session.on_engine_event(event)
-        self._settle()
+        self._receive(event)
         self._intake.progressed.set()
         if isinstance(event, Failed):
             log.warning("The engine reported %s", event.code)
@@ -217,10 +214,11 @@ class Runner:
         for transport in self.transports:
             await transport.wait_for_room(for_reply=for_reply)
 
-    def _settle(self) -> None:
-        self._session.replies.advance()
+    def _receive(self, received: SessionInput) -> Pcm:
+        frames = self._session.receive(received, self._now_s())
         if self._draining_since_s is not None:
             self._wake.set()
+        return frames
 
     def _publish(self, event: SessionEvent) -> None:
         if self._silenced:

@@ -22,6 +22,7 @@ from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.config import Config
+from antiphon_server.setup.judges import build_judges
 from antiphon_server.setup.keys import DEFAULT_KEY_NAME, ApiKey, Keys, KeySource
 from antiphon_server.setup.registry import Shared, build_engine
 
@@ -169,7 +170,7 @@ class Service:
             detector=self._detector,
             timeouts=self.config.timeouts,
             observers=observers,
-            any_speech_interrupts=self.config.interrupt_on == "speech",
+            judges=build_judges(self.engine.info, self.config.interrupt_on),
             meter=meter,
             priority=BACKGROUND if upload else LIVE,
             on_ending=lambda: self._add_sessions(key, -1, upload),

@@ -1,4 +1,4 @@
-"""What a caller can ask of a session. `Session.apply` carries these out."""
+"""What a caller can ask of a session. `Session.receive` carries these out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -91,12 +91,11 @@ class Abandon:
     failure: Failed
 
 
-Command: TypeAlias = (
-    AppendAudio
-    | VideoFrames
+# The commands that never leave frames to be scored.
+Request: TypeAlias = (
+    VideoFrames
     | CommitAudio
     | ClearAudio
-    | UpdateSettings
     | CreateItem
     | RetrieveItem
     | DeleteItem
@@ -107,3 +106,13 @@ Command: TypeAlias = (
     | AcknowledgePlayback
     | Abandon
 )
+Command: TypeAlias = AppendAudio | UpdateSettings | Request
+
+
+def is_ordered_with_audio(command: Command) -> bool:
+    """Whether it adds to the input audio or acts on it, and so must wait for earlier audio."""
+    if isinstance(command, CreateItem):
+        return bool(command.recording)
+    return isinstance(
+        command, AppendAudio | VideoFrames | CommitAudio | ClearAudio | UpdateSettings
+    )

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.contract.engine import EngineInfo, ReplyRequest, SessionSetup, Turn, Usage
 from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.conversation import Conversation
 from antiphon_server.session.events import ItemAdded, ItemDone, SessionEvent
+from antiphon_server.session.input.stage import TurnStage, TurnState
 from antiphon_server.session.items import Item
+from antiphon_server.session.judges import Judges
 from antiphon_server.session.output.playout import PlayoutClock
 from antiphon_server.session.settings import SessionSettings
 
@@ -23,7 +24,7 @@ class EnginePort(Protocol):
     def commit_turn(self, turn_id: str) -> None: ...
     def drop_turn(self, turn_id: str) -> None: ...
     def respond(self, reply_id: str, request: ReplyRequest) -> None: ...
-    def prepare(self, request: ReplyRequest | None) -> None: ...
+    def speculate(self, request: ReplyRequest | None) -> None: ...
     def cancel(self, reply_id: str) -> Usage: ...
     def heard(self, reply_id: str, samples: int) -> None: ...
 
@@ -35,24 +36,33 @@ class Context:
     engine_info: EngineInfo
     engine: EnginePort
     emit: Callable[[SessionEvent], None]
+    judges: Judges
     now_s: float = 0.0
     """When the input in hand arrived. Only estimates of playback depend on it."""
     conversation: Conversation = field(default_factory=Conversation)
     playout: PlayoutClock = field(default_factory=PlayoutClock)
-    echo: EchoDetector | None = None
-    """None where any speech interrupts a reply."""
+    turn: TurnState = field(default_factory=TurnState)
+    _ahead_ms: float = 0
+    """The replies' audio that the caller's audio has not yet passed over."""
 
     @property
-    def screens_speech(self) -> bool:
-        """Speech over a reply must prove to be meant. A duplex model cannot unhear a turn."""
-        return self.echo is not None and self.engine_info.models[0].role != "duplex"
+    def caller_has_floor(self) -> bool:
+        """Turn detection has confirmed the caller's speech, and has not yet found its end."""
+        is_open = self.turn.stage in (TurnStage.OPEN, TurnStage.PAUSED)
+        return is_open and self.settings.audio.input.turn_detection is not None
 
     @property
     def unplayed_ms(self) -> int:
         """What is left of the replies, once time or the caller's audio has passed over them."""
-        if self.echo is None or not self.echo.unplayed_ms:
+        if not self._ahead_ms:
             return 0
-        return min(self.echo.unplayed_ms, self.playout.unplayed_ms(self.now_s).total())
+        return min(int(self._ahead_ms), self.playout.unplayed_ms(self.now_s).total())
+
+    def add_reply_audio(self, duration_ms: float) -> None:
+        self._ahead_ms = self.unplayed_ms + duration_ms
+
+    def pass_caller_audio(self, duration_ms: int) -> None:
+        self._ahead_ms = max(0, self._ahead_ms - duration_ms)
 
     def announce(self, item: Item) -> None:
         """Tell the client of a finished item that has joined the conversation."""

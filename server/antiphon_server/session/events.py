@@ -21,6 +21,8 @@ class SessionUpdated:
 class SpeechStarted:
     item_id: str
     audio_start_ms: int
+    reason: str = ""
+    """Why the speech was taken for a turn, in words for an operator."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,8 @@ class OverlapStarted:
 @dataclass(frozen=True, slots=True)
 class OverlapDismissed:
     """The sound was not meant to interrupt, and joins no turn."""
+
+    reason: str = ""
 
 
 @dataclass(frozen=True, slots=True)

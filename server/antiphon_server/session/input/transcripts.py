@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.contract.details import NO_DETAILS, TranscriptDetails
-from antiphon_engine.contract.engine import Failed, RecogniserContext, Transcript, Turn
+from antiphon_engine.contract.engine import Failed, Transcript, Turn
 from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.context import Context
 from antiphon_server.session.events import TranscriptCompleted, TranscriptDelta, TranscriptFailed
@@ -12,7 +12,7 @@ from antiphon_server.session.items import ContentPart
 from antiphon_server.session.settings import Transcription
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class TurnRecord:
     """What is known of a turn. It holds counts and text, never audio."""
 
@@ -20,14 +20,14 @@ class TurnRecord:
     content_index: int = 0
     start_samples: int = 0
     """Where its audio begins in the session's."""
+    speech_start_ms: int | None = None
+    """Where turn detection found its start. None for a turn that the client's audio opened."""
     samples: int = 0
     part: ContentPart | None = None
     """Where the transcript belongs. Set by the commit."""
     committed_at_s: float = 0.0
     sent: list[str] = field(default_factory=list)
     unsent: str = ""
-    withheld: bool = False
-    """The client has not been told of the turn, so its text gathers in `unsent`."""
     audio_ended: bool = False
     final: bool = False
     details: TranscriptDetails = NO_DETAILS
@@ -44,7 +44,8 @@ class Transcripts:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._turns: list[TurnRecord] = []
-        self._memory = RecogniserContext()
+        """Those that the client knows of, in the order of their delivery."""
+        self._unrevealed: list[TurnRecord] = []
 
     @property
     def awaited(self) -> int:
@@ -53,16 +54,30 @@ class Transcripts:
         return len(self._turns) - bool(self._turns and self._turns[-1].part is None)
 
     def knows(self, turn_id: str) -> bool:
-        return any(turn.id == turn_id for turn in self._turns)
+        return any(turn.id == turn_id for turn in self._all())
 
-    def open(self, turn_id: str, content_index: int = 0, *, start_samples: int = 0) -> TurnRecord:
+    def open(
+        self,
+        turn_id: str,
+        content_index: int = 0,
+        *,
+        start_samples: int = 0,
+        expects_backchannel: bool = False,
+    ) -> TurnRecord:
+        """Have the engine listen to a turn. Its text gathers in `unsent` until `reveal`."""
         hints = self._context.settings.audio.input.transcription or Transcription()
         languages = hints.languages or []
         language = hints.language or (languages[0] if len(languages) == 1 else None)
-        from_file, wants_words = bool(hints.from_file), bool(hints.word_times)
-        request = Turn(turn_id, language, self._prompt(), from_file, wants_words, self._memory)
+        request = Turn(
+            turn_id,
+            language,
+            " ".join(filter(None, [hints.prompt, *(hints.keywords or ())])) or None,
+            from_file=bool(hints.from_file),
+            wants_words=bool(hints.word_times),
+            expects_backchannel=expects_backchannel,
+        )
         turn = TurnRecord(request, content_index, start_samples)
-        self._turns.append(turn)
+        self._unrevealed.append(turn)
         self._context.engine.open_turn(request)
         return turn
 
@@ -82,19 +97,13 @@ class Transcripts:
             turn.audio_ended = True
             self._context.engine.commit_turn(turn.id)
 
-    def withhold(self, turn: TurnRecord, english_prompt: str) -> None:
-        """The prompt lasts until `reveal`, since it would cost a whole sentence some accuracy."""
-        turn.withheld = True
-        if (turn.request.language or self._memory.language or "en").lower().startswith("en"):
-            turn.request.prompt = self._prompt(english_prompt)
-
     def reveal(self, turn: TurnRecord) -> None:
-        if turn.withheld:
-            turn.withheld, turn.request.prompt = False, self._prompt()
+        self._unrevealed.remove(turn)
+        self._turns.append(turn)
         self._deliver()
 
     def drop(self, turn: TurnRecord) -> None:
-        self._turns.remove(turn)
+        (self._turns if turn in self._turns else self._unrevealed).remove(turn)
         self._context.engine.drop_turn(turn.id)
 
     def on_transcript(self, event: Transcript) -> None:
@@ -110,22 +119,21 @@ class Transcripts:
             self._deliver()
 
     def fail_all(self, failure: Failed) -> None:
-        for turn in list(self._turns):
+        for turn in self._all():
             self.on_failure(turn.id, failure)
 
-    def _prompt(self, lead: str = "") -> str | None:
-        hints = self._context.settings.audio.input.transcription or Transcription()
-        return " ".join(filter(None, [lead, hints.prompt, *(hints.keywords or ())])) or None
+    def _all(self) -> list[TurnRecord]:
+        return self._turns + self._unrevealed
 
     def _unresolved(self, turn_id: str) -> TurnRecord | None:
-        for turn in self._turns:
+        for turn in self._all():
             if turn.id == turn_id and not turn.final and turn.failure is None:
                 return turn
         return None
 
     def _deliver(self) -> None:
         emit, wanted = self._context.emit, self._context.settings.wants_transcripts
-        while self._turns and not self._turns[0].withheld:
+        while self._turns:
             turn = self._turns[0]
             if turn.unsent:
                 if wanted:

@@ -39,7 +39,7 @@ class Replies:
         self._last_opened: Reply | None = None
         self._interruption: Interruption | None = None
         self._turn_unanswered = False
-        self._guessing = False
+        self._speculating = False
 
     @property
     def busy(self) -> bool:
@@ -99,17 +99,17 @@ class Replies:
                     request = reply.resumes.carry_on(request)
                 self._context.engine.respond(reply.id, request)
 
-    def guess(self, transcript: str) -> None:
+    def speculate(self, transcript: str) -> None:
         """The open turn may be over, so let the engine start on its answer unseen."""
         if transcript and self._answers_turns() and not (self._main() or self._transcripts.awaited):
-            self._guessing = True
+            self._speculating = True
             history = (*self._history(), Message("user", transcript))
-            self._context.engine.prepare(reply_request(self._default_options(), history))
+            self._context.engine.speculate(reply_request(self._default_options(), history))
 
-    def withdraw_guess(self) -> None:
-        if self._guessing:
-            self._guessing = False
-            self._context.engine.prepare(None)
+    def withdraw_speculation(self) -> None:
+        if self._speculating:
+            self._speculating = False
+            self._context.engine.speculate(None)
 
     def barge_in(self) -> None:
         mode = self._context.settings.audio.input.turn_detection
@@ -226,17 +226,17 @@ class Replies:
 
     def _add_answer(self) -> None:
         cut = self._interruption
-        if cut and cut.was_false(self._context.conversation.items):
+        if cut and cut.was_false(self._context.conversation.items, self._context.judges.overlap):
             self._add(new_id("resp"), cut.options, Origin.TURN_DETECTION).resumes = cut
         elif _invites_answer(self._history()):
             self._add(new_id("resp"), self._default_options(), Origin.TURN_DETECTION)
         else:
-            self.withdraw_guess()
+            self.withdraw_speculation()
             self._context.emit(events.ModelListened())
 
     def _note_interruption(self) -> None:
         context, last = self._context, self._last_opened
-        if not (last and context.screens_speech and self.speaking):
+        if not (last and self.speaking):
             return
         reply_ids = {*context.playout.unplayed_ms(context.now_s), *self._live}
         items = context.conversation.items
@@ -287,8 +287,7 @@ class Replies:
         for reply_id in self._context.playout.unplayed_ms(self._context.now_s):
             if reply_id not in self._live:
                 self._cut_short(reply_id)
-        if self._context.echo:
-            self._context.echo.stop()
+        self._context.judges.overlap.stop_reply()
         self._context.emit(events.PlaybackStopped())
 
     def _cut_short(self, reply_id: str) -> None:

@@ -80,8 +80,9 @@ class Reply:
         self._resampler = self._resampler or Resampler(engine_rate_hz, self._format.rate_hz)
         self._samples_generated += len(samples)
         self.playback.generated_ms = self._samples_generated * 1000 / engine_rate_hz
-        if self._context.echo and self._context.settings.audio.input.turn_detection:
-            self._context.echo.play(samples)
+        if self._context.settings.audio.input.turn_detection:
+            self._context.add_reply_audio(len(samples) * 1000 / engine_rate_hz)
+            self._context.judges.overlap.add_reply_audio(samples)
         self._send_audio(self._resampler.push(samples))
 
     def add_call(self, call: ToolCall) -> None:

@@ -15,7 +15,7 @@ _OPEN_MOUTH_HZ = 500
 _TRAILING_SHARE = 0.003
 
 
-class Insistence:
+class BargeInTimer:
     def __init__(self) -> None:
         self.restart()
 

@@ -2,10 +2,6 @@
 
 import re
 
-# Left to itself, Whisper spells a hum as the nearest words, such as "and home" or "bye". The
-# objections are here so that it does not lean towards backchannels alone.
-PROMPT = "Mm-hmm. Uh-huh. Yeah. No. Wait. Okay. What? Um-hum."
-
 _WORD = re.compile(r"[^\W_]+(?:'[^\W_]+)*")
 # Recognisers spell a hum, a sigh or a cough in many ways, and may put a description in brackets.
 _DESCRIPTION = re.compile(r"\[.*?\]|\(.*?\)|\*.*?\*")

@@ -2,7 +2,7 @@
 
 import re
 
-from antiphon_server.session.dictation import is_dictating
+from antiphon_server.turn_taking.dictation import is_dictating
 
 # Latin, Chinese and Japanese, Devanagari, Arabic and Urdu.
 _QUESTION_MARKS = ("?", "\uff1f", "\u061f")
@@ -43,8 +43,10 @@ def last_question(said: str) -> str:
     return sentence if sentence.endswith(_QUESTION_MARKS) or "please" in sentence.lower() else ""
 
 
-def sounds_finished(transcript: str, question: str = "", *, is_held_up: bool = False) -> bool:
-    """`question` is what the caller was last asked. `is_held_up`: the voice did not sink."""
+def sounds_finished(
+    transcript: str, question: str = "", *, ends_without_falling: bool = False
+) -> bool:
+    """`question` is what the caller was last asked."""
     text = transcript.rstrip(_CLOSERS)[-_TAIL_CHARS:].lstrip().replace("\u2019", "'")
     if not text or _SHORT_ANSWER.fullmatch(text.lower().rstrip(".!")):
         return True
@@ -56,7 +58,7 @@ def sounds_finished(transcript: str, question: str = "", *, is_held_up: bool = F
     if text.endswith(_QUESTION_MARKS):
         return True
     if (
-        is_held_up
+        ends_without_falling
         or _LAST_ONLY_IN_QUESTIONS.fullmatch(last.lower())
         or is_dictating(text, question)
     ):

@@ -1,0 +1,135 @@
+"""Barge-in: the judges of whether speech over a reply interrupts it."""
+
+from antiphon_engine.audio.echo import EchoDetector
+from antiphon_engine.audio.pcm import Pcm
+from antiphon_engine.audio.vad import FRAME_MS
+from antiphon_server.session.input.detector import ONSET_FRAMES
+from antiphon_server.session.input.stage import PAUSED_STAGES, UNCONFIRMED_STAGES, TurnStage
+from antiphon_server.session.judges import Outcome, ReplyPlace, Sound, Verdict
+from antiphon_server.turn_taking.backchannel import has_words, takes_the_turn
+from antiphon_server.turn_taking.barge_in_timer import BargeInTimer
+
+# The reply plays on until the words come, so they are asked for sooner than in other turns.
+_PAUSE_MS = 160
+_QUESTION_MARKS = frozenset("?\uff1f\u061f")
+
+_NO_REPLY = Verdict(Outcome.INTERRUPT, "No reply was playing.")
+_ANY_SPEECH = Verdict(Outcome.INTERRUPT, "Any speech interrupts.")
+_TOO_LONG = Verdict(Outcome.INTERRUPT, "It was too long for a backchannel.")
+_WORDS = Verdict(Outcome.INTERRUPT, "Its words were more than an assent.")
+_ANSWER = Verdict(Outcome.INTERRUPT, "It answered the reply.")
+_BACKCHANNEL = Verdict(Outcome.DISMISS, "It was a backchannel, an echo or a sound with no words.")
+
+
+class AnySpeechJudge:
+    """An `OverlapJudge` that lets any speech interrupt. Given a detector, echo does not."""
+
+    def __init__(self, echo: EchoDetector | None = None) -> None:
+        self._echo = echo
+
+    def add_reply_audio(self, samples: Pcm) -> None:
+        if self._echo:
+            self._echo.play(samples)
+
+    def stop_reply(self) -> None:
+        if self._echo:
+            self._echo.stop()
+
+    def forget_reply(self) -> None:
+        if self._echo:
+            self._echo.forget_reply()
+
+    def restart(self) -> None:
+        """It keeps nothing of a turn."""
+
+    def hear(self, frame: Pcm, sound: Sound, stage: TurnStage) -> Sound:
+        if self._echo and self._echo.hears_echo(frame, is_speech=sound is not Sound.SILENCE):
+            return Sound.ECHO if self._echo.line_echoes else Sound.SUSPECTED_ECHO
+        return sound
+
+    def judge_onset(self, *, over_reply: bool) -> Verdict | None:
+        return _ANY_SPEECH if over_reply else _NO_REPLY
+
+    def judge_length(self) -> Verdict | None:
+        return _ANY_SPEECH
+
+    def judge_words(self, text: str, place: ReplyPlace, *, over_reply: bool) -> Verdict:
+        return _ANY_SPEECH
+
+    @property
+    def pause_ms(self) -> int:
+        return _PAUSE_MS
+
+    def expects_backchannel(self, place: ReplyPlace) -> bool:
+        return False
+
+    def was_false_stop(self, text: str, place: ReplyPlace) -> bool:
+        return False
+
+
+class IntentJudge(AnySpeechJudge):
+    """An `OverlapJudge` for which speech interrupts once its length or words show it is meant."""
+
+    _echo: EchoDetector
+
+    def __init__(self, echo: EchoDetector) -> None:
+        super().__init__(echo)
+        self._timer = BargeInTimer()
+        self._callers_frames = 0
+        """Frames of the turn's speech, not counting those that an echo has since explained."""
+
+    def restart(self) -> None:
+        self._timer.restart()
+
+    def hear(self, frame: Pcm, sound: Sound, stage: TurnStage) -> Sound:
+        retractions = self._echo.retractions
+        sound = super().hear(frame, sound, stage)
+        if self._echo.retractions > retractions:
+            self._timer.restart()
+            self._callers_frames = 0
+        is_unconfirmed = stage in UNCONFIRMED_STAGES
+        if sound is Sound.SPEECH and (is_unconfirmed or stage is TurnStage.IDLE):
+            self._callers_frames += 1
+            self._timer.hear(frame)
+        elif stage not in PAUSED_STAGES or sound in (Sound.ECHO, Sound.SUSPECTED_ECHO):
+            self._timer.wait(has_begun=is_unconfirmed)
+        return sound
+
+    def judge_onset(self, *, over_reply: bool) -> Verdict | None:
+        self._callers_frames = ONSET_FRAMES
+        return None if over_reply or self._echo.expects_echo else _NO_REPLY
+
+    def judge_length(self) -> Verdict | None:
+        return _TOO_LONG if self._timer.is_reached(line_echoes=self._echo.line_echoes) else None
+
+    def judge_words(self, text: str, place: ReplyPlace, *, over_reply: bool) -> Verdict:
+        echoed = ""
+        if self._callers_frames < ONSET_FRAMES:
+            echoed = text
+        elif self._echo.line_echoes:
+            echoed = place.played[-80:] + place.unplayed[:30]
+        if takes_the_turn(text, echoed):
+            return _WORDS
+        if has_words(text, echoed) and (_is_asked(place) or not over_reply):
+            return _ANSWER
+        # One backchannel does not count towards the next. But what an echo has left of a
+        # sentence's first word may be too little to read.
+        if has_words(text) or not self._echo.line_echoes:
+            self._timer.restart()
+        return _BACKCHANNEL
+
+    @property
+    def pause_ms(self) -> int:
+        return FRAME_MS if self._timer.is_overdue else _PAUSE_MS
+
+    def expects_backchannel(self, place: ReplyPlace) -> bool:
+        # An echo blurs the caller's words, and a question makes any answer as likely as a hum.
+        return not (self._echo.line_echoes or _is_asked(place))
+
+    def was_false_stop(self, text: str, place: ReplyPlace) -> bool:
+        is_asked = not _QUESTION_MARKS.isdisjoint(place.played[-30:])
+        return not (has_words(text) if is_asked else takes_the_turn(text))
+
+
+def _is_asked(place: ReplyPlace) -> bool:
+    return not _QUESTION_MARKS.isdisjoint(place.played[-30:] + place.unplayed[:20])
