@@ -1,13 +1,18 @@
-"""The real host process, as far as it gets without vLLM: a stub package gives only the version."""
+"""The real host process, as far as it gets without vLLM: a stub package stands in for it."""
 
 import errno
+import hashlib
 import json
 import multiprocessing
 import struct
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import ClassVar
 from unittest import mock
 
 import psutil
 import pytest
+from huggingface_hub import constants
 
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.supervisor import ModelHosts
@@ -17,6 +22,8 @@ from antiphon_engine.voxtral.check import check_vllm
 from antiphon_engine.voxtral.decode import checkpoint
 from antiphon_engine.voxtral.decode.environment import explain
 from antiphon_engine.voxtral.messages import VoxtralOptions
+from antiphon_server.setup.config import Config
+from antiphon_server.setup.registry import Shared, build_engine
 from tests.support.engine_caller import started
 
 AUDIO = {
@@ -28,13 +35,25 @@ AUDIO = {
     "streaming_look_back_ms": 52.5,
     "streaming_n_left_pad_tokens": 32,
 }
+PLATFORMS = """
+class current_platform:
+    is_unspecified = lambda: {device!r} is None
+    is_cuda = lambda: {device!r} == "cuda"
+"""
+OLD_DRIVER = """
+class cuda:
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+"""
 
 
 @pytest.fixture
 def install_vllm(tmp_path, monkeypatch):
-    def install(source):
-        (tmp_path / "site").mkdir()
-        (tmp_path / "site/vllm.py").write_text(source)
+    def install(source, device="cpu", torch=""):
+        (tmp_path / "site/vllm").mkdir(parents=True)
+        (tmp_path / "site/vllm/__init__.py").write_text(source)
+        (tmp_path / "site/vllm/platforms.py").write_text(PLATFORMS.format(device=device))
+        (tmp_path / "site/torch.py").write_text(torch)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
 
     return install
@@ -92,6 +111,70 @@ async def test_no_network_for_the_default_model(install_vllm, tmp_path, monkeypa
     fault = await start_fault()
     assert "mistralai/Voxtral-Mini-4B-Realtime-2602" in fault
     assert "Check the network" in fault
+
+
+@pytest.mark.parametrize(("device", "cause"), [(None, "found no GPU"), ("cuda", "is too old")])
+async def test_an_unusable_card_is_named_before_any_download(
+    install_vllm, tmp_path, monkeypatch, device, cause
+):
+    install_vllm(f"__version__ = '{TESTED_VLLM_VERSIONS[0]}'", device, OLD_DRIVER)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert cause in await start_fault()
+
+
+def test_a_model_process_is_refused_on_other_systems(monkeypatch):
+    monkeypatch.setattr("antiphon_engine.host.supervisor.sys", mock.Mock(platform="darwin"))
+    with pytest.raises(StartupError, match=r"Kokoro runs in a process .* needs Linux"):
+        build_engine(Config(engine="sim", tts_model="kokoro"), Shared(None, ModelHosts()))
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    """A loopback Hugging Face that serves `folder` at each of its `commits`. The last is main."""
+
+    class Hub(BaseHTTPRequestHandler):
+        commits: ClassVar = ["a" * 40]
+
+        def do_HEAD(self):
+            *_, revision, name = self.path.split("/")
+            commit = self.commits[-1] if revision == "main" else revision
+            body = (folder / name).read_bytes()
+            self.send_response(200 if commit in self.commits else 404)
+            if commit not in self.commits:
+                self.send_header("X-Error-Code", "RevisionNotFound")
+            self.send_header("X-Repo-Commit", commit)
+            self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+            self.send_header("Content-Length", len(body))
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        yield Hub
+        server.shutdown()
+
+
+def test_the_weights_join_the_settings_though_the_hub_has_moved_on(hub):
+    examined = checkpoint.locate("some/voxtral", needs_weights=False)
+    hub.commits.append("b" * 40)
+    assert checkpoint.locate("some/voxtral", needs_weights=True) == examined
+    assert (examined / "consolidated.safetensors").is_file()
+
+
+def test_a_revision_that_the_hub_has_dropped_has_the_remedy(hub):
+    checkpoint.locate("some/voxtral", needs_weights=False)
+    hub.commits[:] = ["b" * 40]
+    with pytest.raises(StartupError, match=r"Delete .*models--some--voxtral, and start again"):
+        checkpoint.locate("some/voxtral", needs_weights=True)
 
 
 def test_a_whole_checkpoint_is_found(folder):

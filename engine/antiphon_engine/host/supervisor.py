@@ -52,6 +52,11 @@ class ModelHosts:
     in_worker: bool = False
 
     def link(self, program: ModelProgram) -> ModelLink:
+        if sys.platform != "linux":
+            raise StartupError(
+                f"{program.name} runs in a process of its own, which needs Linux. Choose another "
+                "model, or run Antiphon in Docker."
+            )
         # An abstract socket, which leaves no file behind a killed server.
         address = f"\0antiphon-{self.server_id[:32]}-{program.name}"
         return WorkerLink(address) if self.in_worker else SupervisedLink(program, address)

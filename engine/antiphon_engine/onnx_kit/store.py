@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from filelock import FileLock
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.file_download import repo_folder_name
 
 from antiphon_engine.contract.errors import StartupError
 
@@ -28,19 +29,24 @@ class MissingFile(StartupError):
     """There is no such file, as against no way to fetch it."""
 
 
-def hub_file(repo: str, name: str) -> Path:
+def hub_file(repo: str, name: str, revision: str | None = None) -> Path:
     """A file from Hugging Face. Once it is cached, the network is not used."""
     try:
-        return Path(hf_hub_download(repo, name, local_files_only=True))
+        return Path(hf_hub_download(repo, name, revision=revision, local_files_only=True))
     except hub_errors.LocalEntryNotFoundError:
         pass
     try:
         # A download retries for half a minute before it admits that there is no network.
-        get_hf_file_metadata(hf_hub_url(repo, name), timeout=_HUB_TIMEOUT_S)
-        return Path(hf_hub_download(repo, name))
+        get_hf_file_metadata(hf_hub_url(repo, name, revision=revision), timeout=_HUB_TIMEOUT_S)
+        return Path(hf_hub_download(repo, name, revision=revision))
     except hub_errors.RepositoryNotFoundError as error:
         raise StartupError(
             f"Hugging Face has no public model {repo}. Check the name, or set HF_TOKEN."
+        ) from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise StartupError(
+            f"Hugging Face no longer has the revision of {repo} that was partly downloaded. "
+            f"Delete {_cache_folder(repo)}, and start again."
         ) from error
     except Exception as error:
         if isinstance(error, hub_errors.HfHubHTTPError) and error.response.status_code == 404:
@@ -52,11 +58,26 @@ def hub_file(repo: str, name: str) -> Path:
         ) from error
 
 
+def _cache_folder(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+
+
+def _cached_revision(repo: str) -> str | None:
+    """The commit that the hub's `main` was at when a file was last fetched from it."""
+    ref = _cache_folder(repo) / "refs" / "main"
+    return ref.read_text().strip() if ref.is_file() else None
+
+
 class Source:
-    """A model as its publisher ships it, in a folder or on Hugging Face."""
+    """A model as its publisher ships it, in a folder or on Hugging Face.
+
+    The first file ever fetched from the hub fixes the revision. All others come from the same
+    one, so they belong together and share a folder, whatever the publisher pushes meanwhile.
+    """
 
     def __init__(self, model: str) -> None:
         self.name = model
+        self._revision: str | None = None
         folder = Path(model).expanduser()
         self._folder = folder.resolve() if folder.is_dir() else None
         if not self._folder and not _HUB_NAME.fullmatch(model):
@@ -75,7 +96,8 @@ class Source:
 
     def file(self, name: str) -> Path:
         if not self._folder:
-            return hub_file(self.name, name)
+            self._revision = self._revision or _cached_revision(self.name)
+            return hub_file(self.name, name, self._revision)
         if not (self._folder / name).is_file():
             raise MissingFile(f"{self._folder} has no {name}. Copy the whole model there.")
         return self._folder / name

@@ -3,7 +3,12 @@
 from typing import Any
 
 from antiphon_engine.host.process import HostedModel, capture_stderr, serve
-from antiphon_engine.voxtral.decode.environment import explain, prepare, require_tested_vllm
+from antiphon_engine.voxtral.decode.environment import (
+    explain,
+    prepare,
+    require_device,
+    require_tested_vllm,
+)
 from antiphon_engine.voxtral.messages import VoxtralOptions
 
 
@@ -11,6 +16,7 @@ def _load(fields: dict[str, Any]) -> HostedModel:
     options = VoxtralOptions(**fields)
     prepare()
     require_tested_vllm()
+    require_device()
     # These read the environment as they load, and `boot` needs the vLLM that was just checked.
     from antiphon_engine.voxtral.decode import checkpoint
 

@@ -42,6 +42,18 @@ def require_tested_vllm() -> None:
         )
 
 
+def require_device() -> None:
+    """Open the card before the weights are downloaded, which is when an old driver shows."""
+    from vllm.platforms import current_platform
+
+    if current_platform.is_unspecified():
+        raise StartupError("vLLM found no GPU. Check nvidia-smi, or use --engine local.")
+    if current_platform.is_cuda():
+        import torch
+
+        torch.cuda.init()
+
+
 def explain(error: Exception) -> str:
     """One line with the cause and the remedy. vLLM raises plain `ValueError`s for most faults."""
     cause, text = _first_line(error), str(error).lower()
@@ -54,7 +66,7 @@ def explain(error: Exception) -> str:
     if any(sign in text for sign in _MEMORY_SIGNS):
         return (
             f"Too little GPU memory for Voxtral ({cause}). Stop other programs on the GPU, lower "
-            "--max-model-len, or set gpu_memory_utilization in --vllm-args to what is free."
+            "--max-sessions, or set a smaller kv_cache_memory_bytes in --vllm-args."
         )
     if any(sign in text for sign in _NO_GPU_SIGNS):
         return f"vLLM found no usable GPU ({cause}). Check nvidia-smi, or use --engine local."
