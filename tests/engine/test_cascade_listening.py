@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import gc
 import itertools
+import time
 import weakref
 
 import numpy as np
@@ -14,10 +16,17 @@ from antiphon_engine.contract.parts import Progress
 from antiphon_engine.contract.turn_audio import Pause
 from antiphon_engine.sim import build_simulator
 from tests.support.engine_caller import calling, send, started
-from tests.support.scripted_parts import HANG, ScriptedRecogniser, ScriptedVoice, detector
+from tests.support.scripted_parts import (
+    HANG,
+    ScriptedRecogniser,
+    ScriptedSegment,
+    ScriptedVoice,
+    detector,
+)
 from tests.support.sim_speech import WORD_S, silence, speech, words
 
 DIED = RecogniserRestarting("It died.")
+CACHE_FULL = Progress("", 0, cache_is_full=True)
 BRIEF = Deadlines(stall_s=0.05, restart_s=0.05)
 
 
@@ -247,6 +256,44 @@ async def test_a_missing_final_fails_the_turn_and_the_next_one_works():
     async with calling(cascade(recogniser, BRIEF)) as caller:
         assert (await caller.say("t", silence(1))).code == "transcription_timeout"
         assert await caller.say("next", silence(1)) == "fine"
+
+
+@pytest.mark.parametrize("said_s", [1, 20])
+async def test_a_full_cache_makes_segments_short_for_a_while_and_loses_no_sample(said_s):
+    is_fed = asyncio.Event()
+    script = [Progress("one", 1), is_fed, CACHE_FULL, Progress(" two", 2)]
+    recogniser = ScriptedRecogniser(script, max_segment_samples=1_248_000)
+    audio = hiss(100 * 16_000)
+    async with calling(cascade(recogniser)) as caller:
+        turn, listening = caller.open_turn("t")
+        turn.put(audio[: said_s * 16_000])
+        await caller.wait_for(Transcript)
+        caller.events.clear()
+        asyncio.get_running_loop().call_soon(is_fed.set)
+        await caller.wait_for(Transcript)
+        await send(turn, audio[said_s * 16_000 :])
+        turn.end()
+        await listening
+    assert np.array_equal(join([segment.audio for segment in recogniser.segments]), audio)
+    first_s, *short_s, last_s = (len(segment.audio) / 16_000 for segment in recogniser.segments)
+    assert max(5, said_s) <= first_s <= max(5, said_s) + 5
+    assert len(short_s) >= 2 and all(5 <= seconds <= 10 for seconds in short_s) and last_s > 30
+
+
+async def test_waiting_for_a_full_cache_is_no_stall():
+    class Queued(ScriptedSegment):
+        async def __aiter__(self):
+            await self.ended.wait()
+            until_s = time.monotonic() + 4 * BRIEF.stall_s
+            while time.monotonic() < until_s:
+                yield CACHE_FULL
+                await asyncio.sleep(0)
+            yield Progress("late", len(self.audio))
+
+    recogniser = ScriptedRecogniser()
+    recogniser.open_segment = lambda *_: contextlib.nullcontext(Queued([]))
+    async with calling(cascade(recogniser, BRIEF)) as caller:
+        assert await caller.say("t", hiss(16_000)) == "late"
 
 
 async def test_a_stall_in_mid_turn_fails_it_and_frees_the_sender():

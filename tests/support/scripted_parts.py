@@ -75,6 +75,7 @@ class ScriptedRecogniser(ScriptedPart):
     """Each segment plays the next script, where None stops it early, then waits for its end."""
 
     max_streams = 4
+    max_conversations = None
     kv_capacity_tokens = None
     gives_drafts = False
     reads_windows = reads_context = False

@@ -42,6 +42,14 @@ class Cutter:
         """Once `is_cut`, the start of the next segment, which is never empty."""
         self.is_cut = False
 
+    def shorten(self, limit_samples: int) -> None:
+        """Cut as if the limit were this, or as soon after it as a quiet place can be found."""
+        search_from = max(limit_samples // 2, self.passed_samples)
+        if search_from < self._search_from:
+            self._limit = min(self._limit, search_from + limit_samples // 2)
+            self._pause_from = min(self._pause_from, search_from)
+            self._search_from = self._scanned = self._best_at = search_from
+
     def push(self, samples: Pcm) -> Pcm:
         """Take a chunk that is not empty, and give the audio that is now sure to be ours."""
         if self._at_late_pause:

@@ -27,6 +27,11 @@ logger = logging.getLogger(__name__)
 _IDLE_LAG_SAMPLES = 5 * LISTEN_RATE_HZ
 # Audio that kills the recogniser must not do so for ever.
 _MAX_REPLAYS = 2
+# While the recogniser's cache is full, turns share it in segments of 5 to 10 s. Shorter ones
+# save little, since each has its leading silence and its flush.
+_SHORT_SEGMENT_SAMPLES = 10 * LISTEN_RATE_HZ
+# Audio that has queued up is fed at once, before the recogniser can say that it is still full.
+_STAY_SHORT_SAMPLES = 30 * LISTEN_RATE_HZ
 
 # Seconds of speech with no text. A fresh request is cheap, and once one has flushed no word is
 # still to come. The turn fails only if the fresh request stays blank for much longer.
@@ -103,6 +108,7 @@ class TurnListening:
         """The text so far covers the turn up to here."""
         self._text_end_is_exact = False
         self._restarted_for_blanks = False
+        self._short_until_samples = 0
         self._attempt = self._new_attempt()
 
     @property
@@ -154,6 +160,17 @@ class TurnListening:
         unanswered_from = end_samples if speech_start is None else speech_start
         self._kept.forget_before(unanswered_from - 3 * SLICE_SAMPLES)
         self._attempt = self._new_attempt()
+        # Never a replay, which must reach at least as far as the text that it has to skip.
+        if end_samples < self._short_until_samples:
+            self._attempt.cutter.shorten(_SHORT_SEGMENT_SAMPLES)
+
+    def _share_cache(self, attempt: _Attempt) -> None:
+        """Roll over early. Waiting for the cache is no stall, because other turns are moving."""
+        attempt.has_moved = True
+        # A file is not cut by the load, and gives way to live turns instead.
+        if not self._turn.from_file:
+            self._short_until_samples = self._kept.end_samples + _STAY_SHORT_SAMPLES
+            attempt.cutter.shorten(_SHORT_SEGMENT_SAMPLES)
 
     def _rewind(self, to_samples: int) -> None:
         """Put back the input from there on, for a new request."""
@@ -268,6 +285,9 @@ class TurnListening:
             if not isinstance(output, Progress):
                 at_samples = attempt.start_samples + output.at_samples
                 await self._send(attempt, Draft(turn_id, self._text.draft(output.text), at_samples))
+                continue
+            if output.cache_is_full:
+                self._share_cache(attempt)
                 continue
             text, decoded_samples = output.text, output.decoded_samples
             # A back end that idles on after the end without finishing has stalled too, unless

@@ -39,6 +39,11 @@ class Progress:
 
     Its `words` may be parts of words, and their times count from the start of the segment.
     """
+    cache_is_full: bool = False
+    """Segments are waiting their turn for the model's memory, so each should be kept short.
+
+    Such an output carries nothing else.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +78,11 @@ class Recogniser(CascadePart, Protocol):
 
     @property
     def max_streams(self) -> int:
-        """How many sessions it can serve at once."""
+        """How many sessions it can serve at once if their callers never stop speaking."""
+
+    @property
+    def max_conversations(self) -> int | None:
+        """How many if their callers stop to hear replies, where that is more."""
 
     @property
     def kv_capacity_tokens(self) -> int | None: ...

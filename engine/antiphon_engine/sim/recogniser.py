@@ -137,6 +137,7 @@ class _SimSegment:
 
 class SimRecogniser:
     max_streams = _MAX_STREAMS
+    max_conversations = None
     kv_capacity_tokens = None
     end_tokens = 0
     reads_windows = reads_context = False

@@ -39,6 +39,8 @@ class _HostedSegment(VoxtralSegment):
         if kind == VoxtralKind.STEPS:
             for piece in payload.split(STEP_SEPARATOR):
                 self.take_step(self._utf8.decode(piece) if piece else "")
+        elif kind == VoxtralKind.CACHE_FULL:
+            self.note_full_cache()
         else:
             (at_samples,) = SAMPLE_COUNT.unpack_from(payload)
             self.offer_draft(at_samples, payload[SAMPLE_COUNT.size :].decode(errors="ignore"))
@@ -82,6 +84,10 @@ class BuiltInVoxtral(VoxtralRecogniser):
         return int(self.link.description.get("max_streams", 0))
 
     @property
+    def max_conversations(self) -> int | None:
+        return int(self.link.description.get("max_conversations", 0))
+
+    @property
     def kv_capacity_tokens(self) -> int | None:
         return int(self.link.description.get("kv_streams", 0)) * self._max_model_len
 
@@ -106,7 +112,7 @@ class BuiltInVoxtral(VoxtralRecogniser):
         if self._asked_sessions > kv_streams and not self._is_quiet:
             logger.warning(
                 "The KV cache holds %d turns of full length, and %d sessions are allowed. "
-                "If many speak at length at once, some will wait.",
+                "If many speak at length at once, their words will be late.",
                 kv_streams,
                 self.max_streams,
             )

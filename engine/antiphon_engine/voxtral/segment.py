@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
+from dataclasses import replace
 from typing import Self
 
 from antiphon_engine.audio.framing import LONGEST_WORD_TOKENS, TOKEN_SAMPLES, Framing
@@ -26,6 +27,7 @@ class VoxtralSegment(ABC):
         """Up to the last step with no text, which before a word is its marker."""
         self._draft: SegmentDraft | None = None
         self._error: BackendError | None = None
+        self._cache_is_full = False
         self._changed = asyncio.Event()
 
     @abstractmethod
@@ -75,6 +77,10 @@ class VoxtralSegment(ABC):
             self._draft = SegmentDraft(text, at_samples)
             self._changed.set()
 
+    def note_full_cache(self) -> None:
+        self._cache_is_full = True
+        self._changed.set()
+
     def fail(self, error: BackendError) -> None:
         if not self.flushed:
             self._error = self._error or error
@@ -96,6 +102,9 @@ class VoxtralSegment(ABC):
                 return draft
             if self.flushed:
                 raise StopAsyncIteration
+            if self._cache_is_full:
+                self._cache_is_full = False
+                return replace(self._progress("", None), cache_is_full=True)
             self._changed.clear()
             await self._changed.wait()
 

@@ -88,6 +88,7 @@ class ServedVoxtral(VoxtralRecogniser):
 
     # What stock vLLM carries in real time, whatever the GPU: its host code is the limit.
     max_streams = 8
+    max_conversations = None
     kv_capacity_tokens = None
     gives_drafts = False
     reads_windows = reads_context = False

@@ -50,6 +50,7 @@ class WhisperRecogniser:
     A file asks for one pass at a time, so in their queue files take turns.
     """
 
+    max_conversations = None
     kv_capacity_tokens = None
     gives_drafts = reads_windows = reads_context = True
     restarts = end_tokens = 0
