@@ -11,7 +11,7 @@ import pytest
 from antiphon_engine.cascade import Cascade
 from antiphon_engine.contract.priority import BACKGROUND, LIVE, Priority
 from antiphon_engine.onnx_kit.threads import ModelThreads
-from tests.support.engine_caller import calling, question, started
+from tests.support.engine_caller import calling, question
 from tests.support.scripted_parts import ScriptedModel, ScriptedRecogniser, ScriptedVoice, detector
 
 CLAUSE_S = 0.5
@@ -79,18 +79,3 @@ async def test_a_voices_strain_and_restarts_are_the_engines():
     assert not engine.stats().strained
     voice.strained, voice.restarts, recogniser.restarts = True, 2, 1
     assert engine.stats().strained and engine.stats().engine_restarts == 3
-
-
-async def test_a_voice_can_have_its_memory_before_the_recogniser_starts():
-    voice, recogniser, order = ScriptedVoice(), ScriptedRecogniser(), []
-
-    async def start_voice():
-        await asyncio.sleep(0)
-        order.append("voice")
-
-    async def start_recogniser():
-        order.append("recogniser")
-
-    voice.start, recogniser.start = start_voice, start_recogniser
-    async with started(cascade(voice, recogniser, voice_starts_first=True)):
-        assert order == ["voice", "recogniser"]

@@ -48,12 +48,10 @@ class Cascade:
         simulated: bool = False,
         deadlines: Deadlines | None = None,
         reader: Reader | None = None,
-        voice_starts_first: bool = False,
         hurry_after_s: float = math.inf,
     ) -> None:
         """Without a reader, the voice is given the text as it was written.
 
-        A voice must start first if it shares a GPU with a recogniser that takes what is free.
         It gets the start of a reply in phrases if a first clause takes `hurry_after_s` to write.
         """
         self._hurry_after_s = hurry_after_s
@@ -65,7 +63,6 @@ class Cascade:
         self._parts: list[CascadePart] = [
             part for part in (recogniser, language_model, voice) if part
         ]
-        self._first_part = voice if voice_starts_first else None
         self._simulated = simulated
         self._listener = Listener(recogniser, detector, deadlines or Deadlines())
         self._is_started = False
@@ -73,11 +70,13 @@ class Cascade:
 
     @property
     def info(self) -> EngineInfo:
+        conversations = self._recogniser.max_conversations if self._model else None
         return EngineInfo(
             name=self._name,
             models=tuple(part.info for part in self._parts),
             output_rate_hz=self._voice.rate_hz if self._voice else _RATE_WITHOUT_VOICE_HZ,
-            max_sessions=self._recogniser.max_streams,
+            max_sessions=conversations or self._recogniser.max_streams,
+            max_streams=self._recogniser.max_streams,
             tools="called" if self._model and self._model.calls_tools else "ignored",
             simulated=self._simulated,
             kv_capacity_tokens=self._recogniser.kv_capacity_tokens,
@@ -102,13 +101,10 @@ class Cascade:
         )
 
     async def start(self) -> None:
-        if self._first_part:
-            await self._first_part.start()
         try:
             async with asyncio.TaskGroup() as group:
                 for part in self._parts:
-                    if part is not self._first_part:
-                        group.create_task(part.start())
+                    group.create_task(part.start())
         except ExceptionGroup as errors:
             error = sole_error(errors)
             raise error from error.__cause__

@@ -40,6 +40,8 @@ class EngineInfo:
     """The listening or duplex model comes first."""
     output_rate_hz: int
     max_sessions: int
+    max_streams: int | None = None
+    """How many of them may be transcription sessions, whose callers need never stop speaking."""
     tools: Literal["called", "ignored", "refused"] = "ignored"
     takes_images: bool = False
     simulated: bool = False
