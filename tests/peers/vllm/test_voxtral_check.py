@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 
 from tests.support.paths import peer_env
@@ -20,6 +21,17 @@ if "antiphon_engine.voxtral.decode.probes" in sys.orig_argv:
     Scheduler.schedule = schedule_without_asking
     model_states.resolve_model_state_cls = lambda config, model: model_states.ModelState
 """
+# One that has moved three names, as 0.36.0 has two of them.
+RENAMED_VLLM = """
+import sys
+if "antiphon_engine.voxtral.decode.probes" in sys.orig_argv:
+    from vllm.v1 import executor, kv_cache_interface
+    from vllm.v1.core import kv_cache_utils
+    from vllm.v1.engine import core
+
+    del executor.UniProcExecutor, kv_cache_interface.SlidingWindowSpec
+    del kv_cache_utils._pool_bytes_per_block
+"""
 
 
 def check(path=""):
@@ -40,6 +52,17 @@ def test_the_release_before_the_fixes_fails_for_each_reason():
     assert "profiles with 167,772,160 samples at a limit of 131,072" in output
     assert "max_model_len fix: a stream ran to" in output
     assert all("--vllm-url" in fault for fault in output.splitlines())
+
+
+def test_every_missing_name_is_reported(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(RENAMED_VLLM)
+    status, output = check(tmp_path)
+    assert status == 1
+    assert re.findall(r"lacks (vllm\S+),", output) == [
+        "vllm.v1.core.kv_cache_utils._pool_bytes_per_block",
+        "vllm.v1.executor.UniProcExecutor",
+        "vllm.v1.kv_cache_interface.SlidingWindowSpec",
+    ]
 
 
 def test_hooks_that_exist_and_are_not_called_fail(tmp_path):

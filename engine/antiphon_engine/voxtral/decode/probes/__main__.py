@@ -8,6 +8,7 @@ from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.voxtral.check import REMEDY
 from antiphon_engine.voxtral.decode.environment import prepare, require_tested_vllm
 from antiphon_engine.voxtral.decode.probes import Misbehaved
+from antiphon_engine.voxtral.decode.probes.names import missing_names
 
 # Module, function, and what vLLM lacks if it fails. Each loads late, as a missing name is a fault.
 _PROBES = (
@@ -27,12 +28,19 @@ def _faults() -> list[str]:
         require_tested_vllm()
     except StartupError as error:
         faults.append(str(error))
-    for module, name, subject in _PROBES if find_spec("vllm") else ():
+    if not find_spec("vllm"):
+        return faults
+    missing = missing_names()
+    faults += [f"This vLLM lacks {name}, which the decode path uses. {REMEDY}" for name in missing]
+    for module, name, subject in _PROBES:
         try:
             getattr(importlib.import_module(f"{__package__}.{module}"), name)()
         except Exception as error:
             cause = str(error) if isinstance(error, Misbehaved) else repr(error)[:300]
-            faults.append(f"This vLLM lacks {subject}: {cause}. {REMEDY}")
+            if missing and isinstance(error, ImportError):
+                faults.append(f"Without those names, {subject} cannot be tried. {REMEDY}")
+            else:
+                faults.append(f"This vLLM lacks {subject}: {cause}. {REMEDY}")
     return faults
 
 
