@@ -2,6 +2,7 @@ import io
 import socket
 import struct
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -9,12 +10,11 @@ import soundfile
 from antiphon_engine.audio.files import (
     AudioFileError,
     AudioTooLong,
-    check_audio,
     read_audio,
     stream_audio,
 )
 from antiphon_engine.audio.pcm import join, resample
-from tests.support.audio_forms import FORMS, video, with_ffmpeg
+from tests.support.audio_forms import FORMS, video, with_ffmpeg, with_soundfile
 from tests.support.paths import FIXTURES, shared
 
 CLEAN_PATH = FIXTURES / "capital.wav"
@@ -89,7 +89,7 @@ def test_a_wav_that_is_cut_short_in_a_pipe_is_refused():
 @pytest.mark.parametrize("source", [io.BytesIO, Pipe])
 def test_raw_samples_are_read_at_the_rate_given(source):
     data = resample(CLEAN, 16_000, 44_100).tobytes()
-    samples = join(list(stream_audio(source(data), raw_rate_hz=44_100)))
+    samples = join(list(stream_audio(source(data), raw_rate_hz=44_100)))[:, 0]
     assert abs(len(samples) - len(CLEAN)) <= 1 and likeness(samples) > 0.99
 
 
@@ -118,7 +118,7 @@ def test_a_broadcast_whose_clock_jumps_loses_nothing_and_gains_no_silence():
 def test_a_hole_counts_towards_the_limit():
     data = video("matroska", {0: CLEAN, 8: CLEAN})
     with pytest.raises(AudioTooLong):
-        next(check_audio(io.BytesIO(data), max_duration_s=7))
+        next(stream_audio(io.BytesIO(data), max_duration_s=7))
 
 
 def test_floats_that_are_not_numbers_or_too_loud_are_tamed():
@@ -172,6 +172,49 @@ def patched(offset, layout, value):
 def test_a_broken_file_is_refused_with_the_cause(data, cause):
     with pytest.raises(AudioFileError, match=cause):
         read_audio(io.BytesIO(data))
+
+
+STATING_A_LENGTH = {
+    "mp3": FORMS["mp3"],
+    "aiff": FORMS["aiff"],
+    "au": with_soundfile("AU", "PCM_16"),
+    "w64": with_soundfile("W64", "PCM_16"),
+    "caf": with_soundfile("CAF", "PCM_16"),
+    "flac": FORMS["flac"],
+    "webm": with_ffmpeg("webm", "libopus", 48000),
+    "wma": with_ffmpeg("asf", "mp2", 16000),
+    "avi": with_ffmpeg("avi", "mp2", 16000),
+    "video": lambda samples: video("matroska", {0: samples}),
+}
+
+
+@pytest.mark.parametrize("source", [io.BytesIO, Pipe])
+@pytest.mark.parametrize("form", STATING_A_LENGTH)
+def test_half_of_a_file_whose_header_gives_its_length_is_refused(form, source):
+    data = STATING_A_LENGTH[form](np.tile(CLEAN, 4))
+    assert len(read_audio(source(data))) >= 4 * len(CLEAN) - 16
+    with pytest.raises(AudioFileError, match=r"cut short|damaged"):
+        read_audio(source(data[: len(data) // 2]))
+
+
+def test_an_mp4_with_its_index_first_is_refused_when_cut_between_packets(tmp_path):
+    with av.open(path := tmp_path / "a.m4a", "w", container_options={"movflags": "faststart"}) as f:
+        stream = f.add_stream("aac", rate=16000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(CLEAN[None], "s16", "mono")
+        frame.sample_rate = 16000
+        f.mux([*stream.encode(frame), *stream.encode(None)])
+    with av.open(path) as whole:
+        middle = [packet.pos for packet in whole.demux()][10]
+    with pytest.raises(AudioFileError, match="cut short"):
+        read_audio(io.BytesIO(path.read_bytes()[:middle]))
+
+
+def test_a_length_that_is_only_guessed_from_the_first_frames_refuses_nothing():
+    quiet, loud = (
+        with_soundfile("MP3", "MPEG_LAYER_III")(part) for part in (0 * CLEAN, np.tile(CLEAN, 4))
+    )
+    data = (quiet + loud).replace(b"Xing", bytes(4))
+    assert len(read_audio(io.BytesIO(data))) >= 5 * len(CLEAN)
 
 
 def test_a_missing_file_and_a_folder_are_refused(tmp_path):

@@ -165,7 +165,7 @@ async def test_the_language_is_honoured_and_an_unknown_one_is_detected(whisper):
             return [output async for output in segment][-1].details
 
     russian, *unknown = [await details_in(name) for name in ("ru-RU", "Klingon", "translate")]
-    assert [details.language for details in (russian, *unknown)] == ["ru", "en", "en"]
+    assert [details.languages for details in (russian, *unknown)] == [("ru",), ("en",), ("en",)]
     # Told to hear Russian, Whisper translates on one CPU and not on another. It is unsure on all.
     assert all(russian.avg_logprob < details.avg_logprob - 0.1 for details in unknown)
 

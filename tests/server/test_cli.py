@@ -11,6 +11,7 @@ import sys
 import termios
 import threading
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from tests.support.paths import FIXTURES, ROOT
 from tests.support.polling import until
 from tests.support.server import serving
 from tests.support.sim_speech import silence, speech, words
+from tests.support.uploads import CALL, CALL_TURNS, file_of
 
 COMMANDS = ("serve", "transcribe", "talk", "replay", "bench", "doctor")
 CAPITAL = FIXTURES / "capital.wav"
@@ -155,6 +157,49 @@ def test_several_files_and_a_bad_one_among_them(antiphon, sim_url, recording, tm
     assert words(2) in (folder / "other.srt").read_text()
 
 
+def test_files_of_one_name_and_folders_get_a_result_each(antiphon, sim_url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = "calls/mon/call.wav", "calls/tue/call.wav", "calls/tue/call.FLAC"
+    for index, path in enumerate(map(Path, names)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        soundfile.write(path, speech(words(3, index)), 16000)
+    Path("calls/notes.pdf").touch()
+
+    def results(folder):
+        return {str(p.relative_to(folder)): p.read_text() for p in Path(folder).rglob("*.txt")}
+
+    assert antiphon("transcribe", *names[:2], "--output-dir", "a", "--url", sim_url).code == 0
+    assert results("a") == {"mon/call.txt": f"{words(3)}\n", "tue/call.txt": f"{words(3, 1)}\n"}
+    ran = antiphon("transcribe", "calls", "--output-dir", "b", "--url", sim_url)
+    assert ran.code == 0 and "calls/notes.pdf" in ran.err
+    assert sorted(results("b")) == ["mon/call.txt", "tue/call.FLAC.txt", "tue/call.wav.txt"]
+
+
+def test_a_second_run_overwrites_nothing_unasked(antiphon, sim_url, recording, tmp_path):
+    soundfile.write(new := tmp_path / "new.wav", speech(words(2)), 16000)
+    (kept := recording.with_suffix(".txt")).write_text("corrected")
+    argv = ("transcribe", tmp_path, "--output-dir", tmp_path, "--url", sim_url)
+    ran = antiphon(*argv)
+    assert (ran.code, kept.read_text()) == (1, "corrected") and "--overwrite" in ran.err
+    assert new.with_suffix(".txt").read_text() == f"{words(2)}\n"
+    assert antiphon(*argv, "--overwrite") == (0, "", "")
+    assert kept.read_text() == f"{words(9)}\n"
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_a_call_is_transcribed_by_channel(antiphon, sim_url, tmp_path, piped):
+    path = tmp_path / "call"
+    if piped:
+        os.mkfifo(path)
+        threading.Thread(target=path.write_bytes, args=[file_of(CALL)], daemon=True).start()
+    else:
+        path.write_bytes(file_of(CALL))
+    whole = json.loads(antiphon("transcribe", path, "-f", "json", "--url", sim_url).out)
+    assert whole["text"] == " ".join(CALL_TURNS)
+    assert [segment["channel"] for segment in whole["segments"]] == [1, 0, 1]
+    assert [s["start"] for s in whole["segments"]] == pytest.approx([2.4, 4, 6], abs=0.35)
+
+
 def test_raw_samples_from_a_named_pipe(antiphon, sim_url, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     data = speech(words(4), 44_100).tobytes()
@@ -203,7 +248,7 @@ def test_talk(antiphon, sim_url, recording, tmp_path):
     ("argv", "cause"),
     [
         ("transcribe absent.wav", "absent.wav: The file cannot be read: No such file"),
-        ("transcribe .", "Is a directory"),
+        ("transcribe none", "holds no files that are named as audio"),
         ("transcribe empty.wav", "The file is empty"),
         ("transcribe notes.wav", "is not audio"),
         ("transcribe cut.wav", "cut short"),
@@ -211,7 +256,7 @@ def test_talk(antiphon, sim_url, recording, tmp_path):
         ("transcribe good.wav -o absent/a.txt", "there is no folder absent"),
         ("transcribe good.wav -o ./good.wav", "it is also the input"),
         ("transcribe good.wav cut.wav -o a.txt", "Give --output-dir"),
-        ("transcribe good.wav good.mp3 --output-dir .", "would both be written to good.txt"),
+        ("transcribe good.wav --output-dir cut.wav", "Cannot make cut.wav"),
         ("transcribe good.wav --raw-rate 16", "sample rate of 16 Hz"),
         ("transcribe good.wav -o /dev/full --url URL", "No space left"),
         ("transcribe good.wav --url CLOSED", "connection refused"),
@@ -236,6 +281,7 @@ def test_talk(antiphon, sim_url, recording, tmp_path):
 def test_a_mistake_gets_one_line(antiphon, sim_url, tmp_path, monkeypatch, argv, cause):
     monkeypatch.chdir(tmp_path)
     good = CAPITAL.read_bytes()
+    (tmp_path / "none").mkdir()
     for name, data in {"good": good, "cut": good[:9000], "empty": b"", "notes": b"Hello"}.items():
         (tmp_path / f"{name}.wav").write_bytes(data)
     with socket.socket() as unused:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from antiphon_engine.contract.details import TranscriptDetails, Word
 from antiphon_server.session import events
 from antiphon_server.transports.uploads.cues import TimedText, to_cues
 from antiphon_server.transports.uploads.formats import segment_json
+from antiphon_server.transports.uploads.merging import MergedTranscript
 from antiphon_server.transports.uploads.subtitles import to_srt, to_vtt
 from antiphon_server.transports.uploads.timeline import Timeline
 from tests.support.sim_speech import words
@@ -102,32 +104,57 @@ def test_chinese_gets_shorter_lines_and_no_spaces():
     assert all(len(line) <= 21 and line[-1] in "\uff0c。" for line in lines)
 
 
-def timeline_of(*turns):
-    timeline = Timeline()
-    for turn in turns:
+def play(transcript, timeline, turn):
+    """The text that a turn releases."""
+    return "".join(
+        transcript.advance(timeline, timeline.follow(event))
         for event in (
             events.SpeechStarted("item", round(1000 * turn.start_s)),
             events.SpeechStopped("item", round(1000 * turn.end_s) + 400),
             events.Committed("item", None),
             events.TranscriptDelta("item", turn.text),
             events.TranscriptCompleted("item", turn.text, 0, details=turn.details),
-        ):
-            timeline.follow(event)
-    return timeline
+        )
+    )
+
+
+def transcript_of(*turns):
+    transcript = MergedTranscript()
+    for turn in turns:
+        play(transcript, transcript.timelines[0], turn)
+    return transcript
+
+
+def test_a_track_waits_for_a_slower_one_that_spoke_in_its_pause():
+    transcript = MergedTranscript()
+    transcript.timelines.append(Timeline(start_s=2))
+    left, right = transcript.timelines
+    left.channel, right.channel = 0, 1
+    assert play(transcript, left, spoken("One two _ _ _ _ _ _ _ _ four", 1)) == "One two"
+    assert play(transcript, right, spoken("three", 0.5)) + transcript.finish() == " three four"
+    assert [(s.channel, s.start_s) for s in transcript.segments()] == [(0, 1), (1, 2.5), (0, 4)]
+
+
+def test_a_cue_has_one_channels_words_and_may_overlap_anothers():
+    long = replace(spoken("I was going to say that we should wait."), channel=0)
+    cues = to_cues([long, replace(spoken("Yes.", 0.5), channel=1)])
+    assert [(cue.text, cue.start_s) for cue in cues] == [(long.text, 0), ("Yes.", 0.5)]
+    assert cues[0].end_s == long.end_s
 
 
 def test_turns_are_joined_as_their_script_is_and_the_main_language_is_named():
-    chinese, english = TranscriptDetails(language="zh"), TranscriptDetails(language="en")
-    timeline = timeline_of(
+    chinese, english = (TranscriptDetails(languages=(code,)) for code in ("zh", "en"))
+    transcript = transcript_of(
         TimedText(0, 1, "Hello.", english),
         TimedText(2, 5, "今天天气很好。", chinese),
         TimedText(6, 8, "我们走吧。", chinese),
     )
-    assert (timeline.text, timeline.language) == ("Hello. 今天天气很好。我们走吧。", "zh")
+    assert transcript.text == "Hello. 今天天气很好。我们走吧。"
+    assert transcript.languages == ["zh", "en"]
 
 
 def test_a_pause_between_timed_words_divides_a_turn():
-    first, second = timeline_of(spoken("One two _ _ _ three", 1)).segments
+    first, second = transcript_of(spoken("One two _ _ _ three", 1)).segments()
     assert (first.text, second.text) == ("One two", "three")
     assert (first.end_s, second.start_s) == pytest.approx((1.6, 2.5))
 

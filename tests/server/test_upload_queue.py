@@ -105,7 +105,7 @@ async def test_an_abandoned_upload_holds_little_and_gives_it_back_at_once(waits,
     samples = np.concatenate([TWO_TURNS, silence(1200)])
     headers, body = form_of(samples, "FLAC", stream="true")
     files, decode = [], decoding.decode
-    monkeypatch.setattr(decoding, "decode", lambda file: files.append(file) or decode(file))
+    monkeypatch.setattr(decoding, "decode", lambda f, survey: files.append(f) or decode(f, survey))
 
     async def all_given_back():
         return files[0].closed and not server.service._sessions
@@ -133,12 +133,12 @@ async def test_a_shutdown_before_an_uploads_turn_is_named(stage, waits, monkeypa
 
     def endless(*_, **__):
         decoding_began.set()
-        yield from itertools.repeat(0.0)
+        yield from itertools.repeat(np.zeros((0, 1), np.float32))
 
     headers, body = form_of(TWO_TURNS)
     headers |= {"Content-Length": len(body), "Expect": "100-continue"}
     if stage == "decoding":
-        monkeypatch.setattr(decoding, "check_audio", endless)
+        monkeypatch.setattr(decoding, "stream_audio", endless)
     async with (
         serving(*sim(), "--max-sessions", "1") as server,
         server.connect(),

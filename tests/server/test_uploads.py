@@ -6,8 +6,14 @@ import numpy as np
 import openai
 import pytest
 import pytest_asyncio
-from openai.types.audio import Transcription, TranscriptionVerbose
+from openai.types.audio import (
+    Transcription,
+    TranscriptionDiarized,
+    TranscriptionTextDoneEvent,
+    TranscriptionVerbose,
+)
 
+from antiphon_engine.audio.files.channels import TrackAudio
 from antiphon_engine.audio.pcm import join
 from antiphon_server.session import limits
 from antiphon_server.transports.uploads.decoding import raise_quiet_passages
@@ -17,6 +23,8 @@ from tests.support.sim_speech import silence, speech
 from tests.support.spies import record_turns
 from tests.support.uploads import (
     BOTH,
+    CALL,
+    CALL_TURNS,
     FIRST,
     PATH,
     SECOND,
@@ -71,6 +79,42 @@ async def test_streamed_deltas_join_to_the_text(server):
     assert len(deltas) >= 2
     assert (done.type, done.text) == ("transcript.text.done", BOTH)
     assert "".join(event.delta for event in deltas) == BOTH
+    TranscriptionTextDoneEvent.model_validate(done.to_dict(), strict=True)
+    assert (done.languages, done.usage.seconds) == ([], pytest.approx(7.6))
+
+
+async def test_a_calls_channels_are_transcribed_apart_and_merged_by_time(server):
+    fields = {"response_format": "verbose_json", "timestamp_granularities[]": "word"}
+    body = (await upload(server, CALL, **fields)).json()
+    assert body["text"] == " ".join(CALL_TURNS)
+    assert [segment["channel"] for segment in body["segments"]] == [1, 0, 1]
+    assert [word["channel"] for word in body["words"]] == [1] * 6 + [0] * 7 + [1] * 5
+    assert [s["start"] for s in body["segments"]] == pytest.approx([2.4, 4, 6], abs=0.35)
+    assert server.service.open_sessions == 0
+
+
+async def test_diarized_json_has_a_speaker_for_each_channel(server):
+    request = {"model": "any", "file": file_of(CALL), "response_format": "diarized_json"}
+    async with sdk(server) as client:
+        raw = await client.audio.transcriptions.with_raw_response.create(**request)
+        stream = await client.audio.transcriptions.create(**request, stream=True)
+        *events, done = [event async for event in stream]
+    whole = TranscriptionDiarized.model_validate_json(raw.text, strict=True)
+    streamed = [event for event in events if event.type == "transcript.text.segment"]
+    assert [(s.speaker, s.text) for s in whole.segments] == [*zip("BAB", CALL_TURNS, strict=True)]
+    assert [event.to_dict() for event in streamed] == [s.to_dict() for s in whole.segments]
+    deltas = [event.delta for event in events if event.type == "transcript.text.delta"]
+    assert "".join(deltas) == done.text == whole.text
+
+
+async def test_ordinary_stereo_takes_one_session_and_has_no_speakers(server):
+    stereo = np.stack([TWO_TURNS, TWO_TURNS // -2], axis=1)
+    sessions = await server.metric("antiphon_sessions_opened_total")
+    body = (await upload(server, stereo, response_format="verbose_json")).json()
+    assert body["text"] == BOTH and "channel" not in body["segments"][0]
+    refused = await upload(server, stereo, response_format="diarized_json")
+    assert refusal(refused) == (400, "invalid_value") and "by channel" in refused.text
+    assert await server.metric("antiphon_sessions_opened_total") == sessions + 1
 
 
 async def test_language_and_prompt_reach_the_recogniser(server):
@@ -129,8 +173,13 @@ async def test_raising_quiet_passages_leaves_loud_ones_alone():
     loud = np.tile(np.array([-32768, 32767], np.int16), 8000)
     quiet = np.tile(np.array([-50, 50], np.int16), 24_000)
     original = join([quiet, loud, quiet[:-7]])
-    samples = join(list(raise_quiet_passages([original])))
-    assert np.array_equal(join(list(raise_quiet_passages(np.array_split(original, 97)))), samples)
+
+    def raised(chunks):
+        steps = raise_quiet_passages([TrackAudio(None, chunk)] for chunk in chunks)
+        return join([track.samples for [track] in steps])
+
+    samples = raised([original])
+    assert np.array_equal(raised(np.array_split(original, 97)), samples)
     assert np.array_equal(samples[48_000:64_000], loud)
     assert samples[:16_000].max() > 3000 < samples[-16_000:].max()
 

@@ -10,6 +10,7 @@ import openai
 import soundfile
 
 from antiphon_engine.audio.pcm import join
+from tests.support.channels import laid_out
 from tests.support.sim_speech import silence, speech, words
 from tests.support.spies import before_listening
 
@@ -18,6 +19,9 @@ FIRST, SECOND = words(4), words(5, start=20)
 BOTH = f"{FIRST} {SECOND}"
 # Speech from 1.0 to 2.6 s, and from 4.6 to 6.6 s.
 TWO_TURNS = join([silence(1), speech(FIRST), silence(2), speech(SECOND), silence(1)])
+# Each speaker starts 0.8 s before the other has finished.
+CALL_TURNS = words(6), words(7, start=20), words(5, start=40)
+CALL = laid_out({4: speech(CALL_TURNS[1])}, {2.4: speech(CALL_TURNS[0]), 6: speech(CALL_TURNS[2])})
 
 
 def sim(**options):

@@ -4,11 +4,12 @@ A model times pieces of text, which may be parts of a word or several words. So 
 share of its piece's time, and the words of the finished transcript take their letters' times.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from statistics import fmean
 
-from antiphon_engine.contract.details import TranscriptDetails, Word
+from antiphon_engine.contract.details import Gap, TranscriptDetails, Word
 from antiphon_engine.text.spacing import split_words
 
 # For a model that marks only where words end. It is a little slower than most people speak.
@@ -23,7 +24,9 @@ class DetailsRecord:
         self._pieces: list[Word] = []
         self._scores: list[tuple[float, float, float]] = []
         """Each phrase's avg_logprob, no_speech_prob and length in seconds."""
-        self._language: str | None = None
+        self._spoken_ms: Counter[str] = Counter()
+        self._gaps: list[Gap] = []
+        self._warnings: dict[str, None] = {}
         self._until_s = 0.0
 
     def add_phrase(self, details: TranscriptDetails, until_s: float) -> None:
@@ -32,7 +35,9 @@ class DetailsRecord:
         if length_s <= 0:
             return
         self._pieces += details.words
-        self._language = details.language or self._language
+        self._spoken_ms.update(dict.fromkeys(details.languages, round(1000 * length_s)))
+        self._gaps += details.gaps
+        self._warnings |= dict.fromkeys(details.warnings)
         if details.avg_logprob is not None and details.no_speech_prob is not None:
             self._scores.append((details.avg_logprob, details.no_speech_prob, length_s))
 
@@ -49,11 +54,13 @@ class DetailsRecord:
 
     def of(self, transcript: str) -> TranscriptDetails:
         words = tuple(self._words(transcript)) if self._pieces else ()
-        if not self._scores:
-            return TranscriptDetails(words, self._language)
-        logprobs, no_speech_probs, lengths_s = zip(*self._scores, strict=True)
+        languages = tuple(language for language, _ in self._spoken_ms.most_common())
+        avg_logprob = no_speech_prob = None
+        if self._scores:
+            logprobs, odds, lengths_s = zip(*self._scores, strict=True)
+            avg_logprob, no_speech_prob = fmean(logprobs, lengths_s), fmean(odds, lengths_s)
         return TranscriptDetails(
-            words, self._language, fmean(logprobs, lengths_s), fmean(no_speech_probs, lengths_s)
+            words, languages, avg_logprob, no_speech_prob, tuple(self._gaps), tuple(self._warnings)
         )
 
     def _words(self, transcript: str) -> Iterator[Word]:

@@ -211,11 +211,12 @@ class WhisperSegment:
             turn.memory.language = heard.language
         if turn.from_file:
             turn.memory.recent_text = "" if heard.loops else _tail(turn.memory.recent_text + text)
+        languages = (heard.language,)
         if not turn.from_file and not turn.wants_words:
-            return self._release(text, done.at_samples, TranscriptDetails(language=heard.language))
+            return self._release(text, done.at_samples, TranscriptDetails((), languages))
         pieces = heard.pieces if turn.wants_words else ()
         words = tuple(self._speech.place(pieces, self._phrase.start_samples, done.at_samples))
-        details = TranscriptDetails(words, heard.language, heard.avg_logprob, heard.no_speech_prob)
+        details = TranscriptDetails(words, languages, heard.avg_logprob, heard.no_speech_prob)
         return self._release(text, done.at_samples, details)
 
     def _release(

@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 import soundfile
+import soxr
 from numpy.typing import NDArray
 
 from antiphon_engine.audio.files import wav
@@ -24,18 +25,22 @@ from antiphon_engine.audio.files.blocks import (
     Nameless,
     Pipe,
 )
-from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, Resampler, from_float, join
+from antiphon_engine.audio.files.mixing import Mixer
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, from_float, join
 
-__all__ = ["AudioFileError", "AudioTooLong", "check_audio", "read_audio", "stream_audio"]
+__all__ = ["AudioFileError", "AudioTooLong", "read_audio", "stream_audio"]
 
 MIN_RATE_HZ = 1_000
 MAX_RATE_HZ = 768_000
+MAX_CHANNELS = 8
+"""More than this are mixed as they are read, since channels are compared in pairs."""
 # Formats in which libsndfile knows the true length. FFmpeg copes better with the rest.
 _SOUNDFILE_FORMATS = {"WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "NIST"}
 # What FFmpeg reads from start to end: FLAC, Ogg, AMR, Matroska, MP3, AAC and both MPEG streams.
 _STREAMABLE = re.compile(
     rb"fLaC|OggS|#!AMR|\x1a\x45\xdf\xa3|ID3|\xff[\xe0-\xff]|\x47|\x00\x00\x01\xba"
 )
+_CORRECTED_SIZE = re.compile(r"(?:SSND|Data Size|riff) *: (\d+) \(should be (\d+)\)")
 _MAX_LIVE_HEADER_BYTES = 1 << 16
 
 
@@ -43,26 +48,20 @@ def read_audio(
     source: Path | BinaryIO, *, rate_hz: int = LISTEN_RATE_HZ, max_duration_s: float | None = None
 ) -> Pcm:
     """Decode a whole file to mono at `rate_hz`."""
-    return join(list(_to_mono(_blocks(source, None, max_duration_s), rate_hz)))
+    mixer, blocks = Mixer(), _resampled(_blocks(source, None, max_duration_s), rate_hz)
+    return join([from_float(mixer.mix(block)) for block in blocks])
 
 
-def stream_audio(source: Path | BinaryIO, *, raw_rate_hz: int | None = None) -> Generator[Pcm]:
-    """Decode to mono at the engines' rate, as the samples are asked for.
+def stream_audio(
+    source: Path | BinaryIO, *, raw_rate_hz: int | None = None, max_duration_s: float | None = None
+) -> Generator[NDArray[np.float32]]:
+    """Decode at the engines' rate as the samples are asked for, shaped (samples, channels).
 
     With `raw_rate_hz`, the source is 16-bit little-endian mono with no header. A pipe gives its
     audio as it comes, provided that its `read` returns what there is without waiting for more.
+    Some blocks are empty, so that the caller can stop or turn to other work.
     """
-    return _to_mono(_blocks(source, raw_rate_hz, None), LISTEN_RATE_HZ)
-
-
-def check_audio(
-    source: Path | BinaryIO, *, raw_rate_hz: int | None = None, max_duration_s: float | None = None
-) -> Generator[float]:
-    """Read a file through for its faults, keeping nothing. Yields the seconds read so far."""
-    duration_s = 0.0
-    for block, rate_hz in _blocks(source, raw_rate_hz, max_duration_s):
-        duration_s += len(block) and len(block) / rate_hz
-        yield duration_s
+    return _resampled(_blocks(source, raw_rate_hz, max_duration_s), LISTEN_RATE_HZ)
 
 
 def _blocks(
@@ -107,6 +106,8 @@ def _decode_file(file: BinaryIO, max_duration_s: float | None) -> Iterator[Block
     file.seek(0)
     if not (head := file.read(12)):
         raise AudioFileError("The file is empty.")
+    if _STREAMABLE.match(head):
+        return _decode_container(file, max_duration_s)
     if wav.is_wav(head):
         file.seek(0)
         layout, start = wav.read_header(file), file.tell()
@@ -123,10 +124,19 @@ def _decode_file(file: BinaryIO, max_duration_s: float | None) -> Iterator[Block
     if sound.format not in _SOUNDFILE_FORMATS or not sound.frames:
         sound.close()
         return _decode_container(file, max_duration_s)
+    if _is_cut_short(sound):
+        sound.close()
+        raise AudioFileError("The file is cut short: it holds less audio than its header says.")
     if max_duration_s is not None and sound.frames > max_duration_s * sound.samplerate:
         sound.close()
         raise AudioTooLong(max_duration_s)
     return _decode_soundfile(sound)
+
+
+def _is_cut_short(sound: soundfile.SoundFile) -> bool:
+    """libsndfile reads what there is, and only its log tells what the header promised."""
+    sizes = _CORRECTED_SIZE.findall(sound.extra_info)
+    return any(wav.is_cut_short(int(held), int(promised)) for promised, held in sizes)
 
 
 def _decode_pipe(pipe: Pipe, max_duration_s: float | None) -> Iterator[Block]:
@@ -174,30 +184,17 @@ def _decode_container(file: BinaryIO | Pipe, max_duration_s: float | None) -> It
     yield from containers.decode(file)
 
 
-class _Mixer:
-    """Averages channels. A miswired microphone's two are opposed, and would cancel to silence."""
-
-    def __init__(self) -> None:
-        self._sum_energy = self._difference_energy = 0.0
-
-    def mix(self, block: NDArray[np.floating]) -> NDArray[np.floating]:
-        mean: NDArray[np.floating] = block.mean(axis=1)
-        if block.shape[1] != 2:
-            return mean
-        difference = (block[:, 0] - block[:, 1]) / 2
-        self._sum_energy += float(np.square(mean).sum())
-        self._difference_energy += float(np.square(difference).sum())
-        return difference if self._difference_energy > 20 * self._sum_energy else mean
-
-
-def _to_mono(blocks: Iterator[Block], rate_hz: int) -> Generator[Pcm]:
-    mixer = _Mixer()
-    resampler, source_hz = Resampler(rate_hz, rate_hz), rate_hz
-    for block, block_hz in blocks:
-        if not len(block):
-            continue
-        if block_hz != source_hz:
-            yield resampler.flush()
-            resampler, source_hz = Resampler(block_hz, rate_hz), block_hz
-        yield resampler.push(from_float(mixer.mix(np.nan_to_num(block).clip(-1, 1))))
-    yield resampler.flush()
+def _resampled(blocks: Iterator[Block], to_hz: int) -> Generator[NDArray[np.float32]]:
+    mixer, stream, kind = Mixer(), None, (to_hz, 1)
+    for raw, from_hz in blocks:
+        block = np.nan_to_num(raw).clip(-1, 1).astype(np.float32, order="C")
+        if block.shape[1] > MAX_CHANNELS:
+            block = mixer.mix(block).astype(np.float32)[:, np.newaxis]
+        if len(block) and kind != (from_hz, block.shape[1]):
+            if stream:
+                yield stream.resample_chunk(np.zeros((0, kind[1]), np.float32), last=True)
+            kind = from_hz, block.shape[1]
+            stream = None if from_hz == to_hz else soxr.ResampleStream(from_hz, to_hz, kind[1])
+        yield stream.resample_chunk(block) if stream and len(block) else block
+    if stream:
+        yield stream.resample_chunk(np.zeros((0, kind[1]), np.float32), last=True)

@@ -41,14 +41,15 @@ class Pipe:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._head = b""
+        self._head = bytearray()
 
     def peek(self, at_least: int) -> bytes:
         """Gives fewer bytes only where the input ends."""
         while len(self._head) < at_least and (more := self._file.read(io.DEFAULT_BUFFER_SIZE)):
             self._head += more
-        return self._head
+        return bytes(self._head)
 
     def read(self, size: int) -> bytes:
-        data, self._head = self._head[:size], self._head[size:]
+        data = bytes(self._head[:size])
+        del self._head[:size]
         return data or self._file.read(size)

@@ -15,7 +15,7 @@ from antiphon_engine.audio.pcm import to_float
 _MAGIC = (b"RIFF", b"RIFX", b"RF64")
 _MAX_CHUNKS = 1000
 # Writers that cannot seek back put a huge length in the header; some others count the header in.
-_UNKNOWN_BYTES = 0x7FFF0000
+_UNKNOWN_BYTES = 0x7F000000
 _SLACK_BYTES = 128
 _INTEGER_TAG, _EXTENSIBLE_TAG = 1, 0xFFFE
 # libsndfile's names, by format tag and bits.
@@ -48,6 +48,11 @@ class Layout:
         if held_bytes + _SLACK_BYTES < self.data_bytes:
             share = f"{held_bytes} of its {self.data_bytes}"
             raise AudioFileError(f"The WAV file is cut short: it holds {share} bytes of audio.")
+
+
+def is_cut_short(held_bytes: int, promised_bytes: int) -> bool:
+    """For a header that may have been streamed, as those of AIFF and AU may be too."""
+    return held_bytes + _SLACK_BYTES < promised_bytes < _UNKNOWN_BYTES
 
 
 def is_wav(head: bytes) -> bool:

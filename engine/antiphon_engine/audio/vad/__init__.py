@@ -84,6 +84,13 @@ class VoiceDetector:
             probabilities += await job.result
         return probabilities
 
+    def score_blocking(self, samples: Pcm) -> list[float]:
+        """Like `score`, for a clip on its own, on the caller's thread."""
+        frames = samples[: len(samples) // FRAME_SAMPLES * FRAME_SAMPLES].reshape(-1, FRAME_SAMPLES)
+        stream = VadStream()
+        steps = self._run(_windows([(stream, frames)]), stream.state[:, np.newaxis])
+        return [step.speech[0] for step in steps]
+
     def _start_round(self) -> None:
         jobs = [job for job in self._waiting if not job.result.done()]
         self._waiting = []
@@ -95,7 +102,8 @@ class VoiceDetector:
         loop = asyncio.get_running_loop()
         self._round_began_s = loop.time()
         state = np.stack([job.stream.state for job in jobs], axis=1)
-        scored = loop.run_in_executor(self._thread, self._run, _windows(jobs), state)
+        windows = _windows([(job.stream, job.frames) for job in jobs])
+        scored = loop.run_in_executor(self._thread, self._run, windows, state)
         scored.add_done_callback(lambda _: self._finish_round(jobs, scored))
 
     def _run(self, windows: list[Floats], state: Floats) -> list[_Step]:
@@ -124,15 +132,15 @@ class VoiceDetector:
         asyncio.get_running_loop().call_at(self._round_began_s + spacing_s, self._start_round)
 
 
-def _windows(jobs: list[_Job]) -> list[Floats]:
+def _windows(jobs: list[tuple[VadStream, Pcm]]) -> list[Floats]:
     """For each step, the next frame of every stream that has one, after a little context."""
-    steps = len(jobs[0].frames)
+    steps = len(jobs[0][1])
     audio = np.zeros((len(jobs), _CONTEXT_SAMPLES + steps * FRAME_SAMPLES), np.int16)
-    for row, job in enumerate(jobs):
-        audio[row, :_CONTEXT_SAMPLES] = job.stream.context
-        audio[row, _CONTEXT_SAMPLES : _CONTEXT_SAMPLES + job.frames.size] = job.frames.ravel()
+    for row, (stream, frames) in enumerate(jobs):
+        audio[row, :_CONTEXT_SAMPLES] = stream.context
+        audio[row, _CONTEXT_SAMPLES : _CONTEXT_SAMPLES + frames.size] = frames.ravel()
     windows = []
     for step in range(steps):
-        rows, start = sum(len(job.frames) > step for job in jobs), step * FRAME_SAMPLES
+        rows, start = sum(len(frames) > step for _, frames in jobs), step * FRAME_SAMPLES
         windows.append(to_float(audio[:rows, start : start + _CONTEXT_SAMPLES + FRAME_SAMPLES]))
     return windows

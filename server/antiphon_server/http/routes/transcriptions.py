@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import orjson
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -17,11 +17,9 @@ from antiphon_server.runtime.racing import race
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.common.parsing import Json
+from antiphon_server.transports.uploads import answers
 from antiphon_server.transports.uploads.form import Options, read_form
-from antiphon_server.transports.uploads.formats import segment_json, words_json
 from antiphon_server.transports.uploads.queue import UploadQueue
-from antiphon_server.transports.uploads.subtitles import to_srt, to_vtt
-from antiphon_server.transports.uploads.timeline import Timeline
 from antiphon_server.transports.uploads.upload import Upload
 
 router = APIRouter()
@@ -59,68 +57,37 @@ class _Answer(Response):
 async def _answer(
     upload: Upload, file: BinaryIO, options: Options, request: Request, send: Send
 ) -> None:
-    await upload.admit(file)
+    await upload.admit(file, options)
+    events = answers.StreamEvents(upload.transcript, options)
     # Bounded by the transcript. None ends it.
-    news: asyncio.Queue[str | Refused | None] = asyncio.Queue()
+    outbox: asyncio.Queue[Json | None] = asyncio.Queue()
 
-    async def transcribe_into_news() -> None:
+    def on_progress(text: str) -> None:
+        for event in events.progress(text):
+            outbox.put_nowait(event)
+
+    async def transcribe_into_outbox() -> None:
         try:
-            await upload.transcribe(recording, file, news.put_nowait)
-            news.put_nowait(None)
+            await upload.transcribe(recording, file, on_progress)
+            outbox.put_nowait(events.done())
         except Refused as refusal:
-            news.put_nowait(refusal)
-        await asyncio.Future()  # The stream ends the race, once it has told all.
+            outbox.put_nowait({"type": "error", **orjson.loads(error_response(refusal).body)})
+        outbox.put_nowait(None)
+        await asyncio.Future()  # The stream ends the race, once it has sent everything.
 
-    with contextlib.closing(upload.open_recording(options)) as recording:
+    with contextlib.closing(await upload.open_recording(options)) as recording:
         if options.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            stream = StreamingResponse(_events(news), 200, headers, "text/event-stream")
-            await race(transcribe_into_news(), stream.stream_response(send))
+            stream = StreamingResponse(_lines(outbox), 200, headers, "text/event-stream")
+            await race(transcribe_into_outbox(), stream.stream_response(send))
             return
         await upload.transcribe(recording, file, lambda _: None)
-    whole = await asyncio.to_thread(_whole, upload.timeline, options)
+    whole = await asyncio.to_thread(answers.whole, upload.transcript, options)
     await whole(request.scope, request.receive, send)
 
 
-async def _events(news: asyncio.Queue[str | Refused | None]) -> AsyncIterator[bytes]:
-    text = ""
-    while (delta := await news.get()) is not None:
-        if isinstance(delta, Refused):
-            error = orjson.loads(error_response(delta).body)
-            yield _data(orjson.dumps({"type": "error", **error}))
-            return
-        text += delta
-        yield _data(orjson.dumps({"type": "transcript.text.delta", "delta": delta}))
-    yield _data(orjson.dumps({"type": "transcript.text.done", "text": text}))
-    yield _data(b"[DONE]")
-
-
-def _data(line: bytes) -> bytes:
-    return b"data: " + line + b"\n\n"
-
-
-def _whole(timeline: Timeline, options: Options) -> Response:
-    usage = {"type": "duration", "seconds": timeline.duration_s}
-    body: Json = {"text": timeline.text, "usage": usage}
-    match options.response_format:
-        case "text":
-            return PlainTextResponse(f"{timeline.text}\n")
-        case "srt":
-            return PlainTextResponse(to_srt(timeline.segments))
-        case "vtt":
-            return PlainTextResponse(to_vtt(timeline.segments), media_type="text/vtt")
-        case "verbose_json":
-            # OpenAI's types require these three, which describe Whisper's own decoding loop.
-            decoding = {"seek": 0, "tokens": [], "temperature": 0.0}
-            body |= {
-                "task": "transcribe",
-                "language": options.language or timeline.language or "unknown",
-                "duration": timeline.duration_s,
-                "segments": [
-                    {"id": index, **segment_json(segment), **decoding}
-                    for index, segment in enumerate(timeline.segments)
-                ],
-            }
-            if "word" in options.timestamp_granularities:
-                body["words"] = words_json(timeline.segments)
-    return Response(orjson.dumps(body), media_type="application/json")
+async def _lines(outbox: asyncio.Queue[Json | None]) -> AsyncIterator[bytes]:
+    while event := await outbox.get():
+        yield b"data: " + orjson.dumps(event) + b"\n\n"
+        if event["type"] == "transcript.text.done":
+            yield b"data: [DONE]\n\n"

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from typing import Self
 
-from antiphon_engine.contract.details import TranscriptDetails, Word
+from antiphon_engine.contract.details import Gap, TranscriptDetails, Word
 from antiphon_engine.contract.engine import Failed
 from antiphon_server.client import ClientError, Event, Session
 from antiphon_server.runtime.racing import race
@@ -22,6 +23,16 @@ class RemoteRunner:
         self._caught_up = asyncio.Event()
         self._commits = 0
 
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        """Gives the session's events to the transport, which must be attached before any await."""
+        task = asyncio.create_task(self._run())
+        try:
+            yield self
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+
     def attach(self, transport: Transport) -> None:
         self._transport = transport
 
@@ -33,19 +44,17 @@ class RemoteRunner:
         with contextlib.suppress(ClientError):
             if isinstance(command, AppendAudio):
                 return await self._session.stream(command.data)
-            await self._catch_up()
+            await self.catch_up()
             # With something to commit, the only server that starts no turn is one shutting down.
             # But a first commit, soon after a detected turn, is taken to mean that turn.
             self.shutting_down = not (await self._commit() or await self._commit())
             return None
         return await asyncio.Future()
 
-    async def run(self, on_progress: Callable[[], object]) -> None:
-        """Run the transport and give it the session's events, until this is cancelled."""
-        await race(self._transport.run(), self._read(on_progress))
-        await asyncio.Future()
+    async def _run(self) -> None:
+        await race(self._transport.run(), self._read())
 
-    async def _read(self, on_progress: Callable[[], object]) -> None:
+    async def _read(self) -> None:
         try:
             async for event in self._session:
                 if event["type"] == "session.heartbeat_ack":
@@ -53,21 +62,25 @@ class RemoteRunner:
                 elif typed := _typed(event):
                     self._commits += isinstance(typed, events.Committed)
                     self._transport.on_event(typed)
-                    on_progress()
         except ClientError as error:
             self._transport.on_event(Failed(error.code, error.message))
+        except (KeyError, TypeError) as error:
+            message = f"The server sent an event that cannot be read ({error!r})."
+            self._transport.on_event(Failed("invalid_event", message))
 
     async def _commit(self) -> bool:
         """Whether it made a turn."""
         commits = self._commits
         await self._session.stream(bytes(2))
         await self._session.commit()
-        await self._catch_up()
+        await self.catch_up()
         return self._commits > commits
 
-    async def _catch_up(self) -> None:
+    async def catch_up(self) -> None:
+        """Returns once the audio so far has given its events."""
         self._caught_up.clear()
-        await self._session.send({"type": "session.heartbeat"})
+        with contextlib.suppress(ClientError):
+            await self._session.send({"type": "session.heartbeat"})
         await self._caught_up.wait()
 
 
@@ -97,5 +110,11 @@ def _details(event: Event) -> TranscriptDetails:
         Word(word["word"], word["start"], word["end"], word["probability"])
         for word in event.get("words", ())
     )
-    language = next((language["code"] for language in event.get("languages", ())), None)
-    return TranscriptDetails(words, language, event.get("avg_logprob"), event.get("no_speech_prob"))
+    return TranscriptDetails(
+        words,
+        tuple(language["code"] for language in event.get("languages", ())),
+        event.get("avg_logprob"),
+        event.get("no_speech_prob"),
+        tuple(Gap(gap["start"], gap["end"]) for gap in event.get("untranscribed", ())),
+        tuple(event.get("warnings", ())),
+    )

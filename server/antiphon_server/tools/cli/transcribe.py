@@ -3,15 +3,22 @@
 import argparse
 from pathlib import Path
 
-from antiphon_server.tools.cli.common import CommandError, check_writable, positive, valid_text
+from antiphon_server.tools.cli.common import (
+    CommandError,
+    check_writable,
+    positive,
+    tell,
+    valid_text,
+)
 from antiphon_server.tools.cli.target import add_target_flags, choose_target
+from antiphon_server.tools.cli.transcript_paths import find_inputs, name_transcripts
 
 _EXTENSIONS = {"text": "txt", "json": "json", "srt": "srt", "vtt": "vtt"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    kinds = "WAV, FLAC, MP3, Ogg, M4A, WebM...; - for stdin"
+    kinds = "WAV, FLAC, MP3, Ogg, M4A, WebM...; a folder of them; - for stdin"
     add("files", nargs="+", type=Path, metavar="FILE", help=kinds)
     add_output = parser.add_mutually_exclusive_group().add_argument
     add_output(
@@ -23,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="write each file's transcript here, under that file's name",
     )
+    add("--overwrite", action="store_true", help="replace transcripts that --output-dir holds")
     add(
         "-f",
         "--format",
@@ -56,36 +64,42 @@ def run(args: argparse.Namespace) -> int:
     output = None if str(args.output) == "-" else args.output
     extension = output.suffix.lower().removeprefix(".") if output else ""
     text_format = args.format or (extension if extension in _EXTENSIONS else "text")
-    outputs = _choose_outputs(args.files, output, args.output_dir, text_format)
-    for path in outputs:
-        check_writable(path, *args.files)
+    inputs = find_inputs(args.files, _EXTENSIONS.values())
+    outputs = _choose_outputs(inputs, output, args.output_dir, text_format)
+    wanted = {}
+    for file, path in zip(inputs, outputs, strict=True):
+        check_writable(path, file)
+        if args.output_dir and path and path.exists() and not args.overwrite:
+            tell(f"antiphon: {file}: {path} is already there. To replace it, give --overwrite.")
+        else:
+            wanted[file] = path
 
     import asyncio
 
     from antiphon_server.tools.cli.transcription import Job, transcribe_all
 
-    several = len(args.files) > 1
+    several = len(inputs) > 1
     jobs = [
         Job(file, path, text_format, args.raw_rate, is_one_of_several=several)
-        for file, path in zip(args.files, outputs, strict=True)
+        for file, path in wanted.items()
     ]
     hints = {"language": args.language, "prompt": args.prompt}
-    return 0 if asyncio.run(transcribe_all(choice, jobs, hints)) else 1
+    all_whole = asyncio.run(transcribe_all(choice, jobs, hints))
+    return 0 if all_whole and len(jobs) == len(inputs) else 1
 
 
 def _choose_outputs(
-    files: list[Path], output: Path | None, folder: Path | None, text_format: str
+    files: dict[Path, Path], output: Path | None, folder: Path | None, text_format: str
 ) -> list[Path | None]:
     """One for each file. None is standard output."""
     if folder is None:
         if len(files) > 1 and (output or text_format in ("srt", "vtt")):
             raise CommandError("Each of these files needs its own output. Give --output-dir.")
         return [output] * len(files)
-    sources: dict[Path, Path] = {}
-    for file in files:
-        path = folder / f"{'stdin' if str(file) == '-' else file.stem}.{_EXTENSIONS[text_format]}"
-        if path in sources:
-            raise CommandError(f"{sources[path]} and {file} would both be written to {path}.")
-        sources[path] = file
-    folder.mkdir(parents=True, exist_ok=True)
-    return list(sources)
+    paths = [folder / name for name in name_transcripts(files, _EXTENSIONS[text_format])]
+    for path in paths:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CommandError(f"Cannot make {path.parent}: {error.strerror}.") from None
+    return list(paths)

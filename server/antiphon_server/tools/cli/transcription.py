@@ -14,8 +14,7 @@ from typing import Any, BinaryIO, cast
 
 from tqdm import tqdm
 
-from antiphon_server.client import connect
-from antiphon_server.runtime.racing import race
+from antiphon_server.client import ClientError, connect
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import Transcription
 from antiphon_server.setup.config import Config
@@ -24,10 +23,11 @@ from antiphon_server.tools.cli.remote_runner import RemoteRunner
 from antiphon_server.tools.cli.target import Target, reach
 from antiphon_server.transports.common.parsing import validate
 from antiphon_server.transports.uploads import decoding
-from antiphon_server.transports.uploads.formats import segment_json, words_json
+from antiphon_server.transports.uploads.formats import segment_json, summary_json, words_json
+from antiphon_server.transports.uploads.merging import MergedTranscript
 from antiphon_server.transports.uploads.recording import Recording
 from antiphon_server.transports.uploads.subtitles import to_srt, to_vtt
-from antiphon_server.transports.uploads.timeline import Timeline, session_settings
+from antiphon_server.transports.uploads.timeline import session_settings
 
 _BAR = "{percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s of audio [{elapsed}<{remaining}]"
 _BAR_DELAY_S = 2
@@ -72,24 +72,25 @@ class _Writer:
 
     def add_text(self, text: str) -> None:
         job = self._job
-        if job.text_format == "text":
+        if text and job.text_format == "text":
             named = job.is_one_of_several and job.output is None and not self._begun
             self._write(f"{job.source}: {text}" if named else text)
 
-    def finish(self, timeline: Timeline) -> None:
+    def finish(self, transcript: MergedTranscript) -> None:
+        segments = transcript.segments()
         match self._job.text_format:
             case "srt":
-                self._write(to_srt(timeline.segments))
+                self._write(to_srt(segments))
             case "vtt":
-                self._write(to_vtt(timeline.segments))
+                self._write(to_vtt(segments))
             case "json":
                 whole = {
                     "file": str(self._job.source),
-                    "text": timeline.text,
-                    "language": timeline.language,
-                    "duration": round(timeline.duration_s, 3),
-                    "segments": [segment_json(segment) for segment in timeline.segments],
-                    "words": words_json(timeline.segments),
+                    **summary_json(transcript),
+                    "language": next(iter(transcript.languages), None),
+                    "duration": round(transcript.duration_s, 3),
+                    "segments": [segment_json(segment) for segment in segments],
+                    "words": words_json(segments),
                 }
                 shared = self._job.is_one_of_several and self._job.output is None
                 self._write(
@@ -122,12 +123,12 @@ async def transcribe_all(
         for job in jobs:
             try:
                 with _opened(job.source) as file:
-                    total_s = None
+                    survey = None
                     if file.seekable():
-                        total_s = await decoding.check(file, raw_rate_hz=job.raw_rate_hz)
+                        survey = await decoding.survey(file, raw_rate_hz=job.raw_rate_hz)
                     # Only now, so that a bad file does not wait for a model to load.
                     target = target or await server.enter_async_context(reach(choice))
-                    await _transcribe(target, job, file, total_s, checked_hints)
+                    await _transcribe(target, job, file, survey, checked_hints)
             except Refused as refusal:
                 all_whole = False
                 tell(f"antiphon: {job.source}: {refusal.message}")
@@ -150,39 +151,44 @@ def _open(path: Path) -> BinaryIO:
 
 
 async def _transcribe(
-    target: Target, job: Job, file: BinaryIO, total_s: float | None, hints: Transcription
+    target: Target, job: Job, file: BinaryIO, survey: decoding.Survey | None, hints: Transcription
 ) -> None:
     """Writes the text so far however it ends. Raises `Refused` if that is not all of it."""
-    settings = session_settings(hints, timed=job.text_format != "text")
-    update = settings.model_dump(include={"type": True, "audio": {"input"}})
-    timeline, writer = Timeline(), _Writer(job)
+    update = session_settings(hints).model_dump(include={"type": True, "audio": {"input"}})
+    transcript, writer = MergedTranscript(), _Writer(job)
     stop = file.stop if isinstance(file, _Pipe) else None
+    total_s = survey.duration_s if survey else None
     no_bar = True if total_s is None or writer.shows_progress else None
-    async with connect(target.url, api_key=target.api_key, settings=update) as session:
-        runner = RemoteRunner(session)
-        recording = Recording(runner, timeline)
-        audio = decoding.decode(file, raw_rate_hz=job.raw_rate_hz, unblock=stop)
+    bar = tqdm(total=total_s, bar_format=_BAR, delay=_BAR_DELAY_S, disable=no_bar, leave=False)
 
-        async def play() -> None:
-            with tqdm(
-                total=total_s, bar_format=_BAR, delay=_BAR_DELAY_S, disable=no_bar, leave=False
-            ) as bar:
-                following = runner.run(lambda: bar.update(timeline.transcribed_s - bar.n))
-                await race(recording.play(audio, writer.add_text), following)
+    async def open_runner() -> RemoteRunner:
+        socket = connect(target.url, api_key=target.api_key, settings=update)
+        runner = RemoteRunner(await sessions.enter_async_context(socket))
+        return await sessions.enter_async_context(runner.running())
 
+    def on_progress(text: str) -> None:
+        writer.add_text(text)
+        bar.update(max(0, transcript.settled_s - bar.n))
+
+    async with contextlib.AsyncExitStack() as sessions:
         try:
-            await (_until_interrupted(play(), stop) if stop else play())
-        except (Refused, asyncio.CancelledError) as error:
-            if timeline.text:
-                timeline.cut_short()
-                writer.finish(timeline)
-            if isinstance(error, Refused) and timeline.duration_s:
-                raise Refused(
-                    error.code, f"the transcript is incomplete. {error.message}"
-                ) from None
+            with bar:
+                recording = Recording(transcript, await open_runner(), open_runner)
+                audio = decoding.decode(file, survey, raw_rate_hz=job.raw_rate_hz, unblock=stop)
+                playing = recording.play(audio, on_progress)
+                await (_until_interrupted(playing, stop) if stop else playing)
+        except (Refused, ClientError, asyncio.CancelledError) as error:
+            writer.add_text(transcript.finish())
+            if transcript.text:
+                writer.finish(transcript)
+            if not isinstance(error, asyncio.CancelledError) and transcript.duration_s:
+                message = f"the transcript is incomplete. {error.message}"
+                raise Refused(error.code, message) from None
             raise
-        writer.finish(timeline)
-    if not timeline.text:
+    writer.finish(transcript)
+    for warning in transcript.warnings:
+        tell(f"antiphon: {job.source}: {warning}")
+    if not transcript.text and not transcript.gaps:
         where = f" in {job.source}" if job.is_one_of_several else ""
         tell(f"antiphon: no speech was found{where}.")
 

@@ -136,10 +136,12 @@ def _details(details: TranscriptDetails) -> Json:
         for word in details.words
     ]
     fields = {
-        "languages": [{"code": details.language}] if details.language else None,
+        "languages": [{"code": code} for code in details.languages] or None,
         "words": words or None,
         "avg_logprob": details.avg_logprob,
         "no_speech_prob": details.no_speech_prob,
+        "untranscribed": [{"start": gap.start_s, "end": gap.end_s} for gap in details.gaps] or None,
+        "warnings": list(details.warnings) or None,
     }
     return {name: value for name, value in fields.items() if value is not None}
 

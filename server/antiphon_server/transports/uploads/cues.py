@@ -27,6 +27,8 @@ class TimedText:
     end_s: float
     text: str
     details: TranscriptDetails = NO_DETAILS
+    channel: int | None = None
+    """Counted from 0, in a recording whose channels were transcribed apart."""
 
 
 @dataclass(slots=True)
@@ -40,7 +42,14 @@ class Cue:
         return _lay_out(self.words) or _join(self.words)
 
 
-def to_cues(segments: Iterable[TimedText]) -> list[Cue]:
+def to_cues(segments: Sequence[TimedText]) -> list[Cue]:
+    """A cue has one channel's words, so cues overlap where speakers do."""
+    channels = dict.fromkeys(segment.channel for segment in segments)
+    each = (_channel_cues(s for s in segments if s.channel == channel) for channel in channels)
+    return sorted(itertools.chain(*each), key=lambda cue: cue.start_s)
+
+
+def _channel_cues(segments: Iterable[TimedText]) -> list[Cue]:
     cues: list[Cue] = []
     for segment in segments:
         whole = [Word(segment.text, segment.start_s, segment.end_s)]

@@ -20,19 +20,19 @@ _FIELDS_BYTES = 2 * limits.MIB
 _LISTS = ("keywords", "languages", "timestamp_granularities")
 _UNSUPPORTED = {
     "include": "Log probabilities are not supported.",
-    "known_speaker_names": "Speaker labels are not supported.",
-    "known_speaker_references": "Speaker labels are not supported.",
+    "known_speaker_names": "Speakers cannot be known by their voices.",
+    "known_speaker_references": "Speakers cannot be known by their voices.",
 }
 
 
 class Options(Transcription):
-    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt", "diarized_json"] = "json"
     stream: bool = False
     timestamp_granularities: tuple[str, ...] = ()
 
     @property
     def is_timed(self) -> bool:
-        return self.response_format not in ("json", "text")
+        return self.response_format in ("verbose_json", "srt", "vtt")
 
 
 @contextlib.asynccontextmanager
@@ -102,7 +102,7 @@ def _options(form: FormData) -> Options:
         raise Refused("unsupported_parameter", message, "timestamp_granularities")
     options = validate(Options, fields)
     if options.stream and options.is_timed:
-        message = "With 'stream', the 'response_format' must be 'json' or 'text'."
+        message = "With 'stream', the 'response_format' must be 'json', 'text' or 'diarized_json'."
         raise Refused("unsupported_parameter", message, "stream")
     if "word" in options.timestamp_granularities and not options.is_timed:
         message = "For 'word' timestamps, set 'response_format' to 'verbose_json'."

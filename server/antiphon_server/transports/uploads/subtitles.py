@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from antiphon_server.transports.uploads.cues import Cue, TimedText, to_cues
 
@@ -11,14 +11,14 @@ _SRT_MARKUP = re.compile(r"<(?=[/\w])|\{(?=\\)|--(?=>)")
 _WORD_JOINER = "\u2060"
 
 
-def to_srt(segments: Iterable[TimedText]) -> str:
+def to_srt(segments: Sequence[TimedText]) -> str:
     return "".join(
         f"{number}\n{_span(cue, ',')}\n{_SRT_MARKUP.sub(_defuse, cue.text)}\n\n"
         for number, cue in enumerate(to_cues(segments), 1)
     )
 
 
-def to_vtt(segments: Iterable[TimedText]) -> str:
+def to_vtt(segments: Sequence[TimedText]) -> str:
     return "WEBVTT\n\n" + "".join(
         f"{_span(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in to_cues(segments)
     )

@@ -1,12 +1,11 @@
-"""Builds a recording's timed transcript from the events of the session that it is played into."""
+"""Builds a track's timed transcript from the events of the session that it is played into."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
-from antiphon_engine.contract.details import NO_DETAILS, TranscriptDetails
+from antiphon_engine.contract.details import NO_DETAILS, Gap, TranscriptDetails
 from antiphon_engine.contract.engine import Failed
 from antiphon_engine.text.spacing import separator
 from antiphon_server.session import events
@@ -27,10 +26,13 @@ _KEPT_SILENCE_MS = 100
 _SEGMENT_PAUSE_S = 0.5
 # More sensitive than a call's, because here a false alarm interrupts nobody.
 _THRESHOLD = 0.3
+# A turn begins up to this long before the session announces it.
+_ONSET_S = 1
 
 
-def session_settings(hints: Transcription, *, timed: bool) -> SessionSettings:
-    hints = hints.model_copy(update={"from_file": True, "word_times": timed})
+def session_settings(hints: Transcription) -> SessionSettings:
+    """Words are timed whatever the format, since that is how tracks are merged."""
+    hints = hints.model_copy(update={"from_file": True, "word_times": True})
     detection = ServerVad(threshold=_THRESHOLD, silence_duration_ms=_SILENCE_MS)
     heard = AudioInput(
         format=AudioFormat(rate=16000), transcription=hints, turn_detection=detection
@@ -47,12 +49,19 @@ class _OpenTurn:
 
 
 class Timeline:
-    """For a caller that appends the whole recording, and then commits once."""
+    """For a caller that appends the whole track, and then commits once.
 
-    def __init__(self) -> None:
+    The session's clock starts with the track. What is read from here is on the recording's.
+    """
+
+    def __init__(self, start_s: float = 0.0) -> None:
+        self.channel: int | None = None
         self.segments: list[TimedText] = []
-        self.text = ""
-        self.transcribed_s = 0.0
+        self.gaps: list[Gap] = []
+        self.warnings: dict[str, None] = {}
+        self._start_s = start_s
+        self._last_text = ""
+        self._examined_s = 0.0
         self._samples = 0
         self._audio_ended = False
         self._turns: dict[str, _OpenTurn] = {}
@@ -72,13 +81,22 @@ class Timeline:
         return any(turn.committed for turn in self._turns.values())
 
     @property
-    def language(self) -> str | None:
-        """The one that is spoken for longest."""
-        spoken_ms: Counter[str] = Counter()
-        for segment in self.segments:
-            if language := segment.details.language:
-                spoken_ms[language] += round(1000 * (segment.end_s - segment.start_s))
-        return max(spoken_ms, key=spoken_ms.__getitem__, default=None)
+    def is_mid_text(self) -> bool:
+        return any(turn.text for turn in self._turns.values())
+
+    @property
+    def settled_s(self) -> float:
+        """No segment that is still to come starts before this."""
+        starts_s = (turn.start_s for turn in self._turns.values())
+        return self._start_s + min(starts_s, default=max(0, self._examined_s - _ONSET_S))
+
+    def segment(self, index: int) -> TimedText:
+        """With the track's channel, which a pipe may reveal only after its first segments."""
+        return replace(self.segments[index], channel=self.channel)
+
+    def note_examined(self) -> None:
+        """The session has given its events for all the audio so far."""
+        self._examined_s = self.duration_s
 
     def add_audio(self, samples: int) -> None:
         self._samples += samples
@@ -92,7 +110,7 @@ class Timeline:
             self._complete(item_id, turn.text, NO_DETAILS)
 
     def follow(self, event: events.SessionEvent) -> str:
-        """What an event adds to `text`. Raises `Refused` rather than leave a gap."""
+        """What an event adds to the text. Raises `Refused` rather than leave a gap."""
         match event:
             case events.SpeechStarted(item_id, start_ms):
                 self._turns[item_id] = _OpenTurn(start_ms / 1000)
@@ -103,9 +121,9 @@ class Timeline:
             case events.TranscriptDelta(item_id, text):
                 return self._add_text(self._turn(item_id), text)
             case events.TranscriptCompleted(item_id, text):
-                self.transcribed_s = self._complete(item_id, text, event.details)
+                self._complete(item_id, text, event.details)
             case events.TranscriptFailed(item_id, failure):
-                where = f"The speech at {self._turn(item_id).start_s:.1f} s"
+                where = f"The speech at {self._start_s + self._turn(item_id).start_s:.1f} s"
                 raise Refused(failure.code, f"{where} was not transcribed. {failure.message}")
             case events.SessionEnded(reason=reason):
                 raise Refused("session_closed", f"The transcription was cut short. {reason}")
@@ -128,17 +146,19 @@ class Timeline:
         begins = not turn.text
         turn.text += delta.lstrip() if begins else delta
         if begins:
-            delta = separator(self.text, turn.text) + turn.text
-        self.text += delta
+            delta = separator(self._last_text, turn.text) + turn.text
+        self._last_text = turn.text or self._last_text
         return delta
 
-    def _complete(self, item_id: str, text: str, details: TranscriptDetails) -> float:
-        """Returns the turn's end."""
-        turn = self._turns.pop(item_id)
-        end_s = self.duration_s if turn.end_s is None else turn.end_s
+    def _complete(self, item_id: str, text: str, details: TranscriptDetails) -> None:
+        turn, details = self._turns.pop(item_id), details.later_by(self._start_s)
+        self._examined_s = max(self._examined_s, turn.end_s or 0)
+        start_s = self._start_s + turn.start_s
+        end_s = self._start_s + (self.duration_s if turn.end_s is None else turn.end_s)
+        self.gaps += details.gaps
+        self.warnings |= dict.fromkeys(details.warnings)
         if turn.text:
-            self.segments += _split_at_pauses(TimedText(turn.start_s, end_s, text.strip(), details))
-        return end_s
+            self.segments += _split_at_pauses(TimedText(start_s, end_s, text.strip(), details))
 
 
 def _split_at_pauses(turn: TimedText) -> Iterator[TimedText]:

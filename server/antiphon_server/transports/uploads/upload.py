@@ -1,4 +1,4 @@
-"""One upload's way through the queue and its session."""
+"""One upload's way through the queue and its sessions."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,11 +6,13 @@ from typing import BinaryIO
 
 from antiphon_server.runtime.service import Service
 from antiphon_server.session import limits
+from antiphon_server.session.errors import Refused
 from antiphon_server.transports.uploads import decoding
 from antiphon_server.transports.uploads.form import Options
+from antiphon_server.transports.uploads.merging import MergedTranscript
 from antiphon_server.transports.uploads.queue import POLL_S, Ticket, UploadQueue
-from antiphon_server.transports.uploads.recording import Recording
-from antiphon_server.transports.uploads.timeline import Timeline, session_settings
+from antiphon_server.transports.uploads.recording import Recording, RecordingRunner
+from antiphon_server.transports.uploads.timeline import session_settings
 
 _TURN_AUDIO_S = 30
 # Speech that is left unfinished keeps its place in the engine, so an upload that has to give way
@@ -20,7 +22,8 @@ _FINISHING_S = 30
 
 class Upload:
     def __init__(self, service: Service, queue: UploadQueue, ticket: Ticket) -> None:
-        self.timeline = Timeline()
+        self.transcript = MergedTranscript()
+        self._survey: decoding.Survey | None = None
         self._service = service
         self._queue = queue
         self._ticket = ticket
@@ -35,33 +38,44 @@ class Upload:
                 raise fault
             await asyncio.sleep(POLL_S)
 
-    async def admit(self, file: BinaryIO) -> None:
+    async def admit(self, file: BinaryIO, options: Options) -> None:
         """Refuse a bad file, or wait for a good one's first turn."""
-        await decoding.check(file, max_duration_s=limits.MAX_UPLOAD_S)
+        self._survey = await decoding.survey(file, max_duration_s=limits.MAX_UPLOAD_S)
+        if options.response_format == "diarized_json" and not self._survey.speakers.channels:
+            message = (
+                "Speakers are told apart only by channel, and this file does not have different "
+                "speech on different channels. Ask for 'json' or 'verbose_json'."
+            )
+            raise Refused("invalid_value", message, "response_format")
         await self._queue.wait_for_turn(self._ticket)
 
-    def open_recording(self, options: Options) -> Recording:
+    async def open_recording(self, options: Options) -> Recording:
         """The caller closes it. Raises `Unavailable`."""
-        settings = session_settings(options, timed=options.is_timed)
-        runner = self._service.open_session(settings, self._ticket.key_name, upload=True)
+
+        async def open_runner() -> RecordingRunner:
+            settings = session_settings(options)
+            return self._service.open_session(settings, self._ticket.key_name, upload=True)
+
+        recording = Recording(self.transcript, await open_runner(), open_runner)
         self._has_session = True
-        return Recording(runner, self.timeline)
+        return recording
 
     async def transcribe(
-        self, recording: Recording, file: BinaryIO, on_text: Callable[[str], object]
+        self, recording: Recording, file: BinaryIO, on_progress: Callable[[str], object]
     ) -> None:
         try:
-            await recording.play(decoding.decode(file), on_text, lambda: self._give_way(recording))
+            audio = decoding.decode(file, self._survey)
+            await recording.play(audio, on_progress, lambda: self._give_way(recording))
         finally:
             # A slow reader of the answer holds up nobody.
             self._queue.step_aside(self._ticket)
 
     async def _give_way(self, recording: Recording) -> None:
-        queue, played_s = self._queue, self.timeline.duration_s
+        queue, played_s = self._queue, self.transcript.duration_s
         had_its_turn = queue.has_waiting and played_s - self._turn_began_s >= _TURN_AUDIO_S
         if not (had_its_turn or queue.is_in_the_way(self._ticket)):
             self._unasked_until_s = played_s
-        elif not self.timeline.is_mid_speech or played_s - self._unasked_until_s >= _FINISHING_S:
+        elif not self.transcript.is_mid_speech or played_s - self._unasked_until_s >= _FINISHING_S:
             await recording.wait_for_text()
             await queue.wait_for_turn(self._ticket)
             self._turn_began_s = self._unasked_until_s = played_s
