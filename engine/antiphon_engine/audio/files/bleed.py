@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from antiphon_engine.audio.files.likeness import Span
 from antiphon_engine.audio.vad import FRAME_SAMPLES, Floats
 
-_FAINTER_DB = 6
+_FAINTER_DB, _MUCH_FAINTER_DB = 6, 10
 _REMEMBERED_SPANS = 15
 # Energy is a channel's own once it is this many times what bleed and noise would give.
 _HEADROOM = 4
@@ -17,7 +17,7 @@ _OWN_SHARE = 0.2
 # Bleed rings on in a room. These are its shares in the frames around the sound that caused it.
 _RINGING = {-1: 1.0, **{frames: 0.7 ** max(0, frames - 1) for frames in range(12)}}
 # The soft start and end of a word are kept with its vowel.
-_KEPT_FRAMES = 6
+_KEPT_FRAMES = 9
 
 
 class BleedGate:
@@ -30,7 +30,14 @@ class BleedGate:
 
     def learn(self, span: Span, channels: list[int]) -> None:
         for channel, other in itertools.permutations(channels, 2):
-            if span.is_louder(other, channel, _FAINTER_DB) and _is_copy(span, channel, other):
+            if not (span.is_active(other) and span.is_louder(other, channel, _FAINTER_DB)):
+                continue
+            # A room blurs bleed, so one that is much fainter need not be a close copy.
+            likeness, is_faint = (
+                span.likeness(channel, other),
+                span.is_louder(other, channel, _MUCH_FAINTER_DB),
+            )
+            if likeness.is_same or (is_faint and likeness.is_related):
                 self._measured[channel, other].append(_measure(span, channel, other))
 
     def own_sound(self, span: Span, channel: int, channels: list[int]) -> Floats:
@@ -50,10 +57,7 @@ class BleedGate:
     def _bleed(self, span: Span, channel: int, other: int) -> Floats | None:
         """The energy that `other` is expected to leave in the channel's bands."""
         measured, source = list(self._measured[channel, other]), span.bands[other]
-        is_level = span.is_louder(channel, other, -_FAINTER_DB) and span.is_louder(
-            other, channel, -_FAINTER_DB
-        )
-        if other < channel and is_level and _is_copy(span, channel, other):
+        if other < channel and _is_in_the_middle(span, channel, other):
             # A voice in the middle belongs to the first channel.
             measured = [_measure(span, channel, other)]
         if not measured:
@@ -63,7 +67,9 @@ class BleedGate:
         return expected
 
 
-def _is_copy(span: Span, channel: int, other: int) -> bool:
+def _is_in_the_middle(span: Span, channel: int, other: int) -> bool:
+    if span.is_louder(channel, other, _FAINTER_DB) or span.is_louder(other, channel, _FAINTER_DB):
+        return False
     return span.is_active(other) and span.likeness(channel, other).is_same
 
 
