@@ -4,10 +4,12 @@ import os
 import re
 import subprocess
 import sys
+from importlib.metadata import metadata
 from pathlib import Path
 from urllib.parse import urljoin, urlsplit
 
 import pytest
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from antiphon_engine.voxtral import TESTED_VLLM_VERSIONS
@@ -45,9 +47,10 @@ def build_steps(dockerfile, context):
     ]
 
 
-def resolve(*requirements):
-    """Versions for the Linux and Python of vLLM's images. Nothing is installed."""
-    target = ["--python-version=3.12", "--python-platform=x86_64-manylinux_2_35"]
+def resolve(*requirements, python="3.12", platform="x86_64-manylinux_2_35"):
+    """Versions, by default for the Linux and Python of vLLM's images. Nothing is installed."""
+    target = [f"--python-version={python}", f"--python-platform={platform}"]
+    target += ["--python", sys.executable, "--no-python-downloads"]
     pins = run(UV, "pip", "compile", *target, "-", input="\n".join(requirements))
     return dict(re.findall(r"^(\S+)==(\S+)", pins, re.MULTILINE))
 
@@ -123,6 +126,17 @@ def test_the_extras_resolve_with_the_base_images_vllm():
     assert instructions("Dockerfile", "FROM") == [f"vllm/vllm-openai:v{pins['vllm']}"]
     assert pins["vllm"] in TESTED_VLLM_VERSIONS
     assert Version(pins["fastapi"]) < Version("0.137")
+
+
+def test_the_python_range_ends_where_the_wheels_do():
+    allowed = SpecifierSet(metadata("antiphon")["Requires-Python"])
+    assert "3.14" in allowed and "3.15" not in allowed
+    assert "onnxruntime" in resolve(str(ROOT), python="3.14")
+
+
+def test_apple_silicon_resolves(monkeypatch):
+    monkeypatch.setenv("MACOSX_DEPLOYMENT_TARGET", "15.0")
+    assert "onnxruntime" in resolve(str(ROOT), platform="aarch64-apple-darwin")
 
 
 def omni_additions():
