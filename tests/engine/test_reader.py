@@ -64,9 +64,7 @@ async def test_a_short_clause_in_another_script_finds_its_voice():
 
 
 async def test_a_voice_that_is_named_speaks_whatever_the_language():
-    assert await said("On 03/04/2026", voice="cori") == [
-        "cori: On the third of April, twenty twenty-six"
-    ]
+    assert await said("On 3 days", voice="cori") == ["cori: On three days"]
     assert await said("Das ist nicht schön.", voice="amy") == ["amy: Das ist nicht schön."]
 
 
@@ -77,9 +75,7 @@ async def test_the_default_voice_gives_way_to_the_language():
 
 async def test_an_alias_picks_its_voice_for_replies_in_that_language():
     voices = (*VOICES, VoiceInfo("george", "en-GB", alias="ballad"))
-    assert await said("On 03/04", voice="ballad", voices=voices) == [
-        "george: On the third of April"
-    ]
+    assert await said("Hello", voice="ballad", voices=voices) == ["george: Hello"]
     reply = "Das ist nicht schön."
     assert await said(reply, voice="ballad", voices=voices) == [f"eva: {reply}"]
 
@@ -98,9 +94,7 @@ async def test_a_voice_of_unknown_languages_gets_each_in_its_own_words():
 
 
 async def test_a_voice_with_one_stated_language_gets_only_that():
-    assert await said("Hi 你好 on 03/04", voices=(), locales=["en-GB"]) == [
-        "alloy: Hi on the third of April"
-    ]
+    assert await said("Hi 你好 at 3", voices=(), locales=["en-GB"]) == ["alloy: Hi at three"]
 
 
 @pytest.mark.parametrize(("voices", "name"), [((), "alloy"), (VOICES, "eva")])

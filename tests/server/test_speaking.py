@@ -9,6 +9,8 @@ from antiphon_engine.audio.pcm import join
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.onnx_kit import store
 from antiphon_engine.piper.voice import DEFAULT_MODEL, PiperVoice
+from antiphon_server.setup.checks import examine
+from antiphon_server.setup.config import Config
 from tests.support.backends import Backend, Reply
 from tests.support.engine_caller import started
 from tests.support.server import INSTANT, serving
@@ -54,6 +56,21 @@ async def test_the_history_is_cut_at_the_written_word_that_was_heard(heard_words
             await caller.type("Go on")
             await caller.respond()
     assert backend.chat_requests[-1]["messages"][-2] == {"role": "assistant", "content": kept}
+
+
+async def test_a_pronunciation_file_reaches_the_voice_and_doctor_checks_it(tmp_path):
+    (path := tmp_path / "words.toml").write_text('version = 1\n[words]\nNguyen = "Win"')
+    with Backend() as backend:
+        backend.replies.append(Reply("Ask Nguyen."))
+        flags = ("--llm-url", backend.url, "--tts-url", backend.url, "--pronunciations", str(path))
+        async with serving(*INSTANT, *flags) as server, server.connect() as caller:
+            [item] = (await caller.respond())["output"]
+    assert [request["input"] for request in backend.speech_requests] == ["Ask Win."]
+    assert item["content"][0]["transcript"] == "Ask Nguyen."
+    path.write_text("version = 1\n[words]\nNguyen = 1")
+    findings = examine(Config(engine="sim", pronunciations=str(path)))
+    finding = next(finding for finding in findings if finding.subject == "pronunciations")
+    assert finding.verdict == "FAULT" and "line 3" in finding.text
 
 
 @pytest.fixture

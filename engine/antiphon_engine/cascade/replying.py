@@ -204,7 +204,7 @@ class ReplyPipeline:
 
     async def _read(self, reading: ReplyReading, written: str) -> Utterance:
         if reader := self._speaker.reader:
-            return await reader.read(reading, written)
+            return await reader.read(reading, written, self._priority)
         return Utterance(written.strip(), self.request.voice)
 
     async def _say(self, voice: Voice, clause: Generated, utterance: Utterance) -> None:

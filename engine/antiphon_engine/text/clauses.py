@@ -8,15 +8,17 @@ _MAX_FIRST_CLAUSE_CHARS = 100
 # Shorter clauses do not end at a comma: a voice given scraps loses its intonation.
 _MIN_FIRST_CLAUSE_CHARS = 4
 _MIN_CLAUSE_CHARS = 40
-# A link is mostly left unsaid, which needs all of it in one clause.
-_MAX_LINK_CHARS = 2000
+# A long link is mostly left unsaid, which needs all of it in one clause.
+_MAX_LINK_CHARS = 1000
+# How far back from a mark an abbreviation or a date can start.
+_LOOK_BACK_CHARS = 24
 
 _CLOSERS = "\"')\\]*_\u201d\u2019\u00bb\u300d\u300f\uff09"
 _WIDE_STOPS = "\u3002\uff01\uff1f"
 _WIDE_COMMAS = "\uff0c\u3001\uff1b\uff1a"
 # A mark counts only once the character after it is known: "3." may become "3.5".
 _BOUNDARY = re.compile(
-    rf"(?P<stop>[.!?\u2026\u0964\u061f]+[{_CLOSERS}]*(?=\s)"
+    rf"(?P<stop>(?<![.!?])[.!?\u2026\u0964\u061f]+[{_CLOSERS}]*(?=\s)"
     rf"|[{_WIDE_STOPS}][{_WIDE_STOPS}{_CLOSERS}]*(?=[^{_WIDE_STOPS}{_CLOSERS}])"
     r"|(?=\n))"
     rf"|[,;:\u060c][{_CLOSERS}]*(?=\s)|[{_WIDE_COMMAS}](?=[^{_CLOSERS}])"
@@ -42,6 +44,7 @@ _GOES_ON = (
         re.compile(r" (?:[a-z]|\Z)"),
     ),
 )
+_LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 _LINK_TO_END = re.compile(r"(?:https?://|www\.|\]\()\S*\Z")
 # A space between two words that are not part of a number, an amount or a date.
 _PLAIN_GAP = re.compile(r"(?<!\S)[^\s\d]+(?= [^\s\d]+\s)")
@@ -56,6 +59,8 @@ _HEAD_START_CHARS = 100
 
 
 class ClauseSplitter:
+    """Takes a reply as it is written, and gives each clause as soon as its end is certain."""
+
     def __init__(self, hurried: bool = False) -> None:
         """`hurried` is for a slow model: the first clauses also end between phrases."""
         self._text = ""
@@ -63,12 +68,14 @@ class ClauseSplitter:
         self._released_chars = 0
 
     def push(self, text: str) -> list[str]:
-        self._text += text
         clauses = []
-        while end := min(filter(None, (self._clause_end(), self._phrase_end())), default=0):
-            clauses.append(self._text[:end])
-            self._text = self._text[end:]
-            self._released_chars += end
+        # In slices, so that the work for each clause does not grow with the text behind it.
+        for start in range(0, len(text), MAX_CLAUSE_CHARS):
+            self._text += text[start : start + MAX_CLAUSE_CHARS]
+            while end := min(filter(None, (self._clause_end(), self._phrase_end())), default=0):
+                clauses.append(self._text[:end])
+                self._text = self._text[end:]
+                self._released_chars += end
         return clauses
 
     def hurry(self) -> None:
@@ -92,15 +99,15 @@ class ClauseSplitter:
         max_chars = MAX_CLAUSE_CHARS if self._released_chars else _MAX_FIRST_CLAUSE_CHARS
         text = self._text[: max_chars + 1]
         last_comma = 0
-        for mark in _BOUNDARY.finditer(text):
-            before = text[: mark.start()]
-            if not is_speakable(before) or self._goes_on(mark.end()):
+        first_letter = _LETTER_OR_DIGIT.search(text)
+        for mark in _BOUNDARY.finditer(text, first_letter.end() if first_letter else len(text)):
+            if self._goes_on(mark.end()):
                 continue
             if mark["stop"] is None:
                 if mark.end() >= min_chars:
                     return mark.end()
                 last_comma = mark.end()
-            elif mark["stop"] != "." or not _NOT_A_SENTENCE_END.search(before):
+            elif mark["stop"] != "." or not _ends_with(_NOT_A_SENTENCE_END, text, mark.start()):
                 return mark.end()
         if len(text) <= max_chars:
             return 0
@@ -109,16 +116,21 @@ class ClauseSplitter:
 
     def _goes_on(self, at: int) -> bool:
         return any(
-            start.search(self._text, 0, at) and rest.match(self._text, at)
+            rest.match(self._text, at) and _ends_with(start, self._text, at)
             for start, rest in _GOES_ON
         )
 
     def _end_of_unbroken_text(self, max_chars: int) -> int:
         if not _LINK_TO_END.search(self._text, 0, max_chars):
-            return max_chars
+            # Text without spaces is cut anywhere but in a number.
+            return len(self._text[:max_chars].rstrip("0123456789.,")) or max_chars
         if gap := re.compile(r"\s").search(self._text, max_chars, _MAX_LINK_CHARS):
             return gap.start()
         return _MAX_LINK_CHARS if len(self._text) >= _MAX_LINK_CHARS else 0
+
+
+def _ends_with(pattern: re.Pattern[str], text: str, end: int) -> bool:
+    return bool(pattern.search(text, max(0, end - _LOOK_BACK_CHARS), end))
 
 
 def is_speakable(text: str) -> bool:

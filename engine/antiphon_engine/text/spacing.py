@@ -3,11 +3,11 @@
 import re
 
 # Thai and Lao, Burmese, Khmer, CJK punctuation and kana, Han, full-width forms.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
-_IS_UNSPACED = re.compile(f"[{_UNSPACED}]")
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
+_IS_UNSPACED = re.compile(f"[{UNSPACED}]")
 _MARK = r"[^\w\s]"
 _WORD = re.compile(
-    rf"\s*(?:{_MARK}?[{_UNSPACED}]|[^\s{_UNSPACED}]+){_MARK}*(?:\s{_MARK}+(?!\S))?(?:\s+\Z)?"
+    rf"\s*(?:{_MARK}?[{UNSPACED}]|[^\s{UNSPACED}]+){_MARK}*(?:\s{_MARK}+(?!\S))?(?:\s+\Z)?"
 )
 
 

@@ -15,6 +15,7 @@ from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import EngineInfo
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.supervisor import ModelHosts
+from antiphon_engine.text.reading.pronunciations import read_pronunciations
 from antiphon_engine.voxtral import DEFAULT_MODEL, WEIGHTS_FILE, gpu_memory
 from antiphon_server.setup import registry
 from antiphon_server.setup.config import Config
@@ -42,6 +43,9 @@ class Finding(NamedTuple):
 def examine(config: Config) -> Iterator[Finding]:
     config = yield from _check_gpu(config)
     models = registry.choose_models(config)
+    yield from _check_gpu(config, needed=registry.runs_vllm(config))
+    if path := config.pronunciations:
+        yield attempt("pronunciations", lambda: f"{len(read_pronunciations(path))} entries")
     # A whole engine starts its own parts.
     for model in [models["models"]] if "models" in models else models.values():
         if model.runs_vllm:

@@ -209,6 +209,9 @@ class Config:
         Literal["spoken", "written"],
         _replying("spoken|written", "written: the voice reads numbers and marks itself", str.lower),
     ] = "spoken"
+    pronunciations: Annotated[
+        str | None, _replying("FILE", "a TOML file of written words, and how each is said")
+    ] = None
     tts_api_key: Annotated[str | None, _replying("KEY", "that API's key", _key)] = _SECRET()
     interrupt_on: Annotated[
         Literal["intent", "speech"],

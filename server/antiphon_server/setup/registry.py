@@ -11,6 +11,7 @@ from antiphon_engine.contract.engine import Engine
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.contract.parts import LanguageModel, Recogniser, Voice
 from antiphon_engine.host.supervisor import ModelHosts
+from antiphon_engine.text.reading.pronunciations import NO_PRONUNCIATIONS, read_pronunciations
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.gpu import emptiest_gpu
 
@@ -91,10 +92,12 @@ def _build(part: Part, config: Config, shared: Shared) -> Any:
 
 
 def _reader(config: Config) -> Reader:
+    path = config.pronunciations
     return Reader(
         as_written=config.tts_text == "written",
         locales=config.tts_language,
         default_voice=config.tts_voice,
+        pronunciations=read_pronunciations(path) if path else NO_PRONUNCIATIONS,
     )
 
 
@@ -118,6 +121,8 @@ def _minicpm(config: Config, shared: Shared) -> Engine:
 
     if config.omni_url is None:
         raise StartupError("The minicpm engine needs a vLLM-Omni server. Name it with --omni-url.")
+    if config.pronunciations:
+        raise StartupError("MiniCPM-o makes its own speech, so leave out --pronunciations.")
     whisper = _whisper(Config(model=config.transcriber_model), shared)
     return MiniCpmEngine(
         url=config.omni_url,

@@ -1,4 +1,4 @@
-"""What is not said in any language: Markdown, emoji, the tail of a link, and foreign scripts."""
+"""What is not said in any language: Markdown, emoji, a long link's tail, and foreign scripts."""
 
 import html
 import re
@@ -8,8 +8,9 @@ from functools import partial
 from antiphon_engine.text.reading.rewriting import Match, Rule, rule
 
 HOST = r"(?:[A-Za-z0-9][A-Za-z0-9-]*\.)+[a-z]{2,}"
-_SAYABLE_PATH = re.compile(r"(?:/[A-Za-z]{1,15}(?:[-_][A-Za-z]{1,15}){0,3}){0,3}")
+_MAX_SAID_TAIL_CHARS = 60
 _LINE_START = r"(?m)^[ \t]*"
+_CLOSED = re.compile(r"[^*]*[^*\s]\*(?!\w)")
 _HTML_TAGS = "a|b|br|code|div|em|h[1-6]|i|li|ol|p|span|strong|sub|sup|u|ul"
 _PICTURES = (
     "\U0001f000-\U0001faff\u2190-\u21ff\u2300-\u23ff\u2500-\u27bf\u2900-\u297f\u2b00-\u2bff"
@@ -48,47 +49,47 @@ _LANGUAGES_OF_SCRIPT = {
 
 
 def _address(match: Match) -> str:
-    """The host, and the path too if a listener could remember it."""
-    path = (match["path"] or "").rstrip("/")
-    return match["host"] + (path if _SAYABLE_PATH.fullmatch(path) else "")
+    """All but the scheme. A tail that no listener could take down is left to the transcript."""
+    tail = match["tail"].rstrip("/")
+    return match["host"] + (tail if len(tail) <= _MAX_SAID_TAIL_CHARS else "")
 
 
 def _emphasis(match: Match) -> str | None:
-    before, after = match.string[: match.start()], match.string[match.end() :]
-    is_product = match[0] == "*" and re.search(r"\d ?$", before) and re.match(r" ?\d", after)
-    is_key = re.search(r"(?i)\b(?:press|dial|or) $", before) and re.match(
-        r"\d+\b(?!\*)|[ .,]", after
-    )
-    return None if is_product or (is_key and match[0] == "*") else ""
+    """Asterisks are emphasis at the edge of a word. Others may be keys, products or a mask."""
+    text, start, end = match.string, match.start(), match.end()
+    before, after = text[start - 1 : start] or " ", text[end : end + 1] or " "
+    is_inside = before.isalnum() and after.isalnum()
+    is_alone = before in " (\"'" and after in " ,.?)\"'"
+    is_key = match[0] == "*" and (after.isdigit() or after == "#") and not _CLOSED.match(text, end)
+    return None if is_inside or is_alone or is_key or len(match[0]) > 3 else ""
 
 
 RULES = (
     rule(f"[{_INVISIBLE}]+", ""),
     rule(r"[\u00a0\u2007\u2009\u202f]", " "),
     rule(r"[\u2010\u2011\u2012]", "-"),
-    rule(r"[\uff10-\uff19]", lambda match: str(int(match[0]))),
+    rule(r"[^\D0-9]|[\u2080-\u2089]", lambda match: str(unicodedata.digit(match[0]))),
     rule(r"&#?\w{2,7};", lambda match: html.unescape(match[0])),
     rule(_LINE_START + r"(?:```|~~~)[\w+-]*[ \t]*$", ""),
     rule(_LINE_START + r"(?:[-=_*|: ]{3,}|\[[^\]\n]+\]: \S+)[ \t]*$", ""),
-    rule(_LINE_START + r"(?:(?:#{1,6}|>+|[-+*]|\[[ xX]\])[ \t]+|\|)+", ""),
+    rule(_LINE_START + r"(?:(?:#{1,6}|>+(?! +\W?\d)|[-+*]|\[[ xX]\])[ \t]+|\|)+", ""),
     rule(r"\]\((?:[^()\s]|\([^()\s]*\))*(?: \"[^\"]*\")?(?:\)|$)", ""),
-    rule(r"\[\^\w+\]|(?<=[\w.])\[\d{1,2}\]|\u3010[^\u3011]*\u2020[^\u3011]*\u3011", ""),
+    rule(r"\[\^\w+\]|\u3010[^\u3011]*\u2020[^\u3011]*\u3011", ""),
     rule(rf"</?(?:{_HTML_TAGS})(?: [^<>]*=[^<>]*)? ?/?>", " "),
     rule(r"<((?:https?://|[\w.+-]+@)[^<>\s]+)>", r"\1"),
     rule(r"\*+", _emphasis),
-    rule(r"!?\[|[\]`]|~~|\\[()]?|(?<!\w)_+|_+(?!\w)|\bmailto:|\btel:(?=\S)", ""),
+    rule(r"(?<=\w)\[|\](?=\w)", " "),
+    rule(r"!?\[|[\]`]|~~|\\[()]|\\(?=[^\w\s\\])|(?<!\w)_+|_+(?!\w)|\bmailto:|\btel:(?=\S)", ""),
     rule(
-        rf"(?<![\w@.-])(?:https?://)?(?:www\.)?(?P<host>{HOST}|(?<=//)[\w.-]*\w)(?::\d+)?"
-        r"(?P<path>/(?:[^\s?#]*[\w/])?)?(?:[?#]\S*[\w=/])?(?![\w@])",
-        lambda match: _address(match) if re.search(r"//|www\.|\?|\w\.\w+/", match[0]) else None,
+        r"\b(?:https?://(?:www\.)?|www\.)(?P<host>[\w.:-]*\w)(?P<tail>[/?#]\S*[\w/=]|/|)", _address
     ),
     rule(r"[ \t]*\|[ \t]*(?=\S)", ", "),
-    rule(r"(?<=\w) ?\u2192 ?(?=\w)|(?<=\w) [-=]> (?=\w)", ", "),
+    rule(r" ?\u2192 ?| [-=]> ", ", "),
     rule(f"[{_PICTURES}][{_PICTURES}\u200d]*|\\|", " "),
     rule(r"(?<!\S)[:;]-?[()DP](?!\S)", ""),
 )
 TIDYING = (
-    rule(r",(?=[,.;:!?)])", ""),
+    rule(r",(?= ?[,.;:!?)](?!\w))", ""),
     rule(r"\(\W*\)|\"\s*\"|\u201c\s*\u201d", ""),
     rule(r"\s{2,}|[^\S ]", " "),
     rule(r"(?<=\S) (?=[,.](?!\w))|(?<=[A-Za-z]) (?=[!?]\s*$)", ""),

@@ -1,12 +1,18 @@
 """Decides, for each clause of a reply, which voice says it and in which words."""
 
+import asyncio
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 from antiphon_engine.contract.engine import Message, ReplyRequest, VoiceInfo
+from antiphon_engine.contract.priority import Priority
 from antiphon_engine.onnx_kit.threads import ModelThreads
+from antiphon_engine.text.clauses import MAX_CLAUSE_CHARS
+from antiphon_engine.text.reading.pronunciations import NO_PRONUNCIATIONS, Pronunciations
+from antiphon_engine.text.reading.rewriting import Rewriting
 
 _DEFAULT_LOCALE = "en-US"
 _CONTEXT_CHARS = 120
@@ -31,7 +37,7 @@ class ReplyReading:
 
 
 class Reader:
-    """Shared by all sessions. Its libraries load at `start`, and it works on its own thread."""
+    """Prepares the clauses of all sessions, on one thread. Its libraries load at `start`."""
 
     def __init__(
         self,
@@ -39,13 +45,16 @@ class Reader:
         as_written: bool = False,
         locales: Sequence[str] = (),
         default_voice: str | None = None,
+        pronunciations: Pronunciations = NO_PRONUNCIATIONS,
     ) -> None:
         """`locales` are those of a voice that does not list its own. With none, it speaks any."""
         self._as_written = as_written
         self._default_voice = default_voice
         self._locales = tuple(locales)
         self._voices: tuple[VoiceInfo, ...] = ()
+        self._pronunciations = pronunciations
         self._threads = ModelThreads("reader", 1)
+        self._background_slot = asyncio.Lock()
 
     async def start(self, voices: tuple[VoiceInfo, ...]) -> None:
         self._voices = voices
@@ -64,8 +73,10 @@ class Reader:
     def _first_locale(self) -> str:
         return self._locales[0] if self._locales else _DEFAULT_LOCALE
 
-    async def read(self, reply: ReplyReading, written: str) -> Utterance:
-        return await self._threads.run(partial(self._read, reply, written))
+    async def read(self, reply: ReplyReading, written: str, priority: Priority) -> Utterance:
+        """Background clauses queue apart, so that a live one waits behind one of them at most."""
+        async with self._background_slot if priority.is_background else nullcontext():
+            return await self._threads.run(partial(self._read, reply, written))
 
     def _read(self, reply: ReplyReading, written: str, _unwanted: object) -> Utterance:
         before, name = reply.before, reply.request.voice
@@ -80,6 +91,7 @@ class Reader:
         # A clause in another script speaks for itself. Others are judged with what led to them.
         is_other_script = not re.search("[A-Za-z]", written) and re.search(r"[^\W\d]", written)
         recent = written if is_other_script else max(written, reply.before, key=len)
+        recent = recent[:MAX_CLAUSE_CHARS]
         reply.locale = self._locale_of(recent, reply.locale)
         for voice in self._voices:
             is_meant = voice.alias == name and name != self._default_voice
@@ -108,10 +120,19 @@ class Reader:
 
     def _utterance(self, written: str, before: str, voice: str, locale: str) -> Utterance:
         if self._as_written:
-            return Utterance(written.strip(), voice)
+            clause = Rewriting(written)
+            clause.edit(self._pronunciations.edits(written))
+            ends = None if clause.text == written else clause.spoken_ends()
+            return Utterance(clause.text.strip(), voice, ends)
         from antiphon_engine.text.reading.spoken_form import spoken_form
 
-        text, ends = spoken_form(written, locale, before, other_scripts=not self._locales)
+        text, ends = spoken_form(
+            written,
+            locale,
+            before,
+            other_scripts=not self._locales,
+            pronunciations=self._pronunciations,
+        )
         return Utterance(text, voice, ends)
 
 

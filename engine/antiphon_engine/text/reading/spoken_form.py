@@ -1,13 +1,11 @@
 """One clause, as it should be said in one language."""
 
-import logging
 import re
 from typing import NamedTuple
 
-from antiphon_engine.text.reading import english, markup
-from antiphon_engine.text.reading.rewriting import Edit, Rewriting
-
-logger = logging.getLogger(__name__)
+from antiphon_engine.text.reading import english, markup, other_languages
+from antiphon_engine.text.reading.pronunciations import NO_PRONUNCIATIONS, Pronunciations
+from antiphon_engine.text.reading.rewriting import Rewriting
 
 
 class SpokenForm(NamedTuple):
@@ -17,35 +15,23 @@ class SpokenForm(NamedTuple):
 
 
 def spoken_form(
-    written: str, locale: str, before: str = "", *, other_scripts: bool = False
+    written: str,
+    locale: str,
+    before: str = "",
+    *,
+    other_scripts: bool = False,
+    pronunciations: Pronunciations = NO_PRONUNCIATIONS,
 ) -> SpokenForm:
     """`before` is the reply so far. `other_scripts` says that the voice can read any script."""
-    language, _, region = locale.partition("-")
+    language = locale.partition("-")[0]
     clause = Rewriting(written, re.sub(r"[*_`\[\]]", "", before))
+    clause.edit(pronunciations.edits(written))
     clause.apply(markup.RULES)
     if not other_scripts:
         clause.apply([markup.without_foreign_scripts(language)])
     if language == "en":
-        clause.apply(english.rules(region))
-    elif re.search(r"\d", clause.text):
-        clause.edit(_library_edits(clause.text, locale))
+        clause.apply(english.RULES, as_words=True)
+    else:
+        clause.edit(other_languages.number_edits(clause.text, locale))
     clause.apply(markup.TIDYING)
     return SpokenForm(clause.text.strip(), clause.spoken_ends())
-
-
-def _library_edits(text: str, locale: str) -> list[Edit]:
-    import spokenform  # slow to load, and English does without it
-
-    if not spokenform.supports_language(locale):
-        return []
-    try:
-        prepared = spokenform.prepare(text, language=locale, use_spacy=False)
-    except Exception as error:
-        # A voice makes something of digits by itself, which is better than a failed reply.
-        logger.warning("Numbers in %s were left as digits (%s)", locale, type(error).__name__)
-        return []
-    return [
-        Edit(change.source_start, change.source_end, change.replacement)
-        for change in prepared.source_replacements
-        if re.search(r"\d", text[change.source_start : change.source_end])
-    ]

@@ -1,10 +1,11 @@
 """Ranges, money, units, fractions and plain numbers."""
 
+import math
 import re
 
 from antiphon_engine.text.reading.english.dates import MERIDIEM
 from antiphon_engine.text.reading.english.numbers import NUMBER, number, ordinal
-from antiphon_engine.text.reading.rewriting import Match, follows, rule
+from antiphon_engine.text.reading.rewriting import Match, follows, precedes, rule
 
 # In these tables a name takes "s" in the plural, unless "|" gives both of its forms.
 _CURRENCIES = {
@@ -96,17 +97,25 @@ _UNITS = {
         "mAh": "milliamp hour",
         "hp": "horsepower|horsepower",
         "dB": "decibel",
-        "cal kcal": "calorie",
+        "cal": "calorie",
+        "kcal": "kilocalorie",
         "mmHg": "millimeter of mercury|millimeters of mercury",
         "MP": "megapixel",
     }.items()
     for spelling in spellings.split()
 }
-_PER = "second|minute|hour|day|night|week|month|year|person|user|seat|item|unit|gallon|mile|share"
-_FRACTION_PARTS = {"2": "half|halves", "4": "quarter"}
-_VULGAR_FRACTIONS = dict(
-    zip("\u00bd\u2153\u2154\u00bc\u00be\u215b", "1/2 1/3 2/3 1/4 3/4 1/8".split(), strict=True)  # noqa: SIM905
-)
+# Joined to a number, these may be millions, a decade, a seat or a grade of oil.
+_UNITS_NEEDING_A_SPACE = ("m", "s", "L", "V", "W")
+_UNIT_WORDS = "second|minute|hour|day|night|week|month|year|person|user|seat|item|unit|gallon|mile"
+_FRACTIONS = {
+    "1/2": "one half",
+    "1/3": "one third",
+    "2/3": "two thirds",
+    "1/4": "one quarter",
+    "3/4": "three quarters",
+    "1/8": "one eighth",
+}
+_VULGAR_FRACTIONS = dict(zip("\u00bd\u2153\u2154\u00bc\u00be\u215b", _FRACTIONS, strict=True))
 
 
 def _any_of(*spellings: str) -> str:
@@ -116,13 +125,12 @@ def _any_of(*spellings: str) -> str:
 _CURRENCY = _any_of(*_CURRENCIES, *_SAME_CURRENCY)
 _UNIT = _any_of(*_UNITS) + r"(?![^\W\d]|['\u2019&])"
 _SCALE = r"(?: (?:thousand|million|billion|trillion)|bn|[kKmMBT])\b"
-_FRACTION = r"(?:\d+ )?\d\d?/\d\d?(?![\d/])"
-_START = r"(?<![\w.,/])"
-_ARTICLE = re.compile(r"\b[Aa]n? (?:(?:extra|additional|flat|[a-z]+-[a-z]+) )?$")
-_PLACE = re.compile(r"(?i)\b(?:seat|gate|apartment|unit|room|suite|row|flat|size|model)s? $")
-_AGE_OR_DECADE = re.compile(
-    r"(?i)(?:\b(?:the|my|your|his|her|their|mid|low|high|early|late)[ -]|['\u2019])$"
-)
+_FRACTION = _any_of(*_FRACTIONS)
+_START = r"(?<![\w.])(?<!\d,)"
+_TIME = re.compile(rf"\d\d?(?:[:.]\d\d| ?{MERIDIEM})")
+_AMOUNT = re.compile(r"\d ?[^\W\d]{0,12}%?(?:/[A-Za-z]+)*$")
+_ARTICLE = re.compile(r"\b[Aa]n? $")
+_WORD = re.compile(" (?!(?:a|an|per|each|and|or|to|for|in|on|of)\\b)[a-z]")
 
 
 def _named(name: str, plural: bool) -> str:
@@ -132,20 +140,11 @@ def _named(name: str, plural: bool) -> str:
 
 def _is_adjective(match: Match) -> bool:
     """As in "a five dollar fee"."""
-    return follows(match, _ARTICLE) and bool(re.match(" [a-z]", match.string[match.end() :]))
+    return follows(match, _ARTICLE) and precedes(match, _WORD)
 
 
-def _fraction(written: str) -> str:
-    whole, _, part = written.rpartition(" ")
-    above, below = part.split("/")
-    if int(above) + int(below) == 100:
-        return f"{whole} {number(above)}-{number(below)}".lstrip()  # a split
-    if int(above) >= int(below) or int(below) not in (2, 3, 4, 5, 6, 8, 16, 32):
-        return f"{number(whole) if whole else ''} {number(above)} out of {number(below)}".lstrip()
-    name = _named(_FRACTION_PARTS.get(below) or ordinal(below), int(above) != 1)
-    if not whole:
-        return f"{number(above)} {name}"
-    return f"{number(whole)} and {'a' if above == '1' and below != '8' else number(above)} {name}"
+def _fraction(whole: str | None, part: str) -> str:
+    return f"{number(whole)} and {_FRACTIONS[part]}" if whole else _FRACTIONS[part]
 
 
 def _money(match: Match) -> str:
@@ -166,35 +165,42 @@ def _money(match: Match) -> str:
 
 
 def _measure(match: Match) -> str | None:
-    amount, unit = match["amount"], match["unit"]
-    if follows(match, _PLACE) and unit.isupper():
+    amount, gap, unit = match.group("amount", "gap", "unit")
+    if not gap and unit in _UNITS_NEEDING_A_SPACE:
         return None
-    if unit == "s" and (len(amount) == 4 or follows(match, _AGE_OR_DECADE)):
-        return None
-    is_one = amount == "1" or bool(re.fullmatch(r"1/\d+", amount))
-    plural = not (is_one or match["gap"] == "-" or _is_adjective(match))
-    said = _fraction(amount) if "/" in amount else number(amount)
-    if unit.isupper() and re.match(r"-\d", match.string[match.end() :]):
-        return None  # a code, such as 5W-30
-    runs_on = match.string[match.end() : match.end() + 1].isdigit()
-    if runs_on and unit not in ("h", "hr", "ft", "lb"):
-        return None
-    return f"{said} {_named(_UNITS[unit], plural)}{' ' if runs_on else ''}"
+    plural = not (amount == "1" or gap == "-" or _is_adjective(match))
+    return f"{number(amount)} {_named(_UNITS[unit], plural)}"
 
 
-def _range(match: Match) -> str | None:
-    low, high = match["low"], match["high"]
-    is_sum = re.match(r"[\d.,]+(?: ?[=+]|\?| is | equals )", match.string[match.end() :])
-    if is_sum and (" " in match["dash"] or "=" in is_sum[0]):
-        return f"{low} minus "
-    is_code = re.fullmatch(r"0\d+|\d{5,}", high) and not high.endswith("00")
-    if is_code or (match["dash"] == "-" and re.fullmatch(r"\d+[A-JLN-Z]", low)):
-        return None
-    return f"{low} to "
+def _fraction_of_unit(match: Match) -> str:
+    whole, part, unit = match.groups()
+    name = _named(_UNITS[unit], bool(whole)) if unit in _UNITS else unit
+    return f"{_fraction(whole, part)} {name}"
 
 
-def _height(match: Match) -> str:
-    return f"{number(match[1])} foot {number(match[2])}"
+def _rate(match: Match) -> str | None:
+    name = _named(_UNITS.get(match[1], match[1]), False)
+    return f" per {name}" if follows(match, _AMOUNT) else None
+
+
+def _dash(match: Match) -> str | None:
+    """A range goes upwards or joins two times. A dash may also be a minus, or part of a name."""
+    low, dash, high = match.group("low", "dash", "high")
+    if re.fullmatch(r"\d+[A-Z]", low) and not re.search(_SCALE, low):
+        return None  # a code
+    if re.search(rf":\d\d|{MERIDIEM}", low):
+        is_range = precedes(match, _TIME)
+    elif " " in dash and not (match["sign"] and follows(match, re.compile(f"{_CURRENCY}$"))):
+        is_range = False
+    else:
+        is_range = dash == "\u2013" or _value(low) < _value(high) or precedes(match, _TIME)
+    return f"{low} to " if is_range else f"{low} dash "
+
+
+def _value(written: str) -> float:
+    """Of the number at the start. One with a leading zero is a name, and compares with nothing."""
+    found = re.match(r"(?!0\d)\d+(?:\.\d+)?", written.replace(",", ""))
+    return float(found[0]) if found else math.nan
 
 
 def _inches(match: Match) -> str | None:
@@ -204,25 +210,22 @@ def _inches(match: Match) -> str | None:
 
 
 RANGES = (
-    rule(r"(?<=\d)(?= ?[\u00bc-\u00be\u2153\u2154\u215b]) ?(.)", r" \1"),
-    rule(_any_of(*_VULGAR_FRACTIONS), lambda match: _VULGAR_FRACTIONS[match[0]]),
     rule(
         rf"(?<![\w.,/#:])(?<![A-Za-z]-)(?P<low>\d[\d,.:/]*(?: ?(?:{MERIDIEM}|{_UNIT})|{_SCALE})?)"
-        rf"(?P<dash> ?[-\u2013] ?|\u2014)(?={_CURRENCY}?(?P<high>\d+))",
-        _range,
+        rf"(?P<dash> ?[-\u2013] ?)(?=(?P<sign>{_CURRENCY})?(?P<high>\d[\d,.]*))",
+        _dash,
     ),
-    rule(rf"(?<![\w)%])[-\u2212\u2013](?={_CURRENCY}?\.?\d)|\u2212", "minus "),
+    rule(rf"(?<![\w)%*#-])[-\u2013](?={_CURRENCY}?\.?\d)|\u2212", "minus "),
 )
 MEASURES = (
     rule(r"\b(\d+ ?h) ?(\d+)m\b", r"\1 \2 min"),
-    rule(r"(?<![\d/])\b(1\d\d)/(\d\d)\b(?!/)", r"\1 over \2"),
-    rule(rf"(?<=\d)( ?{_UNIT}) [x\u00d7] (?=\d)", r"\1 by "),
     rule(r"\bsq\.? ?ft\b", "sqft"),
     rule(r"(?<=\d )fl\.? ?oz\b", "fluid ounces"),
     rule(r"(?<=\u00b0) (?=[CF]\b)", ""),
+    rule(rf"/((?:{_UNIT_WORDS})\b|{_UNIT})", _rate),
     rule(
         rf"(?<!\w)(?P<sign>{_CURRENCY}) ?(?:(?P<low>{NUMBER}) to (?=\d))?(?P<amount>{NUMBER})"
-        rf"(?P<scale>{_SCALE})?(?: (?P<code>(?=[A-Z]{{3}}){_CURRENCY})\b)?",
+        rf"(?![.,]?\d)(?P<scale>{_SCALE})?(?: (?P<code>(?=[A-Z]{{3}}){_CURRENCY})\b)?",
         _money,
     ),
     rule(
@@ -230,41 +233,37 @@ MEASURES = (
         rf"(?P<code>{_CURRENCY})(?!\w)",
         _money,
     ),
-    rule(r"\b(\d)['\u2019\u2032] ?(\d\d?)(?:[\"\u201d\u2033]|'')?", _height),
     rule(
-        rf"{_START}({NUMBER})(?:[\"\u2033]| ?in\.(?= [a-z])"
-        r"| in(?= (?:tall|long|wide|deep|thick)\b)|in\b)",
-        _inches,
+        r"\b(\d)['\u2019\u2032] ?(\d\d?)(?:[\"\u201d\u2033]|'')",
+        lambda match: f"{number(match[1])} foot {number(match[2])}",
+    ),
+    rule(rf"{_START}({NUMBER})(?:[\"\u2033]|in\b)", _inches),
+    # By itself, 3/4 may be a date or a score.
+    rule(
+        rf"{_START}(?<!/)(?:(\d+) )?({_FRACTION}) ?"
+        rf"({_UNIT}|(?:cup|inch|mile|hour|tablet|[a-z]+spoon)[a-z]*)",
+        _fraction_of_unit,
     ),
     rule(
-        r"(?<=\d) ?[x\u00d7] ?(?=\d[\d.]*(?: ?=|\?| is | equals ))"
-        r"|(?<=\d) ?\* ?(?=\d)| \u00d7 (?!\d+ ?[a-z])",
-        " times ",
+        rf"(?:{_START}(\d+) ?)?({_any_of(*_VULGAR_FRACTIONS)})(?: ?({_UNIT}))?",
+        lambda match: (
+            _fraction(match[1], _VULGAR_FRACTIONS[match[2]])
+            + (f" {_named(_UNITS[match[3]], bool(match[1]))}" if match[3] else "")
+        ),
     ),
-    rule(r"(?<![A-Za-z]\d)(?<=\d)(?<!\b0) ?[x\u00d7] ?(?=\d)", " by "),
     rule(
-        rf"{_START}(?P<amount>{_FRACTION}|{NUMBER})(?P<gap>[ -]?)(?P<unit>{_UNIT})"
-        r"(?:\.(?= [a-z]))?",
+        rf"{_START}(?P<amount>{NUMBER})(?P<gap>[ -]?)(?P<unit>{_UNIT})(?!\d)(?:\.(?= [a-z]))?",
         _measure,
     ),
     rule(
-        rf"(?<=[a-z\d])(?: ?/ ?(?P<word>{_PER})\b|(?<=[a-z]{{3}})/(?P<unit>{_UNIT}))",
-        lambda match: f" per {match['word'] or _named(_UNITS[match['unit']], False)}",
+        rf"{_START}([1-9]\d{{0,8}}|[1-9]\d{{0,2}},\d{{3}})(?:st|nd|rd|th)\b",
+        lambda match: ordinal(match[1]),
     ),
-    rule(rf"{_START}({NUMBER})[x\u00d7](?!\w)", lambda match: f"{number(match[1])} times"),
-    rule(
-        rf"{_START}(?!401k|[48]K)({NUMBER})([kKM]|bn|(?<=\.\d)B)\b",
-        lambda match: f"{number(match[1])} {_SCALES[match[2].lower()]}",
-    ),
-    rule(
-        rf"{_START}(\d{{1,9}}|\d{{1,3}},\d{{3}})(?:st|nd|rd|th)\b", lambda match: ordinal(match[1])
-    ),
-    rule(r"\b24/7\b", "twenty-four seven"),
-    rule(rf"{_START}{_FRACTION}", lambda match: _fraction(match[0])),
-    rule(r"(?<=\d)/(?=(?:5|10|100)\b)", " out of "),
-    rule(r"(?<=\d):(?=\d)", " to "),
 )
 NUMBERS = (
-    rule(r"(?m)^(\s*\d\d?)[.)](?= )", r"\1,"),
+    rule(r"(?m)^([ \t]*\d\d?)[.)](?= )", r"\1,"),
+    rule(r"(?<=\d):(?=\d)", " colon "),
+    rule(r"(?<=\d)[-\u2013](?=\d)", " dash "),
     rule(NUMBER, lambda match: number(match[0])),
+    rule(r"(?<=[a-z]),(?=[a-z])", ", "),
 )

@@ -1,18 +1,15 @@
-"""The ways to say a number in English."""
+"""The ways to say numbers and letters in English."""
 
 import re
 from functools import lru_cache
 
 import numeralform
 
-NUMBER = r"(?:\d{1,3}(?:,\d{2,3})*,\d{3}(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+NUMBER = (
+    r"(?:[1-9]\d{0,2}(?:,\d{3}){1,4}(?!\d)|[1-9]\d?(?:,\d\d){1,3},\d{3}(?!\d)|\d+)"
+    r"(?:\.\d+)?|(?<![\w.])\.\d+"
+)
 _MAX_CARDINAL_DIGITS = 12
-_PLURAL = re.compile(r" (?:people|feet|more|(?!(?:w?as|is|has|ships|\w+[vr]es)\b)[a-z]+s)\b")
-
-
-def counts_something(match: re.Match[str]) -> bool:
-    """A number before a plural is a quantity, whatever else it looks like."""
-    return bool(_PLURAL.match(match.string, match.end()))
 
 
 @lru_cache(maxsize=4096)
@@ -23,7 +20,7 @@ def _render(value: int, form: str) -> str:
 def number(written: str) -> str:
     """Says anything that `NUMBER` matches."""
     whole, point, decimals = written.replace(",", "").partition(".")
-    if len(whole) > _MAX_CARDINAL_DIGITS:
+    if len(whole) > _MAX_CARDINAL_DIGITS or whole.startswith("0"):
         said = digits(whole)
     else:
         said = _render(int(whole), "cardinal") if whole else ""
@@ -43,11 +40,9 @@ def pair(written: str) -> str:
     return f"oh {number(written[1])}" if int(written[0]) == 0 else number(written)
 
 
-def in_pairs(written: str) -> str:
-    """Up to four digits, as for a house or a room: "two fourteen"."""
-    if len(written) < 3 or written.endswith("000"):
-        return number(written)
-    return f"{number(written[:-2])} {'hundred' if written.endswith('00') else pair(written[-2:])}"
+def letters(written: str) -> str:
+    """One at a time. A voice reads "A" as the article, unless a pause follows it."""
+    return " ".join(written.upper()).replace("A", "A,")
 
 
 def digits(written: str) -> str:

@@ -1,8 +1,9 @@
-"""Abbreviations, Roman numerals and symbols."""
+"""Abbreviations, spelled letters and symbols."""
 
 import re
+import unicodedata
 
-from antiphon_engine.text.reading.english.numbers import number, ordinal
+from antiphon_engine.text.reading.english.numbers import number
 from antiphon_engine.text.reading.rewriting import Match, Rule, follows, rule
 
 _ANYWHERE = {
@@ -15,7 +16,6 @@ _ANYWHERE = {
     "Approx.": "Approximately",
     "w/o": "without",
     "w/": "with",
-    "and/or": "and or",
     "N/A": "not applicable",
     "Dept.": "Department",
     "dept.": "department",
@@ -24,7 +24,6 @@ _ANYWHERE = {
     "Ltd.": "Limited",
     "Corp.": "Corporation",
     "Jr.": "Junior",
-    "Sr.": "Senior",
     "P.O.": "P-O",
 }
 _BEFORE_A_NAME = {
@@ -33,18 +32,12 @@ _BEFORE_A_NAME = {
     "Ms": "Miz",
     "Dr": "Doctor",
     "Prof": "Professor",
-    "St": "Saint",
     "Mt": "Mount",
-    "Ft": "Fort",
-    "Gen": "General",
     "Capt": "Captain",
     "Lt": "Lieutenant",
     "Sgt": "Sergeant",
-    "Rev": "Reverend",
 }
 _BEFORE_A_NUMBER = {
-    "No.": "number",
-    "no.": "number",
     "ext.": "extension",
     "Ext.": "extension",
     "ext": "extension",
@@ -69,33 +62,11 @@ _STREETS = {
     "Pl": "Place",
     "Pkwy": "Parkway",
 }
-_COMPASS = {"N": "North", "S": "South", "E": "East", "W": "West"}
-_STATES = dict(
-    entry.split(" ", 1)
-    for entry in (  # noqa: SIM905
-        "AL Alabama,AK Alaska,AZ Arizona,AR Arkansas,CA California,CO Colorado,CT Connecticut,"
-        "DE Delaware,FL Florida,GA Georgia,HI Hawaii,ID Idaho,IL Illinois,IN Indiana,IA Iowa,"
-        "KS Kansas,KY Kentucky,LA Louisiana,ME Maine,MD Maryland,MA Massachusetts,MI Michigan,"
-        "MN Minnesota,MS Mississippi,MO Missouri,MT Montana,NE Nebraska,NV Nevada,"
-        "NH New Hampshire,NJ New Jersey,NM New Mexico,NY New York,NC North Carolina,"
-        "ND North Dakota,OH Ohio,OK Oklahoma,OR Oregon,PA Pennsylvania,RI Rhode Island,"
-        "SC South Carolina,SD South Dakota,TN Tennessee,TX Texas,UT Utah,VT Vermont,VA Virginia,"
-        "WA Washington,WV West Virginia,WI Wisconsin,WY Wyoming"
-    ).split(",")
-)
-_STREET_NAME = re.compile(r"(?:\d\w* (?:[A-Z][\w.]* ){0,3}|[a-z,] (?:[A-Z][a-z]+ )+)$")
-_HOUSE_NUMBER = re.compile(r"\d\w* (?:[A-Z][\w.]* ){0,3}$")
-_TOWN = re.compile(r"\b[A-Z][a-z]+, $")
+_HOUSE_AND_STREET = re.compile(r"\b\d+[A-Z]? (?:[NSEW]\.? )?(?:[A-Z][a-z]+ |\d+[a-z]{2} ){1,3}$")
 _NUMBERED = re.compile(
-    r"\b(?:War|Bowl|Apollo|Vatican|Rocky|(?i:chapter|part|phase|stage|type|class|level|volume|act|"
-    r"title|section|article|episode|grade|tier|book|schedule)) $"
+    r"(?i)\b(?:war|chapter|part|phase|stage|type|class|level|volume|title|section|grade|tier) $"
 )
-_MONARCH = re.compile(
-    r"\b(?:Henry|Edward|George|Charles|James|William|Richard|Elizabeth|Mary|Louis|Philip|Paul|"
-    r"Napoleon|Peter|Nicholas|Alexander|Catherine|Frederick|Leo|Pius|Benedict|Ramesses|"
-    r"(?:King|Queen|Pope|Emperor|Tsar) [A-Z][a-z]+) $"
-)
-_ROMAN_VALUES = {"I": 1, "V": 5, "X": 10, "L": 50}
+_ROMAN_VALUES = {"I": 1, "V": 5, "X": 10}
 
 
 def _expanding(names: dict[str, str], then: str) -> Rule:
@@ -107,87 +78,86 @@ def _expanding(names: dict[str, str], then: str) -> Rule:
 
 
 def _street(match: Match) -> str | None:
-    """Before a name, "St." and "Dr." are titles, unless a house number has gone before."""
-    precedes_name = re.match(r" [A-Z]", match.string[match.end() :])
-    is_title = match[1] in _BEFORE_A_NAME and precedes_name
-    if not follows(match, _HOUSE_NUMBER if is_title else _STREET_NAME):
+    if not follows(match, _HOUSE_AND_STREET):
         return None
-    if is_title and not re.search(r"[A-Z]\w* $|\d(?:st|nd|rd|th) $", match.string[: match.start()]):
-        return None
-    if is_title and re.search(r"[AP]M $", match.string[: match.start()]):
-        return None
-    ends_sentence = match[2] and (precedes_name or match.end() == len(match.string))
-    return _STREETS[match[1]] + ("." if ends_sentence else "")
+    return _STREETS[match[1]] + ("." if match[2] and match.end() == len(match.string) else "")
 
 
-def _roman(match: Match) -> str | None:
-    values = [_ROMAN_VALUES[letter] for letter in match[0]]
-    value = sum(-a if a < b else a for a, b in zip(values, [*values[1:], 0], strict=True))
-    # "I" is nearly always the pronoun: "the part I ordered", "tell Mary I called".
-    is_pronoun = match[0] == "I" and re.match(
-        r"['\u2019]| (?!(?:of|in|and|to|is)\b)\w", match.string[match.end() :]
-    )
-    if follows(match, _NUMBERED) and (not is_pronoun or follows(match, re.compile("War $"))):
-        return number(str(value))
-    if follows(match, _MONARCH) and not is_pronoun:
-        return f"the {ordinal(str(value))}"
-    is_suffix = match[0] in ("II", "III") and follows(match, re.compile(r"\b[A-Z][a-z]+ $"))
-    return number(str(value)) if is_suffix else None
+def _roman(match: Match) -> str:
+    """eSpeak says "Roman four" for every IV. Only a word such as "stage" makes it a number."""
+    written = match[0].upper()
+    if "L" in written or not follows(match, _NUMBERED):
+        return "-".join(written)
+    values = [_ROMAN_VALUES[letter] for letter in written]
+    signed = (-a if a < b else a for a, b in zip(values, [*values[1:], 0], strict=True))
+    return number(str(sum(signed)))
 
+
+def _spelling(match: Match) -> str:
+    return ", ".join(re.findall("[A-Z]", match[0].upper())) + ","
+
+
+_SYMBOL_NAMES = {
+    "&": "and",
+    "+": "plus",
+    "=": "equals",
+    "@": "at",
+    "%": "percent",
+    "*": "star",
+    "#": "hash",
+    "/": "slash",
+    "\\": "backslash",
+    "_": "underscore",
+    "^": "caret",
+    "~": "tilde",
+    "<": "less than",
+    ">": "greater than",
+    "\u00d7": "times",
+    "\u00f7": "divided by",
+    "\u00b1": "plus or minus",
+    "\u00b2": "squared",
+    "\u00b3": "cubed",
+    "\u03c0": "pi",
+    "\u221a": "the square root of",
+    "\u00a7": "section",
+    "\u00b0": "degrees",
+}
 
 ABBREVIATIONS = (
     _expanding(_ANYWHERE, r"(?![\w/])"),
-    rule(r"(?<=[a-z] )no\.(?= (?:is|was)\b)", "number"),
-    rule(
-        r"(?:(?<=[Ww]inds )|(?<=[Ww]ind )|(?<=I-\d\d ))[NSEW]{1,2}\b",
-        lambda match: "".join(_COMPASS[letter].lower() for letter in match[0]),
-    ),
     _expanding(_BEFORE_A_NUMBER, r"(?= ?#?\d)"),
-    rule(r"(?<=\d )([NSEW])\.?(?= (?:[A-Z][a-z]|\d+[a-z]{2})\w* [A-Z])", lambda m: _COMPASS[m[1]]),
+    rule(r"(?<=\w )[Nn]o\.(?= ?\d)", "number"),
     rule(rf"\b({'|'.join(_STREETS)})\b(\.?)", _street),
     rule(rf"\b({'|'.join(_BEFORE_A_NAME)})\.?(?= [A-Z])", lambda match: _BEFORE_A_NAME[match[1]]),
+    rule(r"\bSt\.(?= [A-Z])", "St"),  # Saint or Street, but a voice would end the sentence
     rule(
-        r"\b[A-Z]{2}(?= \d{5}\b)|\b(?!OK|ID|MD|PA|LA|HI|ME|IN|OR|MS)[A-Z]{2}(?=[.,]|$)",
-        lambda match: _STATES.get(match[0]) if follows(match, _TOWN) else None,
+        r"(?<![\w&*#])#(?=[A-Z-]*\d)",
+        lambda match: "" if follows(match, re.compile("number:? $")) else "number ",
     ),
+    rule(r"(?<!\w)[~\u2248] ?(?=[$\u00a3\u20ac]?\d)", "about "),
+    rule(r"<=|\u2264", " at most "),
+    rule(r">=|\u2265", " at least "),
+    rule(r"!=|\u2260", " is not equal to "),
+    rule(r"(?<=\d)\^(?=-?\d)", " to the power of "),
     rule(
-        r"(?<![\w&])#(?=[A-Z-]*\d)",
-        lambda m: "" if follows(m, re.compile("number:? $")) else "number ",
+        r"(?![\u00b2\u00b3](?![\u2070-\u2079\u00b9\u00b2\u00b3]))"
+        r"\u207b?[\u2070\u2074-\u2079\u00b9\u00b2\u00b3]+",
+        lambda match: f" to the power of {unicodedata.normalize('NFKC', match[0])}",
     ),
-    rule(r"(?<=\d) x(?=\d{2,5}\b)", " extension "),
-    rule(r"[~\u2248] ?(?=\W?\d)", "about "),
-    rule(r"(?:<=|\u2264) ?", " at most "),
-    rule(r"(?:>=|\u2265) ?", " at least "),
-    rule(r"< ?(?=\W?\d)", " less than "),
-    rule(r"> ?(?=\W?\d)", " more than "),
+    # A path through menus, as in "Settings > General".
+    rule(r"(?<=[A-Za-z]{2}) > (?=[A-Z][A-Za-z])", ", "),
+    rule(r"</?([A-Za-z][\w:-]*)>", r" \1 "),
 )
-ROMAN_NUMERALS = (
-    rule(r"\b(?=[IVXL])(?:XL|L?X{0,3})(?:IX|IV|V?I{0,3})\b(?!-|(?<![IVXL]))", _roman),
+LETTERS = (
+    rule(r"(?<![\w-])[A-Za-z](?:-[A-Za-z]){2,}(?![\w-])|\b[A-Z](?: [A-Z]){2,}\b(?!')", _spelling),
+    rule(
+        r"(?<![\w'\u2019-])(?=[IVXL]{2}|[ivx]{2})(?i:(?:XL|X{0,3})(?:IX|IV|V?I{0,3}))\b(?<=\w)",
+        _roman,
+    ),
+    # A capital in mid-sentence is the letter, as in "plan A is", and not the article.
+    rule(r"(?<=[a-z] )A(?= [a-z])", "A,"),
 )
 SYMBOLS = (
-    rule(r"(?<=\b[A-G])#", " sharp"),
-    rule(r"\*", " star "),
-    rule(r"(?<=[Pp]ress )#|(?<=the )#(?= key)", "pound"),
-    rule(r"(?<= )>(?= )", ","),
-    rule(r"(?<=[A-Za-z])/(?=[A-Za-z]{2})|[_<>~#]", " "),
-    *(
-        rule(re.escape(symbol), f" {name} ")
-        for symbol, name in {
-            "&": "and",
-            "+": "plus",
-            "=": "equals",
-            "@": "at",
-            "%": "percent",
-            "\u00d7": "times",
-            "\u00f7": "divided by",
-            "\u00b1": "plus or minus",
-            "\u00b2": "squared",
-            "\u00b3": "cubed",
-            "^": "to the power of",
-            "\u03c0": "pi",
-            "\u221a": "the square root of",
-            "\u00a7": "section",
-            "\u00b0": "degrees",
-        }.items()
-    ),
+    rule(r"(?<!\S)--?(?=[A-Za-z])", lambda match: "dash " * len(match[0])),
+    rule(f"[{re.escape(''.join(_SYMBOL_NAMES))}]", lambda match: f" {_SYMBOL_NAMES[match[0]]} "),
 )
