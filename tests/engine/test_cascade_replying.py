@@ -244,7 +244,7 @@ async def test_the_cut_is_remembered_when_old_entries_are_deleted():
     assert model.requests[count:] == [accepted]
 
 
-@pytest.mark.parametrize("limit", range(13, 70, 4))
+@pytest.mark.parametrize("limit", range(25, 70, 4))
 async def test_a_call_goes_with_its_result_and_the_newest_entry_stays(limit):
     history = (
         *exchange(0),
@@ -264,7 +264,22 @@ async def test_a_call_goes_with_its_result_and_the_newest_entry_stays(limit):
     assert kept[-2:] == history[-2:]
     calls = [entry.call_id for entry in kept if isinstance(entry, FunctionCall)]
     assert calls == [entry.call_id for entry in kept if isinstance(entry, FunctionResult)]
-    assert (exchange(1)[0] in kept) == (limit > 31)
+    assert exchange(1)[0] in kept
+
+
+@pytest.mark.parametrize("calls", ["a", "ab"])
+async def test_the_question_stays_and_large_results_are_shortened(calls):
+    asked = Message("user", "Which of my orders is late?")
+    results = [FunctionResult(name, f"{name}{name}{name} " * 5000) for name in calls]
+    history = (*exchange(0), asked, *(FunctionCall(name, "f", "{}") for name in calls), *results)
+    model = Watched(4096)
+    async with talking(model) as caller:
+        events = await caller.ask("r", ReplyRequest(history=history, max_output_tokens=5))
+    assert isinstance(events[-1], ReplyEnded)
+    kept = model.requests[-1].history
+    assert kept[: -len(calls)] == history[2 : -len(calls)]
+    for name, result in zip(calls, kept[-len(calls) :], strict=True):
+        assert result.output.count(name * 3) > 1000 and "was cut" in result.output
 
 
 @pytest.mark.parametrize(("truncate", "newest_words"), [(False, 1), (True, 20)])

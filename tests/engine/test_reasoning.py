@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 
 from antiphon_engine.cascade import Cascade
-from antiphon_engine.contract.engine import ReplyEnded, Usage
+from antiphon_engine.contract.engine import ReplyEnded, ReplyRequest, Tool, Usage
 from antiphon_engine.text.reasoning import ReasoningFilter
+from antiphon_engine.text.tool_syntax import ToolSyntaxFilter
 from tests.support.engine_caller import calling, question
 from tests.support.scripted_parts import ScriptedModel, ScriptedRecogniser, ScriptedVoice, detector
 
@@ -18,6 +19,11 @@ from tests.support.scripted_parts import ScriptedModel, ScriptedRecogniser, Scri
         ("Yes. <think>cut off by the lim", "Yes. "),
         ("</think>\nHello", "Hello"),
         ("The `<think>` tag.", "The `<think>` tag."),
+        (
+            "Wrap it in a <thought> tag. Then call 911.",
+            "Wrap it in a <thought> tag. Then call 911.",
+        ),
+        ("It ends at </think>, you see.", "It ends at </think>, you see."),
         (" 1 < 2, [this] <thin", " 1 < 2, [this] <thin"),
     ],
 )
@@ -48,3 +54,39 @@ async def test_reasoning_is_neither_spoken_nor_shown_but_is_counted(spoken):
     assert caller.text("r") == "Hello <"
     assert voice.said == (["Hello <"] if spoken else [])
     assert events[-1] == ReplyEnded("r", Usage(7, 7))
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ('Sure! set_light(room="kitchen")', "Sure! "),
+        ('A set_light(room="a) \\" b", at=(1, 2)) B set_light() C', "A  B  C"),
+        ('Sure,<tool_call>\n{"name": "set_light"}\n</tool_call> done.', "Sure, done."),
+        ('Sure! <tool_call>{"name": "set_li', "Sure! "),
+        ("A <tool_call> tag, your order(s), reorder(1) or set", None),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 3, 1000])
+def test_tool_syntax_is_removed_wherever_the_chunks_are_cut(written, shown, size):
+    syntax = ToolSyntaxFilter(["set_light", "order"])
+    pieces = [syntax.push(written[at : at + size]) for at in range(0, len(written), size)]
+    assert "".join(pieces) + syntax.flush() == (shown or written)
+
+
+CALL = 'Sure! set_light(room="kitchen")'
+TAGGED = "<thought> is a tag."
+
+
+@pytest.mark.parametrize(
+    ("asked", "shown"),
+    [
+        (question("Lights", tools=(Tool("set_light", "", {}),)), "Sure! "),
+        (question("Lights", tools=(Tool("set_light", "", {}),), spoken=False), CALL),
+        (ReplyRequest(recite=TAGGED), TAGGED),
+    ],
+)
+async def test_tool_syntax_is_not_spoken_and_a_recital_is_whole(asked, shown):
+    parts = ScriptedRecogniser(), ScriptedModel([CALL]), ScriptedVoice()
+    async with calling(Cascade("test", *parts, detector())) as caller:
+        await caller.ask("r", asked)
+    assert caller.text("r") == shown

@@ -150,6 +150,26 @@ async def test_a_model_that_only_thinks_fails_with_that_cause(backend, monkeypat
                 await collect(chat.generate(question("Hi")))
 
 
+async def test_a_trial_request_finds_each_effort_at_which_the_template_opens_the_reasoning(backend):
+    def reply(body):
+        return Reply("Hmm.</think> Yes" if body.get("reasoning_effort") == "high" else "Yes")
+
+    backend.trial_reply = backend.default_reply = reply
+    async with chat_at(backend) as chat:
+        assert len(backend.trial_requests) == 1
+        for effort, text in 2 * [(None, "Yes"), ("high", "<think>Hmm.</think> Yes")]:
+            outputs = await collect(chat.generate(question("Hi", reasoning_effort=effort)))
+            assert text_of(outputs) == text
+    assert len(backend.trial_requests) == 2
+
+
+async def test_a_trial_that_fails_at_the_start_is_made_again_before_the_first_reply(backend):
+    backend.trial_reply = Reply(status=507)
+    async with chat_at(backend) as chat:
+        backend.trial_reply = backend.default_reply = Reply("Hmm.[/THINK]Yes")
+        assert text_of(await collect(chat.generate(question("Hi")))) == "[think]Hmm.[/THINK]Yes"
+
+
 async def test_an_effort_that_the_server_refuses_is_left_out_from_then_on(backend):
     backend.replies.append(Reply("Unrecognized argument: reasoning_effort", status=400))
     async with chat_at(backend) as chat:
@@ -245,11 +265,7 @@ async def test_a_refusal_of_the_cap_alone_does_not_fail_the_reply(backend, refus
 @pytest.mark.parametrize(
     ("reply", "code", "cause"),
     [
-        (
-            Reply("Out of memory", status=507),
-            "llm_error",
-            "507. The log has its reason. Out of memory",
-        ),
+        (Reply("Out of memory", status=507), "llm_error", "507. The log has its reason at"),
         (Reply("a b c", drop_after=1), "llm_error", "broke off"),
         (Reply("a b c", stall_after=1), "llm_timeout", "deadline"),
         (Reply(events=[delta(content="a")]), "llm_error", "before the reply was finished"),
@@ -258,7 +274,7 @@ async def test_a_refusal_of_the_cap_alone_does_not_fail_the_reply(backend, refus
         (
             Reply(events=[delta(content="a"), {"error": {"message": "It died"}}]),
             "llm_error",
-            "It died",
+            "answered 500",
         ),
         (Reply(events=[delta(content="a"), *[delta()] * 999], delay_s=0.02), "llm_timeout", ""),
     ],

@@ -1,5 +1,7 @@
 """What a caller and an operator see when a chat or speech server misbehaves."""
 
+import logging
+
 import pytest
 
 from tests.support.backends import Backend, Call, Reply, Speech
@@ -79,15 +81,30 @@ QUOTE = f"Quota spent for {KEY} (sk-proj-abcdefgh, hun****tor) in 'My password i
         (Reply("My password is swordfish"), Speech(status=500, error=QUOTE)),
     ],
 )
-async def test_a_back_ends_words_go_to_the_log_alone_and_without_secrets(
+async def test_a_back_ends_words_go_to_the_debug_log_alone_and_without_secrets(
     backend, caller, caplog, reply, speech
 ):
+    caplog.set_level(logging.DEBUG, "antiphon_engine.remote")
     backend.default_reply, backend.default_speech = reply, speech
     error = (await caller.respond())["status_details"]["error"]
     assert error["code"] in ("llm_error", "tts_error")
     assert "Quota" not in str(caller.events)
     assert "Quota spent for [hidden] ([hidden], [hidden]) in '[hidden]'" in caplog.text
     assert KEY not in caplog.text
+    assert not [r for r in caplog.records if r.levelno > logging.DEBUG and "Quota" in r.message]
+
+
+async def test_a_part_of_a_reply_that_a_voice_quotes_is_not_logged(backend, caller, caplog):
+    backend.default_reply = Reply("Your diabetes test came back positive.")
+    refusal = Speech(status=400, error="Cannot say 'Your diabetes test came back p...'")
+    await caller.send(
+        "session.update", session={"type": "realtime", "audio": {"output": {"voice": "marin"}}}
+    )
+    backend.speeches += [refusal, Speech(), refusal]
+    assert (await caller.respond())["status"] == "completed"
+    assert (await caller.respond())["status"] == "failed"
+    assert "refused the voice" in caplog.text and "answered 400" in caplog.text
+    assert "diabetes" not in caplog.text
 
 
 @pytest.mark.parametrize("count", [1e30, 2**64 - 1, -5, "many", None])

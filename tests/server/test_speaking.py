@@ -58,6 +58,17 @@ async def test_the_history_is_cut_at_the_written_word_that_was_heard(heard_words
     assert backend.chat_requests[-1]["messages"][-2] == {"role": "assistant", "content": kept}
 
 
+async def test_reasoning_that_the_chat_template_opened_is_not_spoken():
+    with Backend() as backend:
+        backend.trial_reply = Reply("They want one word.\n</think>\n\nOK")
+        backend.replies.append(Reply("Do not mention the refund. No.\n</think>\n\nHello."))
+        urls = ("--llm-url", backend.url, "--tts-url", backend.url)
+        async with serving(*INSTANT, *urls) as server, server.connect() as caller:
+            [item] = (await caller.respond())["output"]
+    assert [request["input"] for request in backend.speech_requests] == ["Hello."]
+    assert item["content"][0]["transcript"] == "Hello."
+
+
 async def test_a_pronunciation_file_reaches_the_voice_and_doctor_checks_it(tmp_path):
     (path := tmp_path / "words.toml").write_text('version = 1\n[words]\nNguyen = "Win"')
     with Backend() as backend:

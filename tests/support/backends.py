@@ -8,7 +8,8 @@
 
 Each request takes the next of `replies` or `speeches`, or else `default_reply` or `default_speech`.
 A token is a word with the space before it. Like vLLM, the server obeys `max_tokens`, refuses a
-prompt that fills `max_model_len`, and stops a reply there.
+prompt that fills `max_model_len`, and stops a reply there. The product's trial requests get
+`trial_reply`, and are recorded apart.
 """
 
 import asyncio
@@ -24,6 +25,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
+
+from antiphon_engine.remote.chat import TRIAL_PROMPT
 
 MODEL = "scripted"
 SPEECH_RATE_HZ = 24_000
@@ -103,6 +106,8 @@ class Backend:
         self.replies: list[Reply] = []
         self.speeches: list[Speech] = []
         self.default_reply: Reply | Callable[[dict], Reply] = Reply("Hello there. How can I help?")
+        self.trial_reply: Reply | Callable[[dict], Reply] = Reply("OK")
+        self.trial_requests: list[dict] = []
         self.default_speech = Speech()
         self.chat_requests: list[dict] = []
         self.speech_requests: list[dict] = []
@@ -160,6 +165,10 @@ class Backend:
         return chosen(body) if callable(chosen) else chosen
 
 
+def _is_trial(body):
+    return body.get("messages") == [{"role": "user", "content": TRIAL_PROMPT}]
+
+
 class _Server(ThreadingHTTPServer):
     request_queue_size = 512
 
@@ -203,7 +212,8 @@ class _Handler(BaseHTTPRequestHandler):
         if not self._admitted("/v1/chat/completions", "/v1/audio/speech"):
             return
         headers = {name.lower(): value for name, value in self.headers.items()}
-        self.backend.request_headers.append((self.path, headers))
+        if not _is_trial(body):
+            self.backend.request_headers.append((self.path, headers))
         self.backend._count(requests=1)
         try:
             (self._speak if self.path.endswith("speech") else self._chat)(body)
@@ -222,7 +232,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _chat(self, body):
         backend = self.backend
-        reply = backend._take(body, backend.chat_requests, backend.replies, backend.default_reply)
+        script = (backend.chat_requests, backend.replies, backend.default_reply)
+        if _is_trial(body):
+            script = (backend.trial_requests, [], backend.trial_reply)
+        reply = backend._take(body, *script)
         if reply.hangs_up:
             raise ConnectionAbortedError
         if reply.status != 200:

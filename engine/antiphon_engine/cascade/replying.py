@@ -37,6 +37,7 @@ from antiphon_engine.contract.tracing import traced
 from antiphon_engine.text.clauses import ClauseSplitter, is_speakable
 from antiphon_engine.text.reading.reader import Reader, ReplyReading, Utterance
 from antiphon_engine.text.reasoning import ReasoningFilter
+from antiphon_engine.text.tool_syntax import ToolSyntaxFilter
 
 _CHUNKS_PER_SECOND = 5
 # How far the model may run ahead of the voice, and the voice ahead of the caller. Together they
@@ -146,7 +147,7 @@ class ReplyPipeline:
         """Fill the script: the words, a clause at a time if they are spoken, then the calls."""
         clauses = _Clauses(math.inf if self.request.recite else self._speaker.hurry_after_s)
         calls: list[GeneratedCall] = []
-        async with aclosing(_without_reasoning(self._generate())) as outputs:
+        async with aclosing(_filtered(self._generate(), self.request)) as outputs:
             async for output in outputs:
                 if isinstance(output, Finished):
                     break
@@ -178,7 +179,7 @@ class ReplyPipeline:
                     # Reading a long prompt on a CPU takes a while.
                     output = await _next(outputs, 2 * stall_s, "language model")
                 except ContextLengthExceeded as refusal:
-                    if request.truncate_history and truncation.drop_more(refusal):
+                    if request.truncate_history and truncation.cut_more(refusal):
                         continue
                     raise
                 if remembers:
@@ -266,14 +267,28 @@ async def _recite(request: ReplyRequest, _priority: Priority) -> AsyncGenerator[
     yield Finished(Usage(), hit_limit=False)
 
 
-async def _without_reasoning(outputs: AsyncGenerator[ModelOutput]) -> AsyncGenerator[ModelOutput]:
-    reasoning = ReasoningFilter()
+async def _filtered(
+    outputs: AsyncGenerator[ModelOutput], request: ReplyRequest
+) -> AsyncGenerator[ModelOutput]:
+    """Without a model's reasoning, or tool syntax if it is spoken. A recital is left whole."""
+    filters: list[ReasoningFilter | ToolSyntaxFilter] = []
+    if not request.recite:
+        filters.append(ReasoningFilter())
+        if request.spoken:
+            filters.append(ToolSyntaxFilter([tool.name for tool in request.tools]))
     async with aclosing(outputs):
         async for output in outputs:
             if isinstance(output, Generated):
-                output = replace(output, text=reasoning.push(output.text))
-            elif isinstance(output, Finished) and (rest := reasoning.flush()):
-                yield Generated(rest, output.usage)
+                text = output.text
+                for each in filters:
+                    text = each.push(text)
+                output = replace(output, text=text)
+            elif isinstance(output, Finished):
+                rest = ""
+                for each in filters:
+                    rest = each.push(rest) + each.flush()
+                if rest:
+                    yield Generated(rest, output.usage)
             yield output
 
 

@@ -5,24 +5,30 @@ import logging
 import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import orjson
 
-from antiphon_engine.contract.engine import ModelInfo, NamedTool, ReplyRequest
+from antiphon_engine.contract.engine import Message, ModelInfo, NamedTool, ReplyRequest
 from antiphon_engine.contract.errors import BackendError, ContextLengthExceeded, StartupError
-from antiphon_engine.contract.parts import Finished, ModelOutput
+from antiphon_engine.contract.parts import Finished, Generated, ModelOutput
 from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.remote.chat_stream import ChatStream
 from antiphon_engine.remote.http import Answer, Api, HttpRefusal
 from antiphon_engine.text.messages import chat_messages
+from antiphon_engine.text.reasoning import missing_opener
 
 logger = logging.getLogger(__name__)
 
 # Just short of the cascade's own deadline, whose error could not name the cause.
 THINKING_TIMEOUT_S = 55.0
+TRIAL_PROMPT = "Reply with the one word OK."
+_TRIAL_TOKENS = 1024
+_TRIAL_TIMEOUT_S = 20.0
 _MAX_LINE_BYTES = 4 << 20
 _OWN_FIELDS = {"model", "messages", "stream", "n", "tools", "tool_choice"}
+_BAD_REQUEST = (400, 413, 422)
 _CAP_FIELDS = ("max_tokens", "max_completion_tokens")
 _ABOUT_EFFORT = re.compile(r"reasoning|effort|think", re.IGNORECASE)
 # How vLLM, OpenAI, llama.cpp, SGLang and others say that a prompt does not fit.
@@ -30,6 +36,10 @@ _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum model length|max_model_len"
     r"|(prompt|input) is too long|max_tokens must be at least 1, got",
     re.IGNORECASE,
+)
+_UNFINISHED_TRIAL_WARNING = (
+    "%s did not finish a one-word trial reply, so its reasoning may not be recognised. If it "
+    "thinks, give the chat server a reasoning parser."
 )
 _THINKING_WARNING = (
     "%s thinks before it answers, and callers hear nothing meanwhile. To turn that off, give "
@@ -58,6 +68,7 @@ class RemoteChat:
         self._cap_field = next((name for name in _CAP_FIELDS if name in extra), "max_tokens")
         self._extra_cap: int | None = extra.pop(self._cap_field, None)
         self._refused_efforts: set[str] = set()
+        self._opener_of_effort: dict[str | None, str] = {}
         self._has_noted_thinking = False
 
     @property
@@ -89,6 +100,11 @@ class RemoteChat:
         if isinstance(served := entry.get("max_model_len"), int) and served > 0:
             self._served_limit = served
             self._limit = min(self._limit or served, served)
+        try:
+            await self._opener(None)
+        except BackendError as error:
+            # The first reply tries again.
+            logger.warning("A trial request failed: %s %s", error.message, error.detail)
 
     async def aclose(self) -> None:
         await self._api.aclose()
@@ -96,15 +112,49 @@ class RemoteChat:
     async def generate(
         self, request: ReplyRequest, priority: Priority = LIVE
     ) -> AsyncGenerator[ModelOutput]:
+        opener = await self._opener(request.reasoning_effort)
         body = self._body(request)
         caps = [request.max_output_tokens, self._extra_cap]
         if self._limit and self._limit != self._served_limit:
             caps.append(await self._room(body, self._limit, priority))
-        async with aclosing(
-            self._complete(body, min(filter(None, caps), default=None), priority)
-        ) as outputs:
+        cap = min(filter(None, caps), default=None)
+        async with aclosing(self._complete(body, cap, priority, opener)) as outputs:
             async for output in outputs:
                 yield output
+
+    async def _opener(self, effort: str | None) -> str:
+        """The tag of reasoning, if any, that the chat template leaves open at this effort.
+
+        Such a reply looks like an answer until its closing tag, so a trial request finds out.
+        """
+        if effort not in self._opener_of_effort:
+            self._opener_of_effort[effort] = missing_opener(await self._trial_reply(effort))
+            if self._opener_of_effort[effort]:
+                self._note_thinking()
+        return self._opener_of_effort[effort]
+
+    async def _trial_reply(self, effort: str | None) -> str:
+        request = ReplyRequest(history=(Message("user", TRIAL_PROMPT),), reasoning_effort=effort)
+        trial = self._complete(self._body(request), _TRIAL_TOKENS, LIVE)
+        texts, has_ended = [], False
+        try:
+            async with asyncio.timeout(_TRIAL_TIMEOUT_S), aclosing(trial) as outputs:
+                async for output in outputs:
+                    if isinstance(output, Generated):
+                        texts.append(output.text)
+                    has_ended = isinstance(output, Finished) and not output.hit_limit
+        except TimeoutError:
+            if not texts:
+                raise self._api.fault("gave no output within its deadline", "timeout") from None
+        except HttpRefusal as refusal:
+            refusal.detail = refusal.reason  # The trial holds nobody's words.
+            if refusal.status not in _BAD_REQUEST:
+                raise
+            logger.warning("--llm-url refused a trial request: %s", refusal.reason)
+        reply = "".join(texts)
+        if reply and not has_ended and not missing_opener(reply):
+            logger.warning(_UNFINISHED_TRIAL_WARNING, self._model)
+        return reply
 
     async def _room(self, body: dict[str, Any], limit: int, priority: Priority) -> int:
         """Output positions under a limit that the server does not enforce itself.
@@ -138,12 +188,13 @@ class RemoteChat:
         return body
 
     async def _complete(
-        self, body: dict[str, Any], max_tokens: int | None, priority: Priority
+        self, body: dict[str, Any], max_tokens: int | None, priority: Priority, opener: str = ""
     ) -> AsyncGenerator[ModelOutput]:
         cap = {self._cap_field: max_tokens} if max_tokens else {}
+        read = partial(self._read, opener)
         while True:
             stream = self._api.stream(
-                "chat/completions", self._with_extra(body | cap), self._read, priority
+                "chat/completions", self._with_extra(body | cap), read, priority
             )
             try:
                 async with aclosing(stream) as outputs:
@@ -151,7 +202,7 @@ class RemoteChat:
                         yield output
                 return
             except HttpRefusal as refusal:
-                if refusal.status not in (400, 413, 422):
+                if refusal.status not in _BAD_REQUEST:
                     raise
                 if _TOO_LONG.search(refusal.account):
                     if not cap:
@@ -162,11 +213,11 @@ class RemoteChat:
                     # OpenAI's newer models refuse the field that every other server knows.
                     self._cap_field = "max_completion_tokens"
                     cap = {self._cap_field: cap["max_tokens"]}
-                elif "reasoning_effort" in body and _ABOUT_EFFORT.search(refusal.detail):
+                elif "reasoning_effort" in body and _ABOUT_EFFORT.search(refusal.reason):
                     effort = body.pop("reasoning_effort")
                     self._refused_efforts.add(effort)
-                    message = "--llm-url refused the reasoning effort %r, so it is left out: %s"
-                    logger.warning(message, effort, refusal.detail)
+                    message = "--llm-url refused the reasoning effort %r, so it is left out."
+                    logger.warning(message, effort)
                 else:
                     raise
 
@@ -175,8 +226,8 @@ class RemoteChat:
         merged = self._extra | body
         return {key: value for key, value in merged.items() if self._extra.get(key, "") is not None}
 
-    async def _read(self, answer: Answer) -> AsyncGenerator[ModelOutput]:
-        reply = ChatStream(self._api)
+    async def _read(self, opener: str, answer: Answer) -> AsyncGenerator[ModelOutput]:
+        reply = ChatStream(self._api, opener)
         now_s = asyncio.get_running_loop().time
         answer_due_s = now_s() + THINKING_TIMEOUT_S
         has_output = False

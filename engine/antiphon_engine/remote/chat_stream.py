@@ -40,7 +40,9 @@ class _PartialCall:
 class ChatStream:
     """The first call streams. Later ones wait, since servers may interleave them."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, opener: str = "") -> None:
+        """`opener` is a tag of reasoning that the prompt ends with. It is put before the text."""
+        self._opener = opener
         self.usage = Usage()
         self.finish_reason = ""
         self.has_thought = False
@@ -56,6 +58,9 @@ class ChatStream:
         self._count(chunk.get("usage") or {}, any(v for k, v in delta.items() if k != "role"))
         text = _text(delta.get("content")) or _text(delta.get("refusal"))
         self.has_thought |= bool(delta.get("reasoning_content") or delta.get("reasoning"))
+        if text and self._opener:
+            # Reasoning in a field of its own shows that the server has taken it out already.
+            text, self._opener = ("" if self.has_thought else self._opener) + text, ""
         if not self.has_answered:
             self._look_for_answer(text)
         if text:
@@ -75,7 +80,8 @@ class ChatStream:
         if reason == "content_filter":
             raise BackendError(reason, "The language model's content filter stopped the reply.")
         if not (hit_limit or reason in _ENDED):
-            detail = f"finish reason: {reason or 'none'}"
+            # The field is the server's to fill, so only a name is logged.
+            detail = f"finish reason: {reason if reason.isidentifier() else 'none'}"
             raise self._api.lost("ended its stream before the reply was finished", detail=detail)
         if self.has_thought and not (self.has_answered or hit_limit):
             raise self._api.fault("gave the model's reasoning and no answer")

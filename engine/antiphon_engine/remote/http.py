@@ -28,18 +28,24 @@ _END_OF_BODY_S = 0.1
 _PASSING_STATUSES = (404, 408, 429, 500, 502, 503, 504, 529)
 _RETRY_WAIT_S = (0.05, 0.25)
 _MAX_RETRY_WAIT_S = 2.0
+_WHERE_THE_REASON_IS = "The log has its reason at --log-level debug."
 
 _T = TypeVar("_T")
 
 
 class HttpRefusal(BackendError):
-    """The API answered with an error. `account` is its own words, which may quote a key."""
+    """The API answered with an error.
+
+    `account` is its own words, which may quote a key or the conversation. `reason` is the same
+    without keys and exact quotations. Only `detail` is fit for the log at its default level.
+    """
 
     def __init__(self, flag: str, status: int, body: Any, retry_after_s: float | None = None):
         self.status = status
         self.account = _error_text(body)
+        self.reason = ""
         self.retry_after_s = retry_after_s
-        remedy = f"Check --{flag}-api-key." if self.is_about_key else "The log has its reason."
+        remedy = f"Check --{flag}-api-key." if self.is_about_key else _WHERE_THE_REASON_IS
         super().__init__(f"{flag}_error", f"The server at --{flag}-url answered {status}. {remedy}")
 
     @property
@@ -149,7 +155,7 @@ class Api:
                 return []
             if refusal.is_about_key:
                 raise StartupError(refusal.message) from None
-            fault = self.fault(f"answered {refusal.status} ({refusal.detail})")
+            fault = self.fault(f"answered {refusal.status} ({refusal.reason})")
             raise StartupError(f"{fault.message} Check that it is ready.") from None
         except BackendError as error:
             cause = error.message.removesuffix(".") + (error.detail and f" ({error.detail})")
@@ -212,7 +218,9 @@ class Api:
                 raise HttpRefusal(self.flag, response.status, account, _retry_after_s(response))
             yield answer
         except HttpRefusal as refusal:
-            refusal.detail = self.for_log(refusal.account, *_words_in(body or {}))
+            refusal.reason = self.for_log(refusal.account, *_words_in(body or {}))
+            # A quotation that is cut short or reworded cannot be found, so none of it is safe.
+            logger.debug("--%s-url answered %d: %s", self.flag, refusal.status, refusal.reason)
             raise
         finally:
             response.release()  # Closes the connection, unless the whole answer has come.

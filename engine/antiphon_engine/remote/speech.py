@@ -86,10 +86,11 @@ class RemoteSpeech:
             except (HttpRefusal, AnswerLost) as error:
                 if has_spoken or not _may_be_about_request(error):
                     raise
-                if audio_format == "wav" and _ABOUT_FORMAT.search(error.detail):
+                reason = error.reason if isinstance(error, HttpRefusal) else ""
+                if audio_format == "wav" and _ABOUT_FORMAT.search(reason):
                     audio_format = "pcm"
                 elif name != self._default_voice:
-                    name, refusal = self._default_voice, error.detail or error.message
+                    name, refusal = self._default_voice, error.message
                     audio_format = self._format
                 else:
                     error.detail += f" (If it has no voice {name!r}, name one with --tts-voice.)"

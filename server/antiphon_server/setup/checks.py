@@ -43,7 +43,6 @@ class Finding(NamedTuple):
 def examine(config: Config) -> Iterator[Finding]:
     config = yield from _check_gpu(config)
     models = registry.choose_models(config)
-    yield from _check_gpu(config, needed=registry.runs_vllm(config))
     if path := config.pronunciations:
         yield attempt("pronunciations", lambda: f"{len(read_pronunciations(path))} entries")
     # A whole engine starts its own parts.
