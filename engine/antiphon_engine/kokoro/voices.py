@@ -42,6 +42,20 @@ _OPENAI_NAMES = {
     "af_kore": "sage",
     "af_aoede": "shimmer",
     "am_puck": "verse",
+    # The names that only the Live API has.
+    "am_liam": "beacon",
+    "af_jessica": "bossa",
+    "am_santa": "cinder",
+    "af_river": "delta",
+    "af_alloy": "gleam",
+    "am_eric": "meridian",
+    "bf_isabella": "quartz",
+    "bm_lewis": "ripple",
+    "af_nicole": "shida",
+    "am_adam": "stone",
+    "af_sky": "tempo",
+    "bm_daniel": "vesper",
+    "bf_emma": "willow",
 }
 
 
