@@ -7,8 +7,7 @@ import time
 import pytest
 
 from antiphon_server.hosting import socket_protocol
-from antiphon_server.runtime import service
-from antiphon_server.runtime.admission import loop_lag
+from antiphon_server.runtime.admission import admission, loop_lag
 from antiphon_server.transports.common.outbox import REPLY_HIGH_WATER_BYTES
 from tests.support.server import INSTANT, Caller, serving
 from tests.support.sim_speech import speech, words
@@ -42,7 +41,7 @@ async def overloaded(server):
     hogging = asyncio.create_task(hog())
     try:
         async with asyncio.timeout(60):
-            while not server.service._strain.is_high:
+            while not server.service.admission.loop_lag.is_high:
                 await asyncio.sleep(0)
         yield
     finally:
@@ -55,7 +54,7 @@ async def first_event(server):
 
 
 async def test_a_server_short_of_cpu_refuses_new_callers_until_it_recovers(monkeypatch):
-    monkeypatch.setattr(service, "_CROWD_SESSIONS", 1)
+    monkeypatch.setattr(admission, "_CROWD_SESSIONS", 1)
     monkeypatch.setattr(loop_lag, "STRAIN_MEMORY_S", 1)
     async with serving(*INSTANT) as server, server.connect(turn_detection=None) as admitted:
         async with overloaded(server):
@@ -71,7 +70,7 @@ async def test_a_server_short_of_cpu_refuses_new_callers_until_it_recovers(monke
 async def test_a_late_loop_refuses_no_one_under_a_given_limit_or_without_a_crowd(
     monkeypatch, crowd, flags
 ):
-    monkeypatch.setattr(service, "_CROWD_SESSIONS", crowd)
+    monkeypatch.setattr(admission, "_CROWD_SESSIONS", crowd)
     async with serving(*INSTANT, *flags) as server, server.connect(), overloaded(server):
         assert (await first_event(server))["type"] == "session.created"
 

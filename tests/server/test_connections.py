@@ -9,6 +9,7 @@ from starlette.responses import StreamingResponse
 from websockets.frames import Frame, Opcode
 
 from antiphon_server.hosting import socket_protocol
+from antiphon_server.hosting.server import SingleProcess
 from antiphon_server.session.limits import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES, MIB
 from tests.support.polling import until
 from tests.support.server import DEADLINE_S, INSTANT, serving
@@ -67,7 +68,7 @@ async def test_a_client_that_does_not_read_its_answer_is_dropped(monkeypatch, ch
     async def long_answer(scope, receive, send):
         await StreamingResponse([bytes(16 * MIB // chunks)] * chunks)(scope, receive, send)
 
-    monkeypatch.setattr("antiphon_server.hosting.server.create_app", lambda _: long_answer)
+    monkeypatch.setattr("antiphon_server.hosting.server.create_app", lambda *_: long_answer)
     async with serving(http_s=0.2) as server, raw(server) as (_, writer):
         writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         writer.transport.pause_reading()
@@ -83,16 +84,14 @@ async def test_a_header_with_no_end_is_refused_at_the_limit():
 
 
 async def test_the_deadline_spares_a_socket_and_a_slow_answer(monkeypatch):
+    async def slow_scrape(process):
+        async with raw(server) as (silent, _):
+            with contextlib.suppress(ConnectionResetError):
+                await silent.read()
+        return process.service.metrics.registry
+
+    monkeypatch.setattr(SingleProcess, "scrape", slow_scrape)
     async with serving(http_s=2) as server, server.connect() as caller:
-        scrape = server.service.scrape
-
-        async def slow_scrape():
-            async with raw(server) as (silent, _):
-                with contextlib.suppress(ConnectionResetError):
-                    await silent.read()
-            return await scrape()
-
-        monkeypatch.setattr(server.service, "scrape", slow_scrape)
         assert (await server.request("GET", "/metrics")).is_success
         await caller.sync()
 

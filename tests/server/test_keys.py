@@ -20,7 +20,7 @@ from antiphon_server.setup import keys
 from antiphon_server.setup.config import Config
 from tests.server.test_access import SECRETS, bearer, handshake_status, subprotocols
 from tests.server.test_resume import credentials
-from tests.server.test_workers import children, fronting, holder
+from tests.server.test_workers import children, fronting, worker_of
 from tests.support.keys import OPERATOR, SALES, SUPPORT, toml
 from tests.support.paths import FIXTURES
 from tests.support.polling import until
@@ -108,7 +108,11 @@ async def test_a_key_and_its_secrets_share_one_limit_that_binds_no_one_else(serv
         assert await metric(server, "key_refusals_total", key="support") == len(outcomes) - 2
         assert [await call(key) for key in (SALES, SALES, SALES, OPERATOR)] == [None] * 4
         assert await metric(server, "key_sessions", key="support") == 2
-        assert server.service.free_places("support") == 0 < server.service.free_places("sales")
+        assert (
+            server.service.admission.free_places("support")
+            == 0
+            < server.service.admission.free_places("sales")
+        )
     await reaches(server, 0, "key_sessions")
     async with server.connect(subprotocols=subprotocols(secret)):
         assert await metric(server, "key_sessions", key="support") == 1
@@ -205,7 +209,7 @@ async def test_a_broken_edit_keeps_the_last_good_keys_even_for_a_restarted_worke
 
         async def served_by_a_worker():
             async with server.connect(headers=bearer(SALES)) as caller:
-                return holder(caller) != "w2"
+                return worker_of(caller) != "w2"
 
         await until(served_by_a_worker, DEADLINE_S)
         # The dead workers' sessions count no longer.

@@ -7,7 +7,7 @@ import pytest
 
 from antiphon_engine.audio.framing import MIN_MODEL_LEN
 from antiphon_engine.contract.errors import StartupError
-from antiphon_server.hosting.server import hosted, listen, url_of
+from antiphon_server.hosting.server import SingleProcess, hosted, listen, url_of
 from antiphon_server.runtime.service import Service
 from antiphon_server.setup import registry
 from antiphon_server.setup.config import Config
@@ -67,7 +67,7 @@ async def test_until_the_engine_is_warm_health_is_503_and_callers_are_told_why()
     config = Config(engine="sim", port=0)
     service = Service(config)
     with listen(config) as listener:
-        async with hosted(service, listener):
+        async with hosted(SingleProcess(service), listener):
             server = Server(url_of(listener))
             assert (await server.request("GET", "/health")).status_code == 503
             async with server.open_socket() as early:

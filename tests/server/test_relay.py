@@ -10,7 +10,7 @@ from antiphon_engine.contract.ids import new_id
 from antiphon_server.hosting.frames import FirstMessageParser, take_whole_frames
 from antiphon_server.hosting.owners import (
     SessionOwner,
-    holder_to_resume,
+    owner_to_resume,
     session_id_prefix,
     worker_named_in,
 )
@@ -18,17 +18,17 @@ from antiphon_server.hosting.owners import (
 
 @pytest.mark.parametrize("replica", [None, "w1abcdef"])
 @pytest.mark.parametrize("worker", [None, 0, 64])
-def test_a_session_id_names_its_holder_and_a_relayed_handshake_its_worker(replica, worker):
-    holder = SessionOwner(replica, worker)
-    event = {"type": "session.resume", "session_id": new_id(session_id_prefix(holder))}
-    assert holder_to_resume(event) == holder
-    assert holder_to_resume(event | {"type": "session.update"}) is None
-    assert worker_named_in(b"GET /v1/realtime?model=a%b HTTP/1.1\r\n\r\n" % holder.query) == worker
+def test_a_session_id_names_its_owner_and_a_relayed_handshake_its_worker(replica, worker):
+    owner = SessionOwner(replica, worker)
+    event = {"type": "session.resume", "session_id": new_id(session_id_prefix(owner))}
+    assert owner_to_resume(event) == owner
+    assert owner_to_resume(event | {"type": "session.update"}) is None
+    assert worker_named_in(b"GET /v1/realtime?model=a%b HTTP/1.1\r\n\r\n" % owner.query) == worker
 
 
 @pytest.mark.parametrize("session_id", [None, 7, ["sess_w1_00"], "sess_w1_00\r\nHost: a", ""])
 def test_a_malformed_id_is_left_for_the_route_to_refuse(session_id):
-    assert holder_to_resume({"type": "session.resume", "session_id": session_id}) is None
+    assert owner_to_resume({"type": "session.resume", "session_id": session_id}) is None
 
 
 @pytest.mark.parametrize("size", [0, 125, 126, 65_535, 65_536])

@@ -14,7 +14,7 @@ from antiphon_server.hosting.workers.metrics import SummedMetrics
 from antiphon_server.setup import gpu, sizing
 from antiphon_server.setup.flags import parse_config
 from antiphon_server.setup.memory_plan import plan_with_chat
-from tests.server.test_workers import children, holder, pair
+from tests.server.test_workers import children, pair, worker_of
 from tests.support.cards import H200, L4, RTX_4090, T4, Card, plug_in
 from tests.support.paced_voxtral import paced_voxtral
 from tests.support.server import fixture
@@ -207,7 +207,7 @@ async def test_only_the_workers_that_the_cards_sessions_need_are_started(session
         assert len(children(server.process, WORKERS)) == workers
         async with server.connect(turn_detection=None) as caller:
             assert await caller.transcribe(fixture("capital.wav"))
-            assert holder(caller) == ("w0" if workers else "w8")
+            assert worker_of(caller) == ("w0" if workers else "w8")
 
 
 def test_a_summed_counter_never_falls_and_a_dead_workers_gauges_go():

@@ -10,8 +10,8 @@ import numpy as np
 import openai
 import pytest
 
-from antiphon_server.runtime.service import Unavailable
-from antiphon_server.transports.speech.allowance import MAX_REQUESTS, Allowance
+from antiphon_server.runtime.admission.errors import Unavailable
+from antiphon_server.runtime.admission.speech_allowance import MAX_REQUESTS_PER_KEY, SpeechAllowance
 from antiphon_server.transports.speech.transport import SpeechRequest, speak
 from tests.support.backends import Backend
 from tests.support.polling import until
@@ -139,7 +139,7 @@ async def read_aloud(service, allowance):
 @on_virtual_time
 async def test_requests_share_a_small_part_of_the_voice_while_anyone_is_on_a_call():
     async with in_memory() as service:
-        allowance = Allowance(service)
+        allowance = SpeechAllowance(service.admission)
         assert (await read_aloud(service, allowance), now_s()) == (60, 0)
         await connect(service)
         spoken_s = await asyncio.gather(*(read_aloud(service, allowance) for _ in range(2)))
@@ -150,12 +150,14 @@ async def test_requests_share_a_small_part_of_the_voice_while_anyone_is_on_a_cal
 @on_virtual_time
 async def test_requests_are_bounded_and_take_no_callers_place():
     async with in_memory() as service:
-        allowance, request = Allowance(service), SpeechRequest(input=FIVE_WORDS)
-        streams = [speak(service, allowance, request, "default") for _ in range(MAX_REQUESTS)]
+        allowance, request = SpeechAllowance(service.admission), SpeechRequest(input=FIVE_WORDS)
+        streams = [
+            speak(service, allowance, request, "default") for _ in range(MAX_REQUESTS_PER_KEY)
+        ]
         await asyncio.gather(*map(anext, streams))
         with pytest.raises(Unavailable, match="no room"):
             await read_aloud(service, allowance)
-        assert service.free_places() == service.max_sessions
+        assert service.admission.callers == 0
         for stream in streams:
             await stream.aclose()
         assert await read_aloud(service, allowance) == 60

@@ -9,8 +9,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from antiphon_server.runtime.admission import upload_queue
 from antiphon_server.session.limits import MIB
-from antiphon_server.transports.uploads import decoding, queue
+from antiphon_server.transports.uploads import decoding
 from tests.support.polling import until
 from tests.support.server import DEADLINE_S, serving
 from tests.support.sim_speech import silence, speech
@@ -31,13 +32,13 @@ from tests.support.uploads import (
 @pytest.fixture
 def waits(monkeypatch):
     """Gets an entry each time that an upload joins the queue."""
-    joined, wait_for_turn = asyncio.Queue(), queue.UploadQueue.wait_for_turn
+    joined, wait_for_turn = asyncio.Queue(), upload_queue.UploadQueue.wait_for_turn
 
     def noted(self, ticket):
         joined.put_nowait(ticket)
         return wait_for_turn(self, ticket)
 
-    monkeypatch.setattr(queue.UploadQueue, "wait_for_turn", noted)
+    monkeypatch.setattr(upload_queue.UploadQueue, "wait_for_turn", noted)
     return joined
 
 
@@ -89,14 +90,17 @@ async def test_a_key_at_its_limit_waits_and_holds_up_no_other(waits, tmp_path):
 
 
 async def test_the_queue_is_bounded_in_uploads_and_in_bytes(waits, monkeypatch):
-    monkeypatch.setattr(queue, "MAX_UPLOADS", 1)
-    monkeypatch.setattr(queue, "MAX_HELD_BYTES", MIB // 3)
+    monkeypatch.setattr(upload_queue, "MAX_UPLOADS", 2)
+    monkeypatch.setattr(upload_queue, "MAX_HELD_BYTES", MIB // 3)
     async with serving(*sim(), "--max-sessions", "1") as server:
-        assert refusal(await upload(server, silence(12))) == (503, "too_many_uploads")
         async with server.connect():
             waiting = asyncio.create_task(upload(server))
             await waits.get()
-            assert refusal(await upload(server, silence(1))) == (503, "too_many_uploads")
+            assert refusal(await upload(server, silence(12))) == (503, "too_many_uploads")
+            second = asyncio.create_task(upload(server, silence(0.1)))
+            await waits.get()
+            assert refusal(await upload(server, silence(0.1))) == (503, "too_many_uploads")
+        assert (await second).is_success
         assert (await waiting).json()["text"] == (await upload(server)).json()["text"] == BOTH
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
+import dataclasses
 import json
 import socket
 import time
@@ -14,8 +14,7 @@ from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host import supervisor as model_supervisor
 from antiphon_server.hosting.server import hosted, listen, url_of
 from antiphon_server.hosting.workers import supervisor
-from antiphon_server.hosting.workers.front import FrontService
-from antiphon_server.hosting.workers.handover import FrontProtocol
+from antiphon_server.hosting.workers.front import Front
 from antiphon_server.hosting.workers.load_table import Load
 from antiphon_server.setup.flags import parse_config
 from tests.server.test_resume import credentials, returning
@@ -39,7 +38,7 @@ from tests.support.sim_speech import speech, words
 SIM = ("--engine", "sim", "--workers", "2", *INSTANT)
 
 
-def holder(caller):
+def worker_of(caller):
     return caller.events[0]["session"]["id"].split("_")[1]
 
 
@@ -56,25 +55,29 @@ async def pair(server, **options):
                 server.connect(turn_detection=None, **options) as first,
                 server.connect(turn_detection=None, **options) as second,
             ):
-                if {holder(first), holder(second)} == {"w0", "w1"}:
+                if {worker_of(first), worker_of(second)} == {"w0", "w1"}:
                     deadline.reschedule(None)
                     yield first, second
                     return
             await gauge_reaches(server, "antiphon_sessions", 0)
 
 
+@dataclasses.dataclass
+class FrontServer(Server):
+    front: Front | None = None
+
+
 @contextlib.asynccontextmanager
 async def fronting(*flags):
     """The front in this event loop. Sockets stay with it while the list that it yields has any."""
     config = parse_config([*SIM, "--port", "0", *flags])
-    front, keep = FrontService(config, config.workers), []
-    protocol = functools.partial(
-        FrontProtocol, front, lambda *offered: not keep and front.hand_over(*offered)
-    )
+    front, keep = Front(config, config.workers), []
+    hand_over = front.hand_over
+    front.hand_over = lambda *offered: not keep and hand_over(*offered)
     with listen(config) as listener:
-        async with hosted(front, listener, protocol):
+        async with hosted(front, listener):
             await front.start()
-            yield Server(url_of(listener), front), keep
+            yield FrontServer(url_of(listener), front.service, front=front), keep
 
 
 @pytest.fixture(scope="module")
@@ -91,13 +94,13 @@ async def server(shared_server):
 
 
 async def test_callers_are_spread_and_each_is_heard_and_answered(server):
-    before = await server.metric("antiphon_turns_total", worker="1")
+    before = await server.metric("antiphon_turns_total")
     async with pair(server) as callers:
         for count, caller in enumerate(callers, 2):
             assert await caller.transcribe(speech(words(count), 24_000)) == words(count)
             assert (await caller.respond())["status"] == "completed"
         assert await server.metric("antiphon_sessions") == 2
-    assert await server.metric("antiphon_turns_total", worker="1") == before + 1
+    assert await server.metric("antiphon_turns_total") == before + 2
     assert await server.metric("antiphon_max_sessions") == 3
 
 
@@ -207,7 +210,7 @@ async def test_a_drain_waits_for_a_reply_that_is_still_in_the_relay():
             second.socket.transport.pause_reading()
             await second.send("response.create")
             await gauge_reaches(server, "antiphon_responses_total", 1)
-            draining = asyncio.create_task(server.service.drain())
+            draining = asyncio.create_task(server.front.drain())
             await gauge_reaches(server, "antiphon_sessions", 0)
             assert not draining.done()
             second.socket.transport.resume_reading()
@@ -260,9 +263,9 @@ async def test_callers_avoid_a_worker_that_is_late(late, monkeypatch):
     async with fronting() as (server, _):
         well = Load(posted_at_s=time.monotonic() + 600)
         rows = [well._replace(**late), well, well]
-        monkeypatch.setattr(server.service._loads, "read", lambda: rows)
+        monkeypatch.setattr(server.front._loads, "read", lambda: rows)
         async with server.connect() as first, server.connect() as second:
-            assert holder(first) == holder(second) == "w1"
+            assert worker_of(first) == worker_of(second) == "w1"
 
 
 @pytest.mark.long
@@ -318,10 +321,10 @@ async def test_callers_sent_to_a_frozen_worker_are_moved_and_the_front_is_the_la
     async def call():
         async with server.connect(turn_detection=None) as caller:
             assert await caller.transcribe(speech(words(2), 24_000)) == words(2)
-            return holder(caller)
+            return worker_of(caller)
 
     async def both_are_late():
-        return not server.service._able_workers()
+        return not server.front._able_workers()
 
     async with fronting() as (server, _), contextlib.AsyncExitStack() as frozen:
         first, second = children(psutil.Process(), "antiphon_server.hosting.workers")
@@ -355,7 +358,7 @@ async def test_a_worker_that_cannot_start_stops_the_server_with_the_cause(monkey
 
 def test_an_engine_that_cannot_be_shared_is_refused():
     with pytest.raises(StartupError, match=r"voxtral and sim.*This is local"):
-        FrontService(parse_config(["--engine", "local", "--workers", "2"]), 2)
+        Front(parse_config(["--engine", "local", "--workers", "2"]), 2)
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.asyncio.client import connect
 
 from antiphon_engine.audio.files import read_audio
-from antiphon_server.hosting.server import hosted, listen, url_of
+from antiphon_server.hosting.server import SingleProcess, hosted, listen, url_of
 from antiphon_server.runtime.service import Service
 from antiphon_server.setup.flags import parse_config
 from tests.support.openai_types import check_server_event
@@ -183,7 +183,7 @@ async def serving(*flags, engine=None, **timeouts):
     config = dataclasses.replace(config, timeouts=dataclasses.replace(config.timeouts, **timeouts))
     service = Service(config, engine)
     with listen(config) as listener:
-        async with hosted(service, listener):
+        async with hosted(SingleProcess(service), listener):
             await service.start()
             yield Server(url_of(listener), service)
 

@@ -13,6 +13,8 @@ class Priority(NamedTuple):
     """Nobody is on a call for it, as with an upload or a speech request."""
     due_s: float = 0.0
     """When the reply's audio so far runs out, by `time.monotonic`, which processes share."""
+    key_number: int = 0
+    """Stands for the API key whose work this is, so that a queue can be shared among keys."""
 
     def after(self, audio_s: float, now_s: float) -> "Priority":
         """The priority of what follows that much more audio."""

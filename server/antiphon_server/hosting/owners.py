@@ -20,13 +20,13 @@ class SessionOwner(NamedTuple):
         return b"&resume=1" if self.worker is None else b"&resume=1&worker=%d" % self.worker
 
 
-def session_id_prefix(holder: SessionOwner) -> str:
-    worker = None if holder.worker is None else f"w{holder.worker}"
-    return "_".join(filter(None, ("sess", holder.replica, worker)))
+def session_id_prefix(owner: SessionOwner) -> str:
+    worker = None if owner.worker is None else f"w{owner.worker}"
+    return "_".join(filter(None, ("sess", owner.replica, worker)))
 
 
-def holder_to_resume(event: dict[str, Any]) -> SessionOwner | None:
-    """The holder of the session that the event asks for, if it is a `session.resume`."""
+def owner_to_resume(event: dict[str, Any]) -> SessionOwner | None:
+    """The owner of the session that the event asks for, if it is a `session.resume`."""
     if event.get("type") != "session.resume":
         return None
     if named := _SESSION_ID.fullmatch(str(event.get("session_id"))):

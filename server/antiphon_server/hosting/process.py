@@ -1,21 +1,17 @@
 """The life of the `antiphon serve` process: start, serve, drain on a signal, and exit."""
 
 import asyncio
-import functools
 import gc
 import logging
 import signal
 import socket
 import sys
-from collections.abc import Callable
 
 import uvloop
 
 from antiphon_server.hosting.owners import SessionOwner, session_id_prefix
-from antiphon_server.hosting.server import hosted, listen, url_of
-from antiphon_server.hosting.socket_protocol import AudioSocketProtocol
-from antiphon_server.hosting.workers.front import FrontService
-from antiphon_server.hosting.workers.handover import FrontProtocol
+from antiphon_server.hosting.server import ServerProcess, SingleProcess, hosted, listen, url_of
+from antiphon_server.hosting.workers.front import Front
 from antiphon_server.runtime.racing import race
 from antiphon_server.runtime.service import Service
 from antiphon_server.setup.config import Config
@@ -33,23 +29,20 @@ def prepare_process(config: Config) -> None:
     sys.setswitchinterval(0.0005)
 
 
-def build_server(
-    config: Config, replica: str | None = None
-) -> tuple[Service, Callable[..., AudioSocketProtocol]]:
-    """What `hosted` needs for a whole server, with its workers if it has any."""
+def build_server(config: Config, replica: str | None = None) -> ServerProcess:
+    """A whole server, with its workers if it has any."""
     config = fitted_to_gpu(config)
     # Ray has set aside a replica's cores, so the machine's do not say how many it may use.
     workers = config.workers or (0 if replica else most_workers(config))
     if workers < 2:
         prefix = session_id_prefix(SessionOwner(replica, worker=None))
-        return Service(config, session_id_prefix=prefix), AudioSocketProtocol
-    front = FrontService(config, workers, replica)
-    return front, functools.partial(FrontProtocol, front, front.hand_over)
+        return SingleProcess(Service(config, session_id_prefix=prefix))
+    return Front(config, workers, replica)
 
 
-async def start_server(service: Service) -> None:
+async def start_server(process: ServerProcess) -> None:
     """Raises `StartupError`."""
-    await service.start()
+    await process.start()
     # A full collection would otherwise walk every loaded library, and stall all callers.
     gc.collect()
     gc.freeze()
@@ -62,16 +55,17 @@ def serve_until_signalled(config: Config) -> None:
 
 
 async def _serve(config: Config, listener: socket.socket) -> None:
-    service, protocol = build_server(config)
+    process = build_server(config)
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    async with hosted(service, listener, protocol):
+    async with hosted(process, listener):
         log.info("Listening on %s, and loading the models", url_of(listener))
-        await race(start_server(service), signalled.wait())
-        if service.started:
-            log.info("Ready for up to %d sessions: open %s", service.max_sessions, url_of(listener))
+        await race(start_server(process), signalled.wait())
+        if process.service.started:
+            most = process.service.admission.max_sessions
+            log.info("Ready for up to %d sessions: open %s", most, url_of(listener))
         await signalled.wait()
         signalled.clear()
         log.info("Shutting down; signal again to stop at once")
-        await race(service.drain(), signalled.wait())
+        await race(process.drain(), signalled.wait())

@@ -17,7 +17,7 @@ from websockets.protocol import Side
 
 from antiphon_engine.contract.ids import new_id
 from antiphon_server.hosting.frames import FirstMessageParser, take_whole_frames
-from antiphon_server.hosting.owners import SessionOwner, holder_to_resume
+from antiphon_server.hosting.owners import SessionOwner, owner_to_resume
 
 log = logging.getLogger(__name__)
 
@@ -69,15 +69,15 @@ class Relay:
     async def join(
         self,
         address: tuple[str, int],
-        holder: SessionOwner | None = None,
+        owner: SessionOwner | None = None,
         *,
         may_refuse: bool = False,
     ) -> SessionOwner | None:
-        """Relay until either side ends, or return the holder of a session that the caller resumes.
+        """Relay until either side ends, or return the owner of a session that the caller resumes.
 
         Raises `NotTaken` if the server cannot be reached, or with `may_refuse`, if it has no room.
         """
-        reader, writer, answer = await self._dial(address, holder)
+        reader, writer, answer = await self._dial(address, owner)
         with contextlib.closing(writer):
             if not answer.startswith(b"HTTP/1.1 101 "):
                 if self._acceptance is None:
@@ -117,9 +117,9 @@ class Relay:
         self._close(CloseCode.TRY_AGAIN_LATER, message, refusal)
 
     async def _dial(
-        self, address: tuple[str, int], holder: SessionOwner | None
+        self, address: tuple[str, int], owner: SessionOwner | None
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, bytes]:
-        query = self._scope["query_string"] + (holder.query if holder else b"")
+        query = self._scope["query_string"] + (owner.query if owner else b"")
         lines = [b"GET /v1%b?%b HTTP/1.1" % (route_of(self._scope["path"]).encode(), query)]
         lines += [b"%b: %b" % header for header in self._scope["headers"]]
         try:
@@ -145,8 +145,8 @@ class Relay:
     async def _to_server(self, server: asyncio.StreamWriter) -> SessionOwner | None:
         with contextlib.suppress(OSError):
             while (data := await self._reader.read(_READ_BYTES)) and not server.is_closing():
-                if holder := holder_to_resume(self._opening.feed(data)):
-                    return holder
+                if owner := owner_to_resume(self._opening.feed(data)):
+                    return owner
                 server.write(data)
                 await server.drain()
         if not server.is_closing():

@@ -1,4 +1,4 @@
-"""Hosts a `Service` on a port with uvicorn."""
+"""Hosts a server process on a port with uvicorn."""
 
 import asyncio
 import contextlib
@@ -6,10 +6,11 @@ import errno
 import functools
 import ipaddress
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import cast
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Protocol, cast
 
 import uvicorn
+from prometheus_client.registry import Collector
 
 from antiphon_engine.contract.errors import StartupError
 from antiphon_server.hosting.http_protocol import BoundedHttpProtocol
@@ -23,6 +24,47 @@ _BACKLOG = 2048
 # uvloop accepts one connection from each listener in each pass of the loop. With one listener, a
 # busy server would leave a burst of callers waiting until they time out, instead of answering.
 _LISTENER_COPIES = 8
+
+
+class ServerProcess(Protocol):
+    """A `Service`, with whatever else its process must start, drain and close."""
+
+    service: Service
+
+    def socket_protocol(self, **options: Any) -> AudioSocketProtocol:
+        """Makes uvicorn's protocol for one WebSocket."""
+
+    async def start(self) -> None:
+        """Raises `StartupError`."""
+
+    async def scrape(self) -> Collector:
+        """The metrics of the whole server."""
+
+    async def drain(self) -> None: ...
+
+    async def aclose(self) -> None: ...
+
+
+class SingleProcess:
+    """A `ServerProcess` with no workers of its own."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+
+    def socket_protocol(self, **options: Any) -> AudioSocketProtocol:
+        return AudioSocketProtocol(**options)
+
+    async def start(self) -> None:
+        await self.service.start()
+
+    async def scrape(self) -> Collector:
+        return self.service.metrics.registry
+
+    async def drain(self) -> None:
+        await self.service.drain()
+
+    async def aclose(self) -> None:
+        await self.service.aclose()
 
 
 class _Server(uvicorn.Server):
@@ -61,22 +103,21 @@ def url_of(listener: socket.socket) -> str:
 
 @contextlib.asynccontextmanager
 async def hosted(
-    service: Service,
-    listener: socket.socket | None,
-    protocol: Callable[..., AudioSocketProtocol] = AudioSocketProtocol,
+    process: ServerProcess, listener: socket.socket | None
 ) -> AsyncIterator[uvicorn.Server]:
-    """Answer requests, with 503 until the caller has started the service. Closes it on exit."""
+    """Answer requests, with 503 until the caller has started the process. Closes it on exit."""
+    service = process.service
     http_protocol = functools.partial(BoundedHttpProtocol, service.config.timeouts.http_s)
     server = _Server(
         uvicorn.Config(
-            create_app(service),
+            create_app(service, process.scrape),
             lifespan="off",
             log_config=None,
             access_log=False,
             backlog=_BACKLOG,
             timeout_graceful_shutdown=2,
             http=cast(type[asyncio.Protocol], http_protocol),
-            ws=cast(type[AudioSocketProtocol], protocol),
+            ws=cast(type[AudioSocketProtocol], process.socket_protocol),
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_ping_interval=service.config.timeouts.ping_s,
             ws_ping_timeout=service.config.timeouts.ping_s,
@@ -90,7 +131,7 @@ async def hosted(
         yield server
     finally:
         try:
-            await service.aclose()
+            await process.aclose()
         finally:
             server.should_exit = True
             await serving

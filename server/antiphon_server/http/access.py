@@ -17,7 +17,9 @@ from antiphon_server.transports.common.errors import HttpRefused
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
 
 
-class Admission(NamedTuple):
+class Caller(NamedTuple):
+    """Whose key a socket or a call has come with."""
+
     key_name: str
     grant: Grant | None = None
     """For a caller who came with a client secret."""
@@ -35,31 +37,31 @@ class Access:
         """Admit a key, or anyone local where there is none. Raises `HttpRefused`."""
         if not self._service.config.needs_key:
             self._check_host_and_origin(connection)
-            return self._service.keys[DEFAULT_KEY_NAME]
+            return self._service.admission.keys[DEFAULT_KEY_NAME]
         # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
         offered = _credential(connection).encode("latin-1")
-        for key in self._service.keys.values():
+        for key in self._service.admission.keys.values():
             if hmac.compare_digest(offered, key.value.encode()):
                 return key
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-        raise self._service.counted(HttpRefused(401, "invalid_api_key", message))
+        raise self._service.admission.counted(HttpRefused(401, "invalid_api_key", message))
 
-    async def check_socket(
-        self, connection: HTTPConnection, *, resuming: bool = False
-    ) -> Admission:
+    async def check_socket(self, connection: HTTPConnection, *, resuming: bool = False) -> Caller:
         """Also admit a client secret, in the name of the key that issued it.
 
         A secret's expiry stops new sessions, and not the return of one that is running.
         """
         credential = _credential(connection)
-        issuer = self._service.keys.get(issuer_of(credential) or "")
+        issuer = self._service.admission.keys.get(issuer_of(credential) or "")
         grant = (await self.secrets_of(issuer)).read(credential) if issuer else None
         if not (issuer and grant and self._service.config.needs_key):
             issuer = self.check_request(connection)
         if grant and grant.expired and not resuming:
             message = "The client secret has expired."
-            raise self._service.counted(HttpRefused(401, "client_secret_expired", message))
-        return Admission(issuer.name, grant)
+            raise self._service.admission.counted(
+                HttpRefused(401, "client_secret_expired", message)
+            )
+        return Caller(issuer.name, grant)
 
     async def secrets_of(self, key: ApiKey) -> ClientSecrets:
         return await asyncio.to_thread(self._cached_secrets, key.value, key.name)
@@ -69,11 +71,11 @@ class Access:
         host = connection.headers.get("host", "").lower()
         if not self._is_our_name(host):
             message = "This server has no key and does not answer to that Host. See --allow-host."
-            raise self._service.counted(HttpRefused(403, "host_not_allowed", message))
+            raise self._service.admission.counted(HttpRefused(403, "host_not_allowed", message))
         origin = connection.headers.get("origin", "").lower()
         if origin and origin not in (f"http://{host}", f"https://{host}", *self._origins):
             message = "This server has no key and does not serve that Origin. See --allow-origin."
-            raise self._service.counted(HttpRefused(403, "origin_not_allowed", message))
+            raise self._service.admission.counted(HttpRefused(403, "origin_not_allowed", message))
 
     def _is_our_name(self, host: str) -> bool:
         try:

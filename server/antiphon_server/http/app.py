@@ -1,7 +1,10 @@
 """The ASGI application. Whoever hosts it starts, drains and closes its `Service`."""
 
+from collections.abc import Awaitable, Callable
+
 from fastapi import Depends, FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client.registry import Collector
 from starlette.requests import HTTPConnection
 
 from antiphon_server.http.access import Access
@@ -18,19 +21,21 @@ from antiphon_server.http.routes import (
     unsupported,
 )
 from antiphon_server.http.routes.common import error_response
+from antiphon_server.runtime.admission.speech_allowance import SpeechAllowance
+from antiphon_server.runtime.admission.upload_queue import UploadQueue
 from antiphon_server.runtime.observers.tracing import caller_trace_var
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
-from antiphon_server.transports.speech.allowance import Allowance
-from antiphon_server.transports.uploads.queue import UploadQueue
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, scrape: Callable[[], Awaitable[Collector]]) -> FastAPI:
+    """`scrape` gives the metrics of the whole server, which may have other processes."""
     dependencies = [Depends(_continue_trace)] if service.tracing else []
     app = FastAPI(title="Antiphon", openapi_url=None, dependencies=dependencies)
     app.state.service = service
-    app.state.uploads = UploadQueue(service)
-    app.state.speech_allowance = Allowance(service)
+    app.state.scrape = scrape
+    app.state.uploads = UploadQueue(service.admission)
+    app.state.speech_allowance = SpeechAllowance(service.admission)
     app.state.access = Access(service)
     app.state.serves_webrtc = True
     for routes in (calls, live, page, realtime, secrets, speech, status, transcriptions):

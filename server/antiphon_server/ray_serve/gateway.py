@@ -73,9 +73,9 @@ class _Call:
 
     async def run(self) -> None:
         """Raises `NotTaken`, or `TimeoutError` if the machine that has the call is lost."""
-        if holder := await self._join_one_with_room():
-            async with self._ask_ray(f"to:{holder.replica}") as offer:
-                await self._relay.join(offer.address, holder)
+        if owner := await self._join_one_with_room():
+            async with self._ask_ray(f"to:{owner.replica}") as offer:
+                await self._relay.join(offer.address, owner)
 
     async def _join_one_with_room(self) -> SessionOwner | None:
         full: list[str] = []

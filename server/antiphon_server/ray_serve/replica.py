@@ -52,14 +52,15 @@ class Antiphon:
         on_this_node = dataclasses.replace(config, host=ray.util.get_node_ip_address(), port=0)
         listener = self._lifetime.enter_context(listen(on_this_node))
         self._address = listener.getsockname()[:2]
-        self._service, protocol = build_server(config, self._name)
-        server = await self._lifetime.enter_async_context(hosted(self._service, listener, protocol))
+        self._process = build_server(config, self._name)
+        self._service = self._process.service
+        server = await self._lifetime.enter_async_context(hosted(self._process, listener))
         self._app = cast(FastAPI, server.config.app)
         # Ray would send a call's hangup and sideband to any replica, and its proxies carry no UDP.
         self._app.state.serves_webrtc = False
-        await start_server(self._service)
+        await start_server(self._process)
         self._lifetime.callback(asyncio.create_task(self._watch()).cancel)
-        log.info("Ready for up to %d sessions", self._service.max_sessions)
+        log.info("Ready for up to %d sessions", self._service.admission.max_sessions)
 
     async def __del__(self) -> None:
         await self._lifetime.aclose()
@@ -69,7 +70,7 @@ class Antiphon:
             if OFFER not in scope:
                 await self._app(scope, receive, send)
                 return
-            offer = Offer(self._name, self._address, self._service.refusal() is None)
+            offer = Offer(self._name, self._address, self._service.admission.has_room())
             await send({"type": "websocket.accept", OFFER: offer})
             await receive()  # The gateway says nothing until the call is over.
             await send({"type": "websocket.close", "code": 1000})
@@ -81,7 +82,7 @@ class Antiphon:
             raise RuntimeError(f"The engine has been down for over {self._args.restart_s:g} s.")
 
     async def record_routing_stats(self) -> dict[str, bool]:
-        return {"has_room": self._service.refusal() is None}
+        return {"has_room": self._service.admission.has_room()}
 
     def _engine_is_lost(self) -> bool:
         if self._service.engine.healthy:
@@ -94,15 +95,15 @@ class Antiphon:
         """Ray waits for open sockets and then kills the process, so they must be ended in time."""
         export = MetricsExport(self._name)
         while not _is_stopping():
-            export.update(await self._service.scrape())
+            export.update(await self._process.scrape())
             await asyncio.sleep(_TICK_S)
         log.info("Stopping: calls may go on for %g s", self._args.linger_s)
         drain_at_s = time.monotonic() + self._args.linger_s
         # With no engine the calls are over anyway, and the replacement is waiting for this GPU.
         while time.monotonic() < drain_at_s and self._service.engine.healthy:
-            export.update(await self._service.scrape())
+            export.update(await self._process.scrape())
             await asyncio.sleep(_TICK_S)
-        await self._service.drain()
+        await self._process.drain()
 
 
 def build(args: ReplicaArgs) -> serve.Application:

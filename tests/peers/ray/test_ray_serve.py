@@ -131,7 +131,7 @@ async def drop_in_mid_turn(calls, number, caller):
     if number % 2:
         drop(caller)
     back = await calls.resume(caller)
-    # Sent at once, so that it is under way while the holder is being found.
+    # Sent at once, so that it is under way while the owner is being found.
     await back.say(after)
     resumed = await back.until("session.resumed")
     assert resumed["input_audio_bytes_received"] == before.nbytes
@@ -343,8 +343,8 @@ async def test_the_largest_event_passes_the_proxy(calls):
 
 async def test_a_stalled_replica_holds_its_caller_back_and_loses_nothing(calls, replicas):
     caller = await calls.open()
-    holder, sent = replicas[replica_of(caller)], 0
-    holder.suspend()
+    owner, sent = replicas[replica_of(caller)], 0
+    owner.suspend()
     try:
         # Far more than the sockets' buffers hold.
         with pytest.raises(TimeoutError):
@@ -352,7 +352,7 @@ async def test_a_stalled_replica_holds_its_caller_back_and_loses_nothing(calls, 
                 sent += 1
                 await asyncio.wait_for(caller.socket.send(HEARTBEAT.ljust(MIB // 2)), 2)
     finally:
-        holder.resume()
+        owner.resume()
     for _ in range(sent):
         await caller.until("session.heartbeat_ack")
 

@@ -23,35 +23,33 @@ from antiphon_server.hosting.workers.control import (
 )
 from antiphon_server.hosting.workers.handover import adopt
 from antiphon_server.hosting.workers.load_table import LoadTable
-from antiphon_server.hosting.workers.shared_limit import SharedLimitService
+from antiphon_server.hosting.workers.member import PoolMember
 
 
 async def _work(setup: WorkerSetup, control_fd: int, callers_fd: int, loads_fd: int) -> None:
     assert setup.config.workers
     loads = LoadTable(loads_fd, setup.config.workers)
-    service = SharedLimitService(
-        setup.config, setup.hosts, setup.replica, setup.index, loads, setup.keys
-    )
+    member = PoolMember(setup.config, setup.hosts, setup.replica, setup.index, loads, setup.keys)
     to_front = ControlSocket(socket.socket(fileno=control_fd))
     callers = ControlSocket(socket.socket(fileno=callers_fd))
     tasks: set[asyncio.Task[None]] = set()
 
     async def follow(source: ControlSocket) -> None:
         while packet := await source.receive():
-            task = asyncio.create_task(_obey(packet, service, server))
+            task = asyncio.create_task(_handle(packet, member, server))
             tasks.add(task)
             task.add_done_callback(tasks.discard)
 
     async def run() -> None:
         try:
-            await start_server(service)
+            await start_server(member)
         except Exception as error:
             cause = str(error) if isinstance(error, StartupError) else repr(error)
             to_front.send(PacketKind.FAULT, cause[:10_000].encode(errors="replace"))
         else:
-            await asyncio.gather(_beat(service, to_front), follow(callers))
+            await asyncio.gather(_beat(member, to_front), follow(callers))
 
-    async with hosted(service, None) as server:
+    async with hosted(member, None) as server:
         running = asyncio.create_task(run())
         await follow(to_front)
         running.cancel()
@@ -60,29 +58,32 @@ async def _work(setup: WorkerSetup, control_fd: int, callers_fd: int, loads_fd: 
         task.cancel()
 
 
-async def _beat(service: SharedLimitService, to_front: ControlSocket) -> None:
+async def _beat(member: PoolMember, to_front: ControlSocket) -> None:
     while True:
-        service.post()
+        member.post_load()
         to_front.send(PacketKind.HEARTBEAT)
         await asyncio.sleep(HEARTBEAT_S)
 
 
-async def _obey(packet: Packet, service: SharedLimitService, server: uvicorn.Server) -> None:
+async def _handle(packet: Packet, member: PoolMember, server: uvicorn.Server) -> None:
     # The kernel leaves the socket out for a process that has no room for another file.
     attached = packet.attached
     if packet.kind is PacketKind.CALLER:
         if attached:
-            await adopt(service, server, attached, packet.payload)
+            await adopt(member, server, attached, packet.payload)
         else:
-            service.count_closed_socket()
+            member.count_closed_socket()
     elif packet.kind is PacketKind.DRAIN:
-        await service.drain()
+        await member.drain()
         _answer(attached, b"")
     elif packet.kind is PacketKind.METRICS:
         # Each key adds series, and the answer must fit in one packet.
-        _answer(attached, zlib.compress(pickle.dumps(list(service.metrics.registry.collect())), 1))
+        _answer(
+            attached,
+            zlib.compress(pickle.dumps(list(member.service.metrics.registry.collect())), 1),
+        )
     elif packet.kind is PacketKind.KEYS:
-        service.replace_keys(pickle.loads(packet.payload))
+        member.service.replace_keys(pickle.loads(packet.payload))
 
 
 def _answer(asker: socket.socket | None, payload: bytes) -> None:

@@ -8,6 +8,7 @@ import pickle
 import re
 import sys
 import zlib
+from typing import Any
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
@@ -16,9 +17,10 @@ from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.hosting.owners import worker_named_in
 from antiphon_server.hosting.workers.control import HEARTBEAT_S, PacketKind, WorkerSetup
+from antiphon_server.hosting.workers.handover import FrontProtocol
 from antiphon_server.hosting.workers.load_table import LoadTable
-from antiphon_server.hosting.workers.metrics import MetricsPage, SummedMetrics, labelled
-from antiphon_server.hosting.workers.shared_limit import SharedLimitService
+from antiphon_server.hosting.workers.member import PoolMember
+from antiphon_server.hosting.workers.metrics import MetricsPage, SummedMetrics
 from antiphon_server.hosting.workers.supervisor import Supervisor
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.keys import Keys
@@ -29,7 +31,7 @@ _SIDEBAND = re.compile(rb"[^\r]*[?&]call_id=")
 _SCRAPE_TIMEOUT_S = 3.0
 
 
-class FrontService(SharedLimitService):
+class Front:
     def __init__(self, config: Config, workers: int, replica: str | None = None) -> None:
         """With no --workers, only as many of `workers` start as the model's sessions need."""
         engine, reason = choose_engine(config)
@@ -40,10 +42,16 @@ class FrontService(SharedLimitService):
         if sys.platform != "linux":
             raise StartupError("--workers needs Linux.")
         self._hosts, self._replica = ModelHosts(), replica
-        super().__init__(config, self._hosts, replica, workers, LoadTable.create(workers))
+        self._loads = LoadTable.create(workers)
+        self._member = PoolMember(config, self._hosts, replica, workers, self._loads)
+        self.service = self._member.service
+        self.service.key_listeners.append(self._pass_on_keys)
         self._workers: list[Supervisor] = []
         self._summed = SummedMetrics()
         self._rescuing: asyncio.Task[None] | None = None
+
+    def socket_protocol(self, **options: Any) -> FrontProtocol:
+        return FrontProtocol(self._member, self.hand_over, **options)
 
     def hand_over(self, fd: int, handshake: bytes) -> bool:
         """Give a caller's socket to a worker. False leaves it with the front."""
@@ -51,54 +59,56 @@ class FrontService(SharedLimitService):
             return False  # A WebRTC call begins with an HTTP request, so it is here.
         named = worker_named_in(handshake)
         if named is None:
-            return self.started and any(w.take(fd, handshake) for w in self._able_workers())
+            able = self._able_workers() if self.service.started else []
+            return any(worker.take(fd, handshake) for worker in able)
         if named >= len(self._workers) or not self._workers[named].control:
             return False
         # If the worker is too busy the socket closes, since the front would call the session lost.
         self._workers[named].take(fd, handshake)
         return True
 
-    def replace_keys(self, keys: Keys) -> None:
-        super().replace_keys(keys)
-        for worker in self._workers:
-            worker.replace_keys(keys)
+    async def start(self) -> None:
+        service, most = self.service, self._member.index
+        # One after the other, so that a first start downloads each model once.
+        await service.load()
+        count = service.config.workers or min(most, workers_for(service.admission.max_sessions))
+        # A worker finds its rows in the table of loads by this number.
+        config = dataclasses.replace(service.config, workers=most)
+        hosts, keys = dataclasses.replace(self._hosts, in_worker=True), service.admission.keys
+        self._workers = [
+            Supervisor(WorkerSetup(config, self._replica, index, hosts, keys), self._loads)
+            for index in range(count)
+        ]
+        await asyncio.gather(*(worker.start() for worker in self._workers))
+        self._rescuing = asyncio.create_task(self._rescue_callers())
+        service.open()
 
     async def scrape(self) -> Collector:
         restarts = [worker.restarts for worker in self._workers]
         scraped = await asyncio.gather(*map(_scrape, self._workers))
-        front = list(self.metrics.registry.collect())
-        if self.config.workers:
-            return MetricsPage(labelled(front, scraped), sum(restarts))
+        front = list(self.service.metrics.registry.collect())
         return MetricsPage(self._summed.of(front, scraped, restarts), sum(restarts))
 
     async def drain(self) -> None:
         # A caller may resume through a worker that has drained, so each is asked a second time.
         for _ in range(2):
-            await asyncio.gather(super().drain(), *(worker.drain() for worker in self._workers))
+            await asyncio.gather(
+                self._member.drain(), *(worker.drain() for worker in self._workers)
+            )
 
     async def aclose(self) -> None:
         # While the workers can still pass on the last events of any session here.
-        self._end_sessions()
+        self.service.end_sessions()
         if self._rescuing:
             self._rescuing.cancel()
         try:
             await asyncio.gather(*(worker.aclose() for worker in self._workers))
         finally:
-            await super().aclose()
+            await self._member.aclose()
 
-    async def _load(self) -> None:
-        # One after the other, so that a first start downloads each model once.
-        await super()._load()
-        count = self.config.workers or min(self.index, workers_for(self.max_sessions))
-        # A worker finds its rows in the table of loads by this number.
-        config = dataclasses.replace(self.config, workers=self.index)
-        hosts = dataclasses.replace(self._hosts, in_worker=True)
-        self._workers = [
-            Supervisor(WorkerSetup(config, self._replica, index, hosts, self.keys), self._loads)
-            for index in range(count)
-        ]
-        await asyncio.gather(*(worker.start() for worker in self._workers))
-        self._rescuing = asyncio.create_task(self._rescue_callers())
+    def _pass_on_keys(self, keys: Keys) -> None:
+        for worker in self._workers:
+            worker.replace_keys(keys)
 
     async def _rescue_callers(self) -> None:
         """Move those who wait for a frozen or dead worker. With no other, they go on waiting."""
@@ -113,7 +123,6 @@ class FrontService(SharedLimitService):
 
     def _able_workers(self) -> list[Supervisor]:
         """Those with a heartbeat, by their number of sockets, and last if they do not keep up."""
-        self.post()
         loads = self._loads.read()
 
         def rank(worker: Supervisor) -> tuple[bool, int]:

@@ -13,16 +13,16 @@ import uvicorn
 from websockets.protocol import Side
 
 from antiphon_server.hosting.frames import FirstMessageParser
-from antiphon_server.hosting.owners import SessionOwner, holder_to_resume, worker_named_in
+from antiphon_server.hosting.owners import SessionOwner, owner_to_resume, worker_named_in
 from antiphon_server.hosting.relay import NotTaken, Relay
 from antiphon_server.hosting.socket_protocol import AudioSocketProtocol
-from antiphon_server.hosting.workers.shared_limit import SharedLimitService
+from antiphon_server.hosting.workers.member import PoolMember
 
 
 class _RelayingProtocol(AudioSocketProtocol):
-    def __init__(self, service: SharedLimitService, **options: Any) -> None:
+    def __init__(self, member: PoolMember, **options: Any) -> None:
         super().__init__(**options)
-        self._service = service
+        self._member = member
         self._opening: FirstMessageParser | None = None
 
     def data_received(self, data: bytes) -> None:
@@ -31,20 +31,20 @@ class _RelayingProtocol(AudioSocketProtocol):
             self._opening = (
                 FirstMessageParser(Side.SERVER) if worker_named_in(data) is None else None
             )
-        elif self._opening and (holder := holder_to_resume(self._opening.feed(data))):
+        elif self._opening and (owner := owner_to_resume(self._opening.feed(data))):
             accepted = self.handshake_complete and not (self.close_sent or self.initial_response)
-            if accepted and holder.worker not in (None, self._service.index):
+            if accepted and owner.worker not in (None, self._member.index):
                 port = self.transport.get_extra_info("sockname")[:2]
-                relay = Relay(self, self._service.config.timeouts.unread_s, self._opening)
-                self._service.keep_relay(_relay(relay, port, holder))
+                relay = Relay(self, self._member.service.config.timeouts.unread_s, self._opening)
+                self._member.keep_relay(_relay(relay, port, owner))
                 return
         super().data_received(data)
 
 
-async def _relay(relay: Relay, port: tuple[str, int], holder: SessionOwner) -> None:
+async def _relay(relay: Relay, port: tuple[str, int], owner: SessionOwner) -> None:
     async with relay:
         try:
-            await relay.join(port, holder)
+            await relay.join(port, owner)
         except NotTaken:
             relay.turn_away("server_full", "The server is too busy. Try again shortly.")
 
@@ -53,9 +53,9 @@ class FrontProtocol(_RelayingProtocol):
     """`offer` takes a socket and its handshake, or leaves them here."""
 
     def __init__(
-        self, service: SharedLimitService, offer: Callable[[int, bytes], bool], **options: Any
+        self, member: PoolMember, offer: Callable[[int, bytes], bool], **options: Any
     ) -> None:
-        super().__init__(service, **options)
+        super().__init__(member, **options)
         self._offer = offer
 
     def data_received(self, data: bytes) -> None:
@@ -68,11 +68,9 @@ class FrontProtocol(_RelayingProtocol):
 
 
 class _AdoptedProtocol(_RelayingProtocol):
-    def __init__(
-        self, service: SharedLimitService, server: uvicorn.Server, handshake: bytes
-    ) -> None:
+    def __init__(self, member: PoolMember, server: uvicorn.Server, handshake: bytes) -> None:
         state = server.server_state
-        super().__init__(service, config=server.config, server_state=state, app_state={})
+        super().__init__(member, config=server.config, server_state=state, app_state={})
         self._handshake = handshake
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -80,18 +78,18 @@ class _AdoptedProtocol(_RelayingProtocol):
         self.data_received(self._handshake)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._service.count_closed_socket()
+        self._member.count_closed_socket()
         super().connection_lost(exc)
 
 
 async def adopt(
-    service: SharedLimitService, server: uvicorn.Server, caller: socket.socket, handshake: bytes
+    member: PoolMember, server: uvicorn.Server, caller: socket.socket, handshake: bytes
 ) -> None:
     """Begin to serve a socket that was handed over."""
     try:
         await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: _AdoptedProtocol(service, server, handshake), caller
+            lambda: _AdoptedProtocol(member, server, handshake), caller
         )
     except OSError:
         caller.close()
-        service.count_closed_socket()
+        member.count_closed_socket()

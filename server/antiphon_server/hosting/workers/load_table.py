@@ -7,13 +7,15 @@ import time
 from typing import NamedTuple
 
 from antiphon_server.hosting.workers.control import HEARTBEAT_S
+from antiphon_server.runtime.admission.load_board import LocalLoadBoard
 
-_ROW = struct.Struct("qqd?7x")
+_ROW = struct.Struct("qd?7x")
 _COUNT = struct.Struct("i")
 
 
 class Load(NamedTuple):
-    sessions: int = 0
+    """How a worker is doing, by which the front chooses one for a caller."""
+
     sockets_closed: int = 0
     posted_at_s: float = 0.0
     short_of_cpu: bool = False
@@ -24,15 +26,16 @@ class Load(NamedTuple):
 
 
 class LoadTable:
-    """A row for each worker and then one for the front. A living process alone writes its own.
+    """A file in memory. Workers have the first indexes, and the front has the last.
 
-    After the rows come, for each key in the order of their numbers, each process's sessions.
+    It holds a `Load` for each process, and then, for each of admission's counters, each process's
+    part of it. A living process alone writes its own.
     """
 
     def __init__(self, fd: int, workers: int) -> None:
         self.fd = fd
-        self._size_bytes = (workers + 1) * _ROW.size
-        self._key_bytes = (workers + 1) * _COUNT.size
+        self._rows_bytes = (workers + 1) * _ROW.size
+        self._counter_bytes = (workers + 1) * _COUNT.size
 
     @classmethod
     def create(cls, workers: int) -> "LoadTable":
@@ -44,20 +47,38 @@ class LoadTable:
         os.pwrite(self.fd, _ROW.pack(*load), index * _ROW.size)
 
     def read(self) -> list[Load]:
-        return [Load(*row) for row in _ROW.iter_unpack(os.pread(self.fd, self._size_bytes, 0))]
+        return [Load(*row) for row in _ROW.iter_unpack(os.pread(self.fd, self._rows_bytes, 0))]
 
-    def post_for_key(self, index: int, key_number: int, sessions: int) -> None:
-        offset = self._size_bytes + key_number * self._key_bytes + index * _COUNT.size
-        os.pwrite(self.fd, _COUNT.pack(sessions), offset)
+    def post_count(self, index: int, counter: int, count: int) -> None:
+        os.pwrite(self.fd, _COUNT.pack(count), self._offset_of(counter) + index * _COUNT.size)
 
-    def read_for_key(self, key_number: int) -> list[int]:
-        """Stops short where the last processes have never posted."""
-        counts = os.pread(self.fd, self._key_bytes, self._size_bytes + key_number * self._key_bytes)
-        return [sessions for (sessions,) in _COUNT.iter_unpack(counts)]
+    def total(self, counter: int) -> int:
+        # The read stops short where the last processes have never posted.
+        parts = os.pread(self.fd, self._counter_bytes, self._offset_of(counter))
+        return sum(count for (count,) in _COUNT.iter_unpack(parts))
 
     def clear(self, index: int) -> None:
-        """For a process that has died."""
+        """Forget a process that has died."""
         self.post(index, Load())
-        keys = math.ceil((os.fstat(self.fd).st_size - self._size_bytes) / self._key_bytes)
-        for key_number in range(keys):
-            self.post_for_key(index, key_number, 0)
+        counters = math.ceil((os.fstat(self.fd).st_size - self._rows_bytes) / self._counter_bytes)
+        for counter in range(counters):
+            self.post_count(index, counter, 0)
+
+    def _offset_of(self, counter: int) -> int:
+        return self._rows_bytes + counter * self._counter_bytes
+
+
+class SharedLoadBoard:
+    """The `LoadBoard` of one process of a server with workers."""
+
+    def __init__(self, table: LoadTable, index: int) -> None:
+        self._table = table
+        self._index = index
+        self._own = LocalLoadBoard()
+
+    def add(self, counter: int, change: int) -> None:
+        self._own.add(counter, change)
+        self._table.post_count(self._index, counter, self._own.count(counter))
+
+    def count(self, counter: int) -> int:
+        return self._table.total(counter)

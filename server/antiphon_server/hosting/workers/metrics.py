@@ -31,19 +31,8 @@ class MetricsPage(Collector):
         yield CounterMetricFamily("antiphon_worker_restarts", text, value=self._worker_restarts)
 
 
-def labelled(front: Families, workers: Sequence[Families]) -> Families:
-    """For --workers. Each process has series of its own, which begin again when it restarts."""
-    merged = [family for family in front if family.name in _OF_THE_WHOLE_SERVER]
-    for process, families in [*enumerate(workers), ("front", front)]:
-        for family in _of_one_process(families):
-            label = {"worker": str(process)}
-            samples = [sample._replace(labels=sample.labels | label) for sample in family.samples]
-            merged.append(_with_samples(family, samples))
-    return _combined(merged)
-
-
 class SummedMetrics:
-    """For workers that no one asked for: the series of a server with one process.
+    """Adds up the processes' series, so that a server has the same ones with or without workers.
 
     A counter that fell would read as a restart of the whole server, so a worker that is late or
     has died still counts for what it last said.

@@ -76,7 +76,7 @@ async def serve_sideband(socket: WebSocket, service: Service, access: Access) ->
     try:
         find_call(service, call_id, key.name)
     except HttpRefused as refusal:
-        raise service.counted(refusal) from None
+        raise service.admission.counted(refusal) from None
 
     async def join(link: SocketLink) -> CloseFrame:
         runner = find_call(service, call_id, key.name)

@@ -9,7 +9,8 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import Receive
 
 from antiphon_server.http.access import Access
-from antiphon_server.runtime.service import KeyFull, Service, Unavailable
+from antiphon_server.runtime.admission.errors import KeyFull, Unavailable
+from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MIB
 from antiphon_server.setup.keys import ApiKey

@@ -5,7 +5,7 @@ import logging
 
 from fastapi import APIRouter, WebSocket
 
-from antiphon_server.http.access import Admission
+from antiphon_server.http.access import Caller
 from antiphon_server.http.routes.calls import serve_sideband
 from antiphon_server.http.routes.common import AccessDep, ServiceDep
 from antiphon_server.http.routes.sockets import SocketLink, peek, serve_socket
@@ -29,15 +29,15 @@ async def realtime(socket: WebSocket, service: ServiceDep, access: AccessDep) ->
     if "call_id" in socket.query_params:
         await serve_sideband(socket, service, access)
         return
-    admission = await access.check_socket(socket, resuming=_flag(socket, "resume"))
-    await serve_socket(socket, functools.partial(_converse, socket, service, admission))
+    caller = await access.check_socket(socket, resuming=_flag(socket, "resume"))
+    await serve_socket(socket, functools.partial(_converse, socket, service, caller))
 
 
 async def _converse(
-    socket: WebSocket, service: Service, admission: Admission, link: SocketLink
+    socket: WebSocket, service: Service, caller: Caller, link: SocketLink
 ) -> CloseFrame:
     query, dialect = socket.query_params, _dialect(socket)
-    key_name, grant = admission
+    key_name, grant = caller
     resuming = _flag(socket, "resume")
     first = await peek(link) if resuming or dialect.client_speaks_first else {}
     outcome: CloseFrame | SessionResume

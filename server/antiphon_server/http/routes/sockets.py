@@ -8,7 +8,7 @@ import orjson
 from fastapi import WebSocket, WebSocketDisconnect
 
 from antiphon_engine.contract.ids import new_id
-from antiphon_server.runtime.service import Unavailable
+from antiphon_server.runtime.admission.errors import Unavailable
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.common import link as codes
 from antiphon_server.transports.common.link import CloseFrame, LinkClosed

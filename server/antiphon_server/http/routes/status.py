@@ -1,6 +1,6 @@
 """`GET /health`, `/metrics` and `/v1/models`."""
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -23,8 +23,10 @@ async def health(service: ServiceDep) -> JSONResponse:
 
 
 @router.get("/metrics", dependencies=[Depends(require_key)])
-async def metrics(service: ServiceDep) -> Response:
-    return Response(generate_latest(await service.scrape()), media_type=CONTENT_TYPE_LATEST)
+async def metrics(request: Request) -> Response:
+    return Response(
+        generate_latest(await request.app.state.scrape()), media_type=CONTENT_TYPE_LATEST
+    )
 
 
 @router.get("/v1/models", dependencies=[Depends(require_key)])
@@ -33,7 +35,7 @@ async def models(service: ServiceDep) -> Json:
         raise fault
     first, *others = service.engine.info.models
     capacity = {
-        "max_sessions": service.max_sessions,
+        "max_sessions": service.admission.max_sessions,
         "kv_capacity_tokens": service.engine.info.kv_capacity_tokens,
         "takes_images": service.engine.info.takes_images,
     }

@@ -12,14 +12,15 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from antiphon_engine.contract.priority import BACKGROUND
 from antiphon_server.http.routes.common import KeyDep, ServiceDep, disconnection, error_response
+from antiphon_server.runtime.admission.upload_queue import UploadQueue
 from antiphon_server.runtime.racing import race
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.common.parsing import Json
 from antiphon_server.transports.uploads import answers
 from antiphon_server.transports.uploads.form import Options, read_form
-from antiphon_server.transports.uploads.queue import UploadQueue
 from antiphon_server.transports.uploads.upload import Upload
 
 router = APIRouter()
@@ -27,7 +28,7 @@ router = APIRouter()
 
 @router.post("/v1/audio/transcriptions")
 async def create_transcription(service: ServiceDep, key: KeyDep) -> Response:
-    service.admit(key.name, upload=True)
+    service.admission.check(key.name, BACKGROUND)
     return _Answer(service, key.name)
 
 

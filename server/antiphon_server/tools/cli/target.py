@@ -61,7 +61,7 @@ async def reach(choice: Target | Config) -> AsyncIterator[Target]:
     import logging
     import secrets
 
-    from antiphon_server.hosting.server import hosted, listen, url_of
+    from antiphon_server.hosting.server import SingleProcess, hosted, listen, url_of
     from antiphon_server.runtime.service import Service
     from antiphon_server.setup.logs import configure_logging
     from antiphon_server.setup.sizing import fitted_to_gpu
@@ -80,6 +80,6 @@ async def reach(choice: Target | Config) -> AsyncIterator[Target]:
         logging.getLogger("antiphon_engine").setLevel(logging.INFO)
     with listen(config) as listener:
         service = Service(await asyncio.to_thread(fitted_to_gpu, config))
-        async with hosted(service, listener):
+        async with hosted(SingleProcess(service), listener):
             await service.start()
             yield Target(url_of(listener), config.api_key)

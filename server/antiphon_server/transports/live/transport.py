@@ -33,7 +33,8 @@ class LiveTransport:
         if start.get("session") is None:
             raise missing("session")
         config = LiveConfig.parse(start["session"])
-        service.admit(key_name)  # An engine that is still loading cannot describe itself.
+        # An engine that is still loading cannot describe itself.
+        service.admission.check(key_name)
         engine = service.engine.info
         self._runner = service.open_session(config.to_settings(defaults, engine), key_name)
         self._runner.attach(self)

@@ -6,13 +6,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from antiphon_server.runtime.service import Service, Unavailable
+from antiphon_engine.contract.priority import BACKGROUND
+from antiphon_server.runtime.admission.errors import Unavailable
+from antiphon_server.runtime.admission.speech_allowance import SpeechAllowance
+from antiphon_server.runtime.service import Service
 from antiphon_server.session import events
 from antiphon_server.session.commands import CreateResponse
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.response import Response, ResponseOptions
 from antiphon_server.session.settings import Audio, AudioOutput, Frozen, Name, SessionSettings
-from antiphon_server.transports.speech.allowance import Allowance
 from antiphon_server.transports.speech.encoding import RATE_HZ, FormatName
 
 MAX_INPUT_CHARS = 4096
@@ -40,36 +42,38 @@ class SpeechRequest(Frozen):
 
 
 async def speak(
-    service: Service, allowance: Allowance, request: SpeechRequest, key_name: str
+    service: Service, allowance: SpeechAllowance, request: SpeechRequest, key_name: str
 ) -> AsyncGenerator[bytes]:
     """PCM at `RATE_HZ`, made no faster than it is taken. Raises `Refused`."""
-    with allowance.place(key_name):
+    with allowance.slot(key_name):
         engine = service.engine.info
         if not any(model.role == "voice" for model in engine.models):
             message = f"This server's {engine.name} engine has no voice that can read a text."
             raise Refused("no_voice", message)
-        await allowance.spend(_FIRST_SENTENCE_S)
+        await allowance.spend(key_name, _FIRST_SENTENCE_S)
         settings = request.to_settings(service.config.tts_voice)
-        runner = service.open_session(settings, key_name, upload=True)
+        runner = service.open_session(settings, key_name, BACKGROUND)
         options = ResponseOptions(settings, out_of_band=True, recite=request.input)
-        listener = _Listener(lambda: runner.submit(CreateResponse(options, input=())))
-        runner.attach(listener)
+        transport = _SpeechTransport(lambda: runner.submit(CreateResponse(options, input=())))
+        runner.attach(transport)
         try:
-            while isinstance(news := await listener.news.get(), bytes):
-                yield news
-                await allowance.spend(len(news) / (2 * RATE_HZ))
-                listener.news.task_done()
-            if news:
-                raise news
+            while isinstance(chunk := await transport.chunks.get(), bytes):
+                yield chunk
+                await allowance.spend(key_name, len(chunk) / (2 * RATE_HZ))
+                transport.chunks.task_done()
+            if failure := chunk:
+                raise failure
         finally:
             runner.end(events.SessionEnded("caller_left"))
 
 
-class _Listener:
+class _SpeechTransport:
+    """Asks for the one reply, and queues its audio."""
+
     quiet_since_s = None
 
     def __init__(self, ask: Callable[[], Awaitable[None]]) -> None:
-        self.news: asyncio.Queue[bytes | Unavailable | None] = asyncio.Queue()
+        self.chunks: asyncio.Queue[bytes | Unavailable | None] = asyncio.Queue()
         """Audio, bounded by `wait_for_room`, and then a failure or None."""
         self._ask = ask
         self._ended = asyncio.Event()
@@ -81,15 +85,15 @@ class _Listener:
     def on_event(self, event: events.SessionEvent) -> None:
         match event:
             case events.AudioDelta(_, audio):
-                self.news.put_nowait(audio)
+                self.chunks.put_nowait(audio)
             case events.ResponseDone(Response(failure=failure)) if failure:
-                self.news.put_nowait(Unavailable(failure.code, failure.message))
+                self.chunks.put_nowait(Unavailable(failure.code, failure.message))
             case events.ResponseDone():
-                self.news.put_nowait(None)
+                self.chunks.put_nowait(None)
             case events.SessionEnded(_, reason):
-                self.news.put_nowait(Unavailable("session_closed", reason))
+                self.chunks.put_nowait(Unavailable("session_closed", reason))
                 self._ended.set()
 
     async def wait_for_room(self, *, for_reply: bool) -> None:
         if for_reply:
-            await self.news.join()
+            await self.chunks.join()

@@ -7,9 +7,9 @@ from typing import Protocol
 
 from antiphon_engine.audio.files.channels import TrackAudio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, encode
+from antiphon_server.runtime.admission.errors import Unavailable
 from antiphon_server.runtime.racing import race
 from antiphon_server.runtime.runner import SHUTDOWN
-from antiphon_server.runtime.service import Unavailable
 from antiphon_server.runtime.transport import Transport
 from antiphon_server.session.commands import AppendAudio, CommitAudio
 from antiphon_server.session.errors import Refused

@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Callable
 from typing import BinaryIO
 
+from antiphon_engine.contract.priority import BACKGROUND
+from antiphon_server.runtime.admission.upload_queue import POLL_S, Ticket, UploadQueue
 from antiphon_server.runtime.service import Service
 from antiphon_server.session import limits
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.uploads import decoding
 from antiphon_server.transports.uploads.form import Options
 from antiphon_server.transports.uploads.merging import MergedTranscript
-from antiphon_server.transports.uploads.queue import POLL_S, Ticket, UploadQueue
 from antiphon_server.transports.uploads.recording import Recording, RecordingRunner
 from antiphon_server.transports.uploads.timeline import session_settings
 
@@ -54,7 +55,7 @@ class Upload:
 
         async def open_runner() -> RecordingRunner:
             settings = session_settings(options)
-            return self._service.open_session(settings, self._ticket.key_name, upload=True)
+            return self._service.open_session(settings, self._ticket.key_name, BACKGROUND)
 
         recording = Recording(self.transcript, await open_runner(), open_runner)
         self._has_session = True

@@ -4,7 +4,8 @@ import asyncio
 import logging
 
 from antiphon_engine.audio.pcm import Resampler
-from antiphon_server.runtime.service import Service, Unavailable
+from antiphon_server.runtime.admission.errors import Unavailable
+from antiphon_server.runtime.service import Service
 from antiphon_server.session.commands import AppendAudio
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded, SessionEvent
@@ -59,7 +60,7 @@ class Call(CallMarker):
             answer = await peer.answer(self._offer, self._service.config, self._reached_at)
             await self._converse(peer, answer)
         except Refused as refusal:
-            self._refuse(self._service.counted(refusal))
+            self._refuse(self._service.admission.counted(refusal))
             self._runner.end(SessionEnded("closed", refusal.message))
         finally:
             await peer.aclose()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from aioice.ice import get_host_addresses
 
-from antiphon_server.runtime.service import Unavailable
+from antiphon_server.runtime.admission.errors import Unavailable
 from antiphon_server.setup.config import Config
 
 # The usual buffer overflows if the process stalls for 5 s. Linux caps this at `net.core.rmem_max`.

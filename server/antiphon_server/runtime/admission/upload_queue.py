@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from antiphon_server.runtime.service import Service, Unavailable
+from antiphon_server.runtime.admission.admission import Admission
+from antiphon_server.runtime.admission.errors import Unavailable
+from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MAX_TURNS_AWAITING_TEXT, MIB
 
 MAX_UPLOADS = 256
@@ -20,40 +23,49 @@ POLL_S = 0.25
 
 @dataclass(slots=True, eq=False)
 class Ticket:
+    """One upload, from its first byte to its answer."""
+
     key_name: str
     held_bytes: int = 0
     called: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class UploadQueue:
-    def __init__(self, service: Service) -> None:
-        self.tickets: set[Ticket] = set()
-        self._service = service
-        self._held_bytes = 0
+    """Keys take turns, and each has an equal part of the limits, whatever the others hold."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._uploads: Counter[str] = Counter()
+        self._held_bytes: Counter[str] = Counter()
+        self._turns = itertools.count(1)
+        self._last_turn: Counter[str] = Counter()
         self._waiting: list[Ticket] = []
         self._running: set[Ticket] = set()
 
     @contextlib.contextmanager
     def ticket(self, key_name: str) -> Iterator[Ticket]:
-        """Raises `Unavailable`."""
-        if len(self.tickets) >= MAX_UPLOADS:
+        """Count an upload as under way. Raises `Unavailable`."""
+        if self._uploads[key_name] and self._is_over(MAX_UPLOADS, self._uploads, key_name, 1):
             raise self._too_many(f"At most {MAX_UPLOADS} uploads can be under way.")
         ticket = Ticket(key_name)
-        self.tickets.add(ticket)
+        self._uploads[key_name] += 1
         try:
             yield ticket
         finally:
-            self.tickets.remove(ticket)
-            self._held_bytes -= ticket.held_bytes
+            self._uploads[key_name] -= 1
+            self._held_bytes[key_name] -= ticket.held_bytes
             self.step_aside(ticket)
 
     def charge(self, ticket: Ticket, size_bytes: int) -> None:
         """Count more of an upload's file. Raises `Unavailable`."""
-        if self._held_bytes + size_bytes > MAX_HELD_BYTES:
+        key_name = ticket.key_name
+        # With many keys, an equal part is less than one file.
+        has_others = self._uploads[key_name] > 1
+        if has_others and self._is_over(MAX_HELD_BYTES, self._held_bytes, key_name, size_bytes):
             raise self._too_many(
                 f"The uploads under way hold at most {MAX_HELD_BYTES / MIB:g} MiB."
             )
-        self._held_bytes += size_bytes
+        self._held_bytes[key_name] += size_bytes
         ticket.held_bytes += size_bytes
 
     async def wait_for_turn(self, ticket: Ticket) -> None:
@@ -83,24 +95,32 @@ class UploadQueue:
     def is_in_the_way(self, ticket: Ticket) -> bool:
         """Live callers have taken the room in which this upload was running."""
         of_its_key = sum(other.key_name == ticket.key_name for other in self._running)
-        places = self._service.free_places(ticket.key_name)
+        places = self._admission.free_places(ticket.key_name)
         return len(self._running) > self._at_once() or of_its_key > places
 
     def _at_once(self) -> int:
-        return math.ceil(self._service.free_places() / _PLACES_PER_UPLOAD)
+        return math.ceil(self._admission.free_places() / _PLACES_PER_UPLOAD)
 
     def _call_next(self) -> None:
         at_once, running = self._at_once(), Counter(other.key_name for other in self._running)
-        for ticket in list(self._waiting):
-            if len(self._running) >= at_once:
-                return
+        while len(self._running) < at_once:
+            first_of_key = {ticket.key_name: ticket for ticket in reversed(self._waiting)}
             # A key that is at its own limit holds up no other.
-            if running[ticket.key_name] < self._service.free_places(ticket.key_name):
-                running[ticket.key_name] += 1
-                self._waiting.remove(ticket)
-                self._running.add(ticket)
-                ticket.called.set()
+            able = [key for key in first_of_key if running[key] < self._admission.free_places(key)]
+            if not able:
+                return
+            key_name = min(able, key=lambda key: (running[key], self._last_turn[key]))
+            running[key_name] += 1
+            self._last_turn[key_name] = next(self._turns)
+            ticket = first_of_key[key_name]
+            self._waiting.remove(ticket)
+            self._running.add(ticket)
+            ticket.called.set()
 
-    def _too_many(self, limit: str) -> Unavailable:
-        self._service.metrics.refusals.labels("too_many_uploads").inc()
-        return Unavailable("too_many_uploads", f"{limit} Try again.")
+    def _is_over(self, limit: int, held: Counter[str], key_name: str, more: int) -> bool:
+        """Whether `more` would pass both the limit and the key's equal part of it."""
+        part = limit / max(len(self._admission.keys), 1)
+        return held.total() + more > limit and held[key_name] + more > part
+
+    def _too_many(self, limit: str) -> Refused:
+        return self._admission.counted(Unavailable("too_many_uploads", f"{limit} Try again."))

@@ -1,0 +1,67 @@
+"""What the front and a worker have in common."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+
+from antiphon_engine.host.supervisor import ModelHosts
+from antiphon_server.hosting.owners import SessionOwner, session_id_prefix
+from antiphon_server.hosting.server import SingleProcess
+from antiphon_server.hosting.workers.load_table import Load, LoadTable, SharedLoadBoard
+from antiphon_server.runtime.service import Service
+from antiphon_server.setup.config import Config
+from antiphon_server.setup.keys import Keys
+
+_LAST_EVENTS_S = 2.0
+
+
+class PoolMember(SingleProcess):
+    """One of a server's processes: a service under the shared limits, and its relayed sockets."""
+
+    def __init__(
+        self,
+        config: Config,
+        hosts: ModelHosts,
+        replica: str | None,
+        index: int,
+        loads: LoadTable,
+        keys: Keys | None = None,
+    ) -> None:
+        prefix = session_id_prefix(SessionOwner(replica, index))
+        board = SharedLoadBoard(loads, index)
+        super().__init__(
+            Service(config, session_id_prefix=prefix, hosts=hosts, keys=keys, board=board)
+        )
+        self.index = index
+        self._loads = loads
+        self._sockets_closed = 0
+        self._relays: set[asyncio.Task[None]] = set()
+        self._drained_by_s: float | None = None
+
+    def keep_relay(self, relaying: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(relaying)
+        self._relays.add(task)
+        task.add_done_callback(self._relays.discard)
+
+    async def drain(self) -> None:
+        """Also waits for what other processes' sessions still have to say through this one."""
+        allowed_s = self.service.config.timeouts.drain_s + _LAST_EVENTS_S
+        self._drained_by_s = self._drained_by_s or time.monotonic() + allowed_s
+        await super().drain()
+        if self._relays:
+            await asyncio.wait(self._relays, timeout=self._drained_by_s - time.monotonic())
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        if self._relays:
+            await asyncio.wait(self._relays, timeout=_LAST_EVENTS_S)
+        for task in self._relays:
+            task.cancel()
+
+    def count_closed_socket(self) -> None:
+        self._sockets_closed += 1
+        self.post_load()
+
+    def post_load(self) -> None:
+        short_of_cpu = self.service.admission.loop_lag.is_high
+        self._loads.post(self.index, Load(self._sockets_closed, time.monotonic(), short_of_cpu))

@@ -1,0 +1,133 @@
+"""The limits on callers: the server's, each key's, and those of the CPU and the models."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from antiphon_engine.contract.engine import Engine
+from antiphon_engine.contract.priority import LIVE, Priority
+from antiphon_server.runtime.admission.errors import KeyFull, Unavailable
+from antiphon_server.runtime.admission.load_board import LoadBoard
+from antiphon_server.runtime.admission.loop_lag import LoopLag
+from antiphon_server.runtime.observers.metrics import Metrics
+from antiphon_server.session.errors import Refused
+from antiphon_server.setup.keys import ApiKey, Keys
+
+KEY_REVOKED = "The API key has been revoked."
+# With fewer sessions, a late loop has some cause other than their number.
+_CROWD_SESSIONS = 64
+# The board's counters: all callers, and then each key's in the order of the keys' numbers.
+_CALLERS, _CALLERS_OF_KEY = range(2)
+
+
+class Place(NamedTuple):
+    """What a session is given when it is admitted."""
+
+    key: ApiKey
+    priority: Priority
+
+
+class Admission:
+    """Decides whether there is room.
+
+    Only live sessions count against the limits. Background work takes no caller's place: it runs
+    in the `free_places` that callers leave.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        board: LoadBoard,
+        metrics: Metrics,
+        keys: Keys,
+        given_limit: int | None,
+        unhealthy: Callable[[], Unavailable | None],
+    ) -> None:
+        """`given_limit` is --max-sessions. `unhealthy` says why nobody at all can be served."""
+        self.keys = keys
+        self.loop_lag = LoopLag()
+        self._engine = engine
+        self._board = board
+        self._metrics = metrics
+        self._given_limit = given_limit
+        self._unhealthy = unhealthy
+
+    @property
+    def max_sessions(self) -> int:
+        return self._given_limit or self._engine.info.max_sessions
+
+    @property
+    def callers(self) -> int:
+        """The live sessions of all the server's processes."""
+        return self._board.count(_CALLERS)
+
+    def free_places(self, key_name: str = "") -> int:
+        """What live callers leave of the server's places, and of a key's if one is named."""
+        callers = self.callers
+        free = 0 if self._strained_part(callers) else self.max_sessions - callers
+        if (key := self.keys.get(key_name)) and key.max_sessions is not None:
+            free = min(free, key.max_sessions - self._callers_of(key))
+        return max(free, 0)
+
+    def has_room(self) -> bool:
+        """Whether a new caller would be admitted, if its key had room."""
+        return not self._unhealthy() and self.free_places() > 0
+
+    def check(self, key_name: str, priority: Priority = LIVE) -> None:
+        """Raise the `Refused` that `admit` would, and take no place."""
+        self.release(self.admit(key_name, priority))
+
+    def admit(self, key_name: str, priority: Priority = LIVE) -> Place:
+        """Take a place, which must be given to `release`. Raises `Refused`."""
+        # A key can go between a caller's handshake and its session.
+        if (key := self.keys.get(key_name)) is None:
+            raise self.counted(Refused("key_revoked", KEY_REVOKED))
+        place = Place(key, priority._replace(key_number=key.number))
+        # Claim, then count. Two processes may both lose the last place, but never both win it.
+        self._add(place, 1)
+        if refusal := self._unhealthy() or self._over_limit(place):
+            self.release(place)
+            raise self.counted(refusal, key_name)
+        return place
+
+    def release(self, place: Place) -> None:
+        self._add(place, -1)
+
+    def counted(self, refusal: Refused, key_name: str = "") -> Refused:
+        """Add a refusal to the metrics, and return it."""
+        self._metrics.refusals.labels(refusal.code).inc()
+        if isinstance(refusal, KeyFull):
+            self._metrics.key_refusals.labels(key_name).inc()
+        return refusal
+
+    def _over_limit(self, claimed: Place) -> Unavailable | None:
+        key, limit = claimed.key, claimed.key.max_sessions
+        is_live = not claimed.priority.is_background
+        if limit == 0 or (is_live and limit is not None and self._callers_of(key) > limit):
+            message = f"The key '{key.name}' may hold at most {limit} sessions at once."
+            return KeyFull("key_limit_reached", message)
+        if not is_live:
+            return None
+        others = self.callers - 1
+        if others >= self.max_sessions:
+            message = f"The server is full: it holds at most {self.max_sessions} sessions."
+            return Unavailable("server_full", message)
+        if part := self._strained_part(others):
+            message = f"The server is full: its {part} can serve no more than {others} sessions."
+            return Unavailable("server_full", message)
+        return None
+
+    def _strained_part(self, callers: int) -> str | None:
+        # The default limit knows the engine's memory, and not how fast this machine is.
+        if self._given_limit or callers < _CROWD_SESSIONS:
+            return None
+        if self.loop_lag.is_high:
+            return "CPU"
+        return "model" if self._engine.stats().strained else None
+
+    def _callers_of(self, key: ApiKey) -> int:
+        return self._board.count(_CALLERS_OF_KEY + key.number)
+
+    def _add(self, place: Place, change: int) -> None:
+        if not place.priority.is_background:
+            self._board.add(_CALLERS, change)
+            self._board.add(_CALLERS_OF_KEY + place.key.number, change)
