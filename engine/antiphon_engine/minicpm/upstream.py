@@ -263,5 +263,7 @@ def _reported(event: dict[str, Any]) -> BackendError:
     code, message = _error_details(event)
     if code == "resource_exhausted":
         return BackendError("upstream_full", "vLLM-Omni has no free session. Try again shortly.")
-    log.warning("vLLM-Omni reported %s", for_log(f"{code}: {message}"))
-    return BackendError("upstream_error", "vLLM-Omni failed. The log has its reason.")
+    log.warning("vLLM-Omni reported %s", for_log(code))
+    # Its message may quote the conversation.
+    log.debug("vLLM-Omni said: %s", for_log(message))
+    return BackendError("upstream_error", "vLLM-Omni failed. Its own log has the reason.")

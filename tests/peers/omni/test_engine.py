@@ -293,6 +293,7 @@ async def test_a_caller_who_leaves_during_the_handshake_leaves_no_slot(engine, o
 
 
 async def test_a_stage_that_crashes_fails_the_reply_and_ends_the_session(engine, omni, caplog):
+    caplog.set_level("DEBUG", "antiphon_engine")
     async with scripted(engine, reply_units=5, crash_at_unit=3) as caller:
         await caller.say("t", loud(1))
         events = await caller.ask("r", ANSWER)

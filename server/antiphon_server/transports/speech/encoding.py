@@ -26,12 +26,13 @@ _FORMATS: dict[FormatName, _Format] = {
     "wav": _Format("wav", "pcm_s16le", "audio/wav"),
     "pcm": _Format("s16le", "pcm_s16le", "audio/pcm"),
 }
-# Ogg would otherwise hold a second of audio back.
-_MUXER_OPTIONS = {"flush_packets": "1", "fflags": "bitexact", "page_duration": "100000"}
+_MUXER_OPTIONS = {"flush_packets": "1", "fflags": "bitexact"}
+# Ogg would otherwise hold a second of audio back. Other muxers warn of an option that they lack.
+_OGG_OPTIONS = _MUXER_OPTIONS | {"page_duration": "100000"}
 
 
 class _Sink:
-    """It cannot seek, which tells a muxer that this is a stream."""
+    """Collects a muxer's output. It cannot seek, which tells a muxer that this is a stream."""
 
     def __init__(self) -> None:
         self._written = b""
@@ -45,13 +46,14 @@ class _Sink:
 
 
 class Encoder:
-    """Its calls block, so they belong in a thread."""
+    """Encodes one answer's audio. Its calls block, so they belong in a thread."""
 
     def __init__(self, name: FormatName) -> None:
         chosen = _FORMATS[name]
         self.media_type = chosen.media_type
         self._sink = _Sink()
-        self._container = av.open(self._sink, "w", chosen.container, _MUXER_OPTIONS)
+        options = _OGG_OPTIONS if chosen.container == "ogg" else _MUXER_OPTIONS
+        self._container = av.open(self._sink, "w", chosen.container, options)
         stream = self._container.add_stream(chosen.codec, RATE_HZ, layout="mono")
         self._stream = cast(av.AudioStream, stream)
         self._stream.bit_rate = chosen.bits_per_s
