@@ -16,7 +16,7 @@ from antiphon_server.hosting.workers import control
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import SessionSettings
-from antiphon_server.setup import keys
+from antiphon_server.setup import keys, watched_file
 from antiphon_server.setup.config import Config
 from tests.server.test_access import SECRETS, bearer, handshake_status, subprotocols
 from tests.server.test_resume import credentials
@@ -26,18 +26,16 @@ from tests.support.paths import FIXTURES
 from tests.support.polling import until
 from tests.support.server import COMPLETED, DEADLINE_S, INSTANT, Caller, server_process, serving
 from tests.support.sim_speech import speech, words
+from tests.support.webrtc import calling
 
 UPLOADS = "/v1/audio/transcriptions"
 CLIP = {"file": ("capital.wav", (FIXTURES / "capital.wav").read_bytes())}
-# Issued by the released commit, with --api-key set to OPERATOR. It has expired.
-RELEASED_SECRET = (
-    "ek_eJyLNtRRSjU0SUq0NLa0NLRItUxLM1TSqa6NBQBUOwbt.J9gUb_-HRRvZHBuHsJYzTjI8sXNYwu9PBzd2-v7oBWM"
-)
 
 
 @pytest.fixture
 def file(tmp_path, monkeypatch):
-    monkeypatch.setattr(keys, "_POLL_S", 0.02)
+    monkeypatch.setattr(watched_file, "_POLL_S", 0.02)
+    monkeypatch.setattr(watched_file, "_SETTLE_CUT_SHORT_S", 0.2)
     path = tmp_path / "keys.toml"
     path.write_text(toml(support=(SUPPORT, 2), sales=(SALES, None)))
     return path
@@ -214,15 +212,17 @@ async def test_a_broken_edit_keeps_the_last_good_keys_even_for_a_restarted_worke
         await until(served_by_a_worker, DEADLINE_S)
         # The dead workers' sessions count no longer.
         async with server.connect(headers=bearer(SUPPORT)), server.connect(headers=bearer(SUPPORT)):
-            assert caplog.text.count("The last good keys still hold") == 1
+            assert caplog.text.count("Its last good content still holds") == 1
 
 
-@pytest.mark.parametrize("breaks", [lambda file: file.write_text("[x"), lambda file: file.unlink()])
-async def test_a_broken_or_missing_file_is_reported_until_it_is_mended(file, caplog, breaks):
+@pytest.mark.parametrize(
+    "text", ["[x", "x=" + "[" * 2000, "", None], ids=["wrong", "deep", "empty", "missing"]
+)
+async def test_a_broken_or_missing_file_is_reported_until_it_is_mended(file, caplog, text):
     async with serving(*flags(file)) as server, server.connect(headers=bearer(SALES)) as caller:
-        breaks(file)
+        file.unlink() if text is None else file.write_text(text)
         await reaches(server, 1, "keys_file_broken")
-        assert str(file) in caplog.text and "The last good keys still hold" in caplog.text
+        assert str(file) in caplog.text and "Its last good content still holds" in caplog.text
         await caller.sync()
         assert await handshake_status(server, headers=bearer(SUPPORT)) == 101
         file.write_text(toml(sales=(SALES, None)))
@@ -230,14 +230,41 @@ async def test_a_broken_or_missing_file_is_reported_until_it_is_mended(file, cap
         assert await handshake_status(server, headers=bearer(SUPPORT)) == 401
 
 
-async def test_a_file_that_is_read_while_it_is_being_saved_revokes_nothing(file, monkeypatch):
-    source = keys.KeySource(Config(keys_file=str(file)))
-    source.load()
-    saved = toml(support=(SUPPORT, 5)).encode()
-    reads = iter([b"", saved[:10], saved, saved])
-    monkeypatch.setattr(keys, "_read", lambda _: next(reads))
-    async with contextlib.aclosing(source.changes()) as changes:
-        assert (await anext(changes))["support"].max_sessions == 5
+async def test_a_team_reads_only_its_own_usage_and_the_operator_reads_all(server, file):
+    watcher = "prometheus-0123456789"
+    file.write_text(toml(support=(SUPPORT, 2), sales=(SALES, None), prometheus=(watcher, 0)))
+    await until_status(server, watcher, 101)
+
+    async def keys_seen_by(key):
+        page = await server.request("GET", "/metrics", headers=bearer(key))
+        families = text_string_to_metric_families(page.text)
+        return {sample.labels.get("key") for family in families for sample in family.samples}
+
+    async with server.connect(headers=bearer(SUPPORT)), server.connect(headers=bearer(SALES)):
+        assert await keys_seen_by(SUPPORT) == {"support"}
+        assert await keys_seen_by(SALES) == {"sales"}
+        for key in (OPERATOR, watcher):
+            assert await keys_seen_by(key) >= {"support", "sales", None}
+
+
+async def test_a_team_named_default_is_not_the_operator(file):
+    file.write_text(toml(default=(SUPPORT, None), sales=(SALES, None)))
+    async with serving("--keys-file", str(file)) as server, server.connect(headers=bearer(SALES)):
+        page = await server.request("GET", "/metrics", headers=bearer(SUPPORT))
+    assert page.is_success and "sales" not in page.text
+
+
+async def test_a_changed_key_loses_its_sideband_and_the_call_goes_on(file):
+    async with (
+        serving(*flags(file), *INSTANT) as server,
+        calling(server, headers=bearer(SUPPORT)) as call,
+        server.connect(call_id=call.call_id, headers=bearer(SUPPORT)) as old,
+    ):
+        file.write_text(toml(support=(SUPPORT + "-new", 2), sales=(SALES, None)))
+        await asyncio.wait_for(old.socket.wait_closed(), DEADLINE_S)
+        assert (old.socket.close_code, "revoked" in old.socket.close_reason) == (1008, True)
+        async with server.connect(call_id=call.call_id, headers=bearer(SUPPORT + "-new")) as new:
+            await new.sync()
 
 
 async def test_a_file_with_no_keys_lets_no_one_in(file):
@@ -258,6 +285,7 @@ async def test_a_file_with_no_keys_lets_no_one_in(file):
         (f"['a b']\nkey = '{SALES}'", "under a [name]"),
         ("[a]\nkey = 'short'", "[a] needs a key of 16"),
         ("[a]", "[a] needs a key"),
+        ("x=" + "[" * 2000, "nested too deeply"),
         (f"[a]\nkey = '{SALES}'\nmax_session = 1", "only key and max_sessions"),
         *((toml(a=(SALES, limit)), "whole number") for limit in (-1, 1.5, "true", "'2'")),
         (toml(a=(SALES, 1), b=(SALES, 1)), "[b] has the same key as [a]"),
@@ -282,13 +310,11 @@ def test_the_largest_file_may_come_from_windows_and_fits_in_a_packet_to_a_worker
     assert len(pickle.dumps(loaded)) < control._MAX_PAYLOAD_BYTES
 
 
-async def test_a_secret_is_good_only_in_its_own_keys_name_and_a_released_one_is_still_read(file):
+async def test_a_secret_is_good_only_in_its_own_keys_name(file):
     async with serving(*flags(file)) as server:
         bare = (await secret_of(server, SUPPORT)).removesuffix(".support")
         for renamed in (bare, f"{bare}.sales", f"{bare}.default", f"{bare}."):
             assert await handshake_status(server, headers=bearer(renamed)) == 401
-        async with server.open_socket(headers=bearer(RELEASED_SECRET), resume=1) as socket:
-            assert socket.response.status_code == 101
 
 
 @pytest.mark.parametrize("workers", ["1", "2"])

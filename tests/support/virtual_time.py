@@ -22,6 +22,8 @@ from antiphon_server.transports.realtime.session_object import initial_settings
 from antiphon_server.transports.realtime.transport import RealtimeTransport, resume
 from tests.support.server import UNSET, Caller
 
+_THREAD = concurrent.futures.ThreadPoolExecutor(1)
+
 
 class _JumpingSelector(selectors.DefaultSelector):
     now_s = 0.0
@@ -42,7 +44,7 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
 
     def run_in_executor(self, executor, function, *args):
         """Done before the clock can move, as the voice detector's work must be."""
-        job = executor.submit(function, *args)
+        job = (executor or _THREAD).submit(function, *args)
         concurrent.futures.wait([job])
         return asyncio.wrap_future(job)
 

@@ -76,7 +76,7 @@ class ModelThreads:
         due = priority.after(0, time.monotonic())
         try:
             self._waiting.put(_Call(due, next(self._arrivals), partial(work, token), result))
-            self._pool.submit(self._run_most_urgent)
+            asyncio.get_running_loop().run_in_executor(self._pool, self._run_most_urgent)
             return await asyncio.wrap_future(result)
         except (BackendError, StartupError):
             raise

@@ -1,17 +1,21 @@
 """Who may use the server: keys, client secrets, and the `Origin` and `Host` checks."""
 
 import asyncio
+import contextlib
 import functools
 import hmac
 import ipaddress
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 
 from antiphon_server.http.client_secrets import ClientSecrets, Grant, issuer_of
+from antiphon_server.runtime.admission.admission import KEY_REVOKED
 from antiphon_server.runtime.service import Service
-from antiphon_server.setup.keys import DEFAULT_KEY_NAME, MAX_KEYS, ApiKey
+from antiphon_server.session.errors import Refused
+from antiphon_server.setup.keys import DEFAULT_KEY_NAME, MAX_KEYS, ApiKey, Keys
 from antiphon_server.transports.common.errors import HttpRefused
 
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
@@ -52,7 +56,7 @@ class Access:
         A secret's expiry stops new sessions, and not the return of one that is running.
         """
         credential = _credential(connection)
-        issuer = self._service.admission.keys.get(issuer_of(credential) or "")
+        issuer = self._service.admission.keys.get(issuer_of(credential))
         grant = (await self.secrets_of(issuer)).read(credential) if issuer else None
         if not (issuer and grant and self._service.config.needs_key):
             issuer = self.check_request(connection)
@@ -62,6 +66,32 @@ class Access:
                 HttpRefused(401, "client_secret_expired", message)
             )
         return Caller(issuer.name, grant)
+
+    def sees_all_usage(self, key: ApiKey) -> bool:
+        """True of the operator's keys: `--api-key`, and any that can open no session."""
+        # The file may use the default name too, where there is no --api-key.
+        return key.max_sessions == 0 or key.value == (self._service.config.api_key or "")
+
+    @contextlib.asynccontextmanager
+    async def while_valid(self, key: ApiKey) -> AsyncIterator[None]:
+        """Cancel the block and raise `Refused` if the key is removed or gets a new value."""
+
+        def check(keys: Keys) -> None:
+            is_valid = key.name in keys and keys[key.name].value == key.value
+            if not (is_valid or revocation.expired()):
+                revocation.reschedule(0)
+
+        self._service.key_listeners.append(check)
+        try:
+            async with asyncio.timeout(None) as revocation:
+                check(self._service.admission.keys)
+                yield
+        except TimeoutError:
+            if not revocation.expired():
+                raise
+            raise Refused("key_revoked", KEY_REVOKED) from None
+        finally:
+            self._service.key_listeners.remove(check)
 
     async def secrets_of(self, key: ApiKey) -> ClientSecrets:
         return await asyncio.to_thread(self._cached_secrets, key.value, key.name)

@@ -12,7 +12,6 @@ import orjson
 
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MAX_CLIENT_SECRET_CHARS, MAX_EVENT_BYTES
-from antiphon_server.setup.keys import DEFAULT_KEY_NAME
 from antiphon_server.transports.common.parsing import Json
 
 _PREFIX = "ek_"
@@ -20,6 +19,8 @@ _PREFIX = "ek_"
 
 @dataclass(frozen=True, slots=True)
 class Grant:
+    """What a secret carries."""
+
     expires_at_s: int
     session: Json
 
@@ -28,18 +29,17 @@ class Grant:
         return time.time() >= self.expires_at_s
 
 
-def issuer_of(credential: str) -> str | None:
-    """The name of the key that a secret claims to be from: `ek_BODY.SIGNATURE[.NAME]`."""
-    _, *rest = credential.split(".", 2)
-    if not rest:
-        return None
-    return rest[1] if len(rest) == 2 else DEFAULT_KEY_NAME
+def issuer_of(credential: str) -> str:
+    """The name of the key that a secret claims to be from: `ek_BODY.SIGNATURE.NAME`."""
+    return credential.rpartition(".")[2] if credential.count(".") == 2 else ""
 
 
 class ClientSecrets:
-    def __init__(self, api_key: str, key_name: str = DEFAULT_KEY_NAME) -> None:
-        """Takes tens of milliseconds."""
-        self._suffix = "" if key_name == DEFAULT_KEY_NAME else f".{key_name}"
+    """Issues and reads the secrets of one key."""
+
+    def __init__(self, api_key: str, key_name: str) -> None:
+        """Derives the signing key with scrypt. It blocks, so call it in a thread."""
+        self._suffix = f".{key_name}"
         # Stretched, so that holding a secret gives no cheap way to test guesses at the API key.
         self._key = hashlib.scrypt(
             api_key.encode(), salt=b"antiphon client secret", n=1 << 14, r=8, p=1

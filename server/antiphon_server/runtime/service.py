@@ -210,8 +210,7 @@ class Service:
 
     async def _follow_keys(self, source: KeySource) -> None:
         self.metrics.keys_file_broken.set_function(lambda: source.is_broken)
-        async for keys in source.changes():
-            self.replace_keys(keys)
+        await source.follow(self.replace_keys)
 
     async def _run(self, runner: Runner, meter: UsageMeter) -> None:
         try:

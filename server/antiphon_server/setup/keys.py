@@ -1,16 +1,16 @@
 """The keys that callers present: `--api-key`, and those of `--keys-file`. See docs/keys.md."""
 
-import asyncio
 import logging
 import re
 import tomllib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
 from antiphon_engine.contract.errors import StartupError
 from antiphon_server.setup.config import Config
+from antiphon_server.setup.watched_file import WatchedFile
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,6 @@ DEFAULT_KEY_NAME = "default"
 """Of `--api-key`, and of every caller on a server with no key."""
 MAX_KEYS = 256
 
-_POLL_S = 0.5
 # Names and keys travel in WebSocket subprotocols, and names also in logs and metrics.
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _KEY = re.compile(r"[!-~]{16,256}")
@@ -26,6 +25,8 @@ _KEY = re.compile(r"[!-~]{16,256}")
 
 @dataclass(frozen=True, slots=True)
 class ApiKey:
+    """A team's key, and its limit."""
+
     name: str
     value: str = field(repr=False)
     max_sessions: int | None
@@ -38,48 +39,42 @@ Keys: TypeAlias = Mapping[str, ApiKey]
 
 
 class KeySource:
+    """Gives the keys at the start, and again after each edit of their file."""
+
     def __init__(self, config: Config) -> None:
-        self._path = Path(config.keys_file).expanduser() if config.keys_file else None
+        self._file: WatchedFile[Keys] | None = None
+        if config.keys_file:
+            path = Path(config.keys_file).expanduser()
+            self._file = WatchedFile(path, self._parse, _lacks_last_name)
         self._numbers = {DEFAULT_KEY_NAME: 0}
         default = ApiKey(DEFAULT_KEY_NAME, config.api_key or "", None, 0)
-        self._fixed = {default.name: default} if config.api_key or not self._path else {}
-        self._content: bytes | str = b""
-        self.is_broken = False
+        self._fixed = {default.name: default} if config.api_key or not self._file else {}
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self._file and self._file.is_broken)
 
     def load(self) -> Keys:
         """Raises `StartupError`."""
-        if self._path is None:
+        if self._file is None:
             return self._fixed
-        self._content = _read(self._path)
         try:
-            return self._parse(self._content)
+            return self._file.load()
         except ValueError as error:
-            raise StartupError(f"Cannot use --keys-file {self._path}: {error}.") from None
+            raise StartupError(f"Cannot use --keys-file {self._file.path}: {error}.") from None
 
-    async def changes(self) -> AsyncIterator[Keys]:
-        """The keys after each good edit. Polling also sees a swapped link and a network disk."""
-        latest = self._content
-        while self._path:
-            await asyncio.sleep(_POLL_S)
-            before, latest = latest, await asyncio.to_thread(_read, self._path)
-            # A file that is being saved is briefly empty or missing, and that must revoke nothing.
-            if latest != before or latest == self._content:
-                continue
-            self._content = latest
-            try:
-                keys = self._parse(latest)
-            except ValueError as error:
-                self.is_broken = True
-                log.error("Cannot use %s: %s. The last good keys still hold.", self._path, error)
-            else:
-                self.is_broken = False
-                log.info("Read %s again. The keys are: %s", self._path, ", ".join(keys) or "none")
-                yield keys
+    async def follow(self, replace_keys: Callable[[Keys], None]) -> None:
+        """Call `replace_keys` after each good edit, until this is cancelled."""
 
-    def _parse(self, content: bytes | str) -> Keys:
+        def apply(keys: Keys) -> None:
+            replace_keys(keys)
+            log.info("Read the keys file again. The keys are: %s", ", ".join(keys) or "none")
+
+        if self._file:
+            await self._file.follow(apply)
+
+    def _parse(self, content: bytes) -> Keys:
         """Raises `ValueError`, with words that never quote a key."""
-        if isinstance(content, str):
-            raise ValueError(content)
         try:
             tables = tomllib.loads(content.decode("utf-8-sig"))
         except UnicodeDecodeError:
@@ -112,9 +107,6 @@ class KeySource:
         return ApiKey(name, value, limit, self._numbers.setdefault(name, len(self._numbers)))
 
 
-def _read(path: Path) -> bytes | str:
-    """The content, or why there is none."""
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        return str(error.strerror).lower()
+def _lacks_last_name(old: Keys, new: Keys) -> bool:
+    """Every start of a file that has lost a name has lost the last one."""
+    return bool(old) and list(old)[-1] not in new

@@ -80,7 +80,8 @@ async def serve_sideband(socket: WebSocket, service: Service, access: Access) ->
 
     async def join(link: SocketLink) -> CloseFrame:
         runner = find_call(service, call_id, key.name)
-        closing = await EventChannel(service, runner).connect(link)
+        async with access.while_valid(key):
+            closing = await EventChannel(service, runner).connect(link)
         assert isinstance(closing, CloseFrame)  # A call cannot resume.
         return closing
 

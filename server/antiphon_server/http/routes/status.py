@@ -3,9 +3,11 @@
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.registry import Collector
 
 from antiphon_engine.contract.engine import ModelInfo
-from antiphon_server.http.routes.common import ServiceDep, require_key
+from antiphon_server.http.routes.common import AccessDep, KeyDep, ServiceDep, require_key
+from antiphon_server.runtime.observers.metrics import KeyMetrics
 from antiphon_server.runtime.service import Service
 from antiphon_server.transports.common.errors import HttpRefused
 from antiphon_server.transports.common.parsing import Json
@@ -22,11 +24,12 @@ async def health(service: ServiceDep) -> JSONResponse:
     return JSONResponse({"status": "ok"})
 
 
-@router.get("/metrics", dependencies=[Depends(require_key)])
-async def metrics(request: Request) -> Response:
-    return Response(
-        generate_latest(await request.app.state.scrape()), media_type=CONTENT_TYPE_LATEST
-    )
+@router.get("/metrics")
+async def metrics(request: Request, access: AccessDep, key: KeyDep) -> Response:
+    page: Collector = await request.app.state.scrape()
+    if not access.sees_all_usage(key):
+        page = KeyMetrics(page, key.name)
+    return Response(generate_latest(page), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/v1/models", dependencies=[Depends(require_key)])

@@ -14,6 +14,8 @@ _LATENCY_BUCKETS_S = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10,
 
 
 class Metrics:
+    """One process's registry, and the series that it counts."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -75,6 +77,21 @@ class _LiveValues(Collector):
             ("end_tokens", "End tokens that the model gave in mid-stream.", stats.end_tokens),
         ):
             yield CounterMetricFamily(f"antiphon_{name}", text, value=value)
+
+
+class KeyMetrics(Collector):
+    """What one team may see. The server's totals are left out, since they hold others' usage."""
+
+    def __init__(self, everything: Collector, key_name: str) -> None:
+        self._everything = everything
+        self._key_name = key_name
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._everything.collect():
+            own = Metric(family.name, family.documentation, family.type)
+            own.samples = [s for s in family.samples if s.labels.get("key") == self._key_name]
+            if own.samples:
+                yield own
 
 
 class SessionMeter:
