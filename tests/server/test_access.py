@@ -73,12 +73,12 @@ async def test_a_secret_from_the_sdk_opens_its_session_on_another_server_and_not
 
 async def test_expired_altered_and_foreign_secrets_are_refused():
     later = Grant(int(time.time()) + 600, {})
-    good = ClientSecrets(KEY).issue(later)
+    good = ClientSecrets(KEY, "default").issue(later)
     async with serving(*KEYED) as server:
         assert await handshake_status(server, headers=bearer(good)) == 101
         for bad in (
-            ClientSecrets(KEY).issue(Grant(int(time.time()) - 1, {})),
-            ClientSecrets("another key").issue(later),
+            ClientSecrets(KEY, "default").issue(Grant(int(time.time()) - 1, {})),
+            ClientSecrets("another key", "default").issue(later),
             good.replace("ek_", "ek_A"),
         ):
             assert await handshake_status(server, headers=bearer(bad)) == 401

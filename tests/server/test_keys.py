@@ -233,7 +233,7 @@ async def test_a_broken_or_missing_file_is_reported_until_it_is_mended(file, cap
 async def test_a_team_reads_only_its_own_usage_and_the_operator_reads_all(server, file):
     watcher = "prometheus-0123456789"
     file.write_text(toml(support=(SUPPORT, 2), sales=(SALES, None), prometheus=(watcher, 0)))
-    await until_status(server, watcher, 101)
+    await until(lambda: asyncio.sleep(0, "prometheus" in server.service.admission.keys), DEADLINE_S)
 
     async def keys_seen_by(key):
         page = await server.request("GET", "/metrics", headers=bearer(key))
