@@ -6,10 +6,13 @@ import time
 
 import pytest
 
+from antiphon_engine.cascade import Cascade
 from antiphon_server.hosting import socket_protocol
 from antiphon_server.runtime.admission import admission, loop_lag
 from antiphon_server.transports.common.outbox import REPLY_HIGH_WATER_BYTES
+from tests.support.scripted_parts import ScriptedModel, ScriptedRecogniser, detector
 from tests.support.server import INSTANT, Caller, serving
+from tests.support.sim_server import gauge_reaches
 from tests.support.sim_speech import speech, words
 
 
@@ -48,9 +51,48 @@ async def overloaded(server):
         hogging.cancel()
 
 
-async def first_event(server):
-    async with server.open_socket() as socket:
+async def first_event(server, **query):
+    async with server.open_socket(**query) as socket:
         return await Caller(socket).receive()
+
+
+def engine_for(conversations, streams, *, replies=True):
+    recogniser = ScriptedRecogniser()
+    recogniser.max_conversations, recogniser.max_streams = conversations, streams
+    return Cascade("test", recogniser, ScriptedModel() if replies else None, None, detector())
+
+
+@pytest.mark.parametrize(
+    ("flags", "replies", "streams", "conversations"),
+    [
+        ((), True, 0, 48),
+        ((), True, 1, 41),
+        ((), True, 7, 0),
+        ((), False, 1, 6),
+        (("--max-sessions", "10"), True, 8, 2),
+    ],
+)
+async def test_a_stream_takes_the_room_of_several_conversations(
+    flags, replies, streams, conversations
+):
+    async with (
+        serving(*flags, engine=engine_for(48, 7, replies=replies)) as server,
+        contextlib.AsyncExitStack() as callers,
+    ):
+        for query in [{"intent": "transcription"}] * streams + [{}] * conversations:
+            await callers.enter_async_context(server.connect(**query))
+        assert (await first_event(server))["error"]["code"] == "server_full"
+
+
+async def test_a_session_that_changes_its_type_is_counted_again():
+    async with serving(engine=engine_for(4, 1)) as server:
+        async with server.connect() as caller:
+            refusal = (await first_event(server, intent="transcription"))["error"]["message"]
+            assert "at most 4 sessions, or 1 that only transcribe" in refusal
+            await caller.update(type="transcription")
+            assert (await first_event(server))["error"]["code"] == "server_full"
+        await gauge_reaches(server, "antiphon_sessions", 0)
+        assert server.service.admission.free_places() == 4
 
 
 async def test_a_server_short_of_cpu_refuses_new_callers_until_it_recovers(monkeypatch):

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import Engine
@@ -19,7 +20,7 @@ from antiphon_server.runtime.observers.metrics import Metrics, SessionMeter
 from antiphon_server.runtime.observers.tracing import caller_trace_var, tracing_from_environment
 from antiphon_server.runtime.observers.usage import UsageMeter
 from antiphon_server.runtime.runner import SHUTDOWN, Runner
-from antiphon_server.session.events import SessionEnded
+from antiphon_server.session.events import SessionEnded, SessionEvent, SessionUpdated
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.judges import build_judges
@@ -30,6 +31,10 @@ log = logging.getLogger(__name__)
 
 _CLOSE_DEADLINE_S = 10
 _REVOKED = SessionEnded("revoked", KEY_REVOKED)
+
+
+def _is_stream(settings: SessionSettings) -> bool:
+    return settings.type == "transcription"
 
 
 class Service:
@@ -105,7 +110,7 @@ class Service:
         self, settings: SessionSettings, key_name: str = DEFAULT_KEY_NAME, priority: Priority = LIVE
     ) -> Runner:
         """Admit a caller, who must `attach` a transport before awaiting. Raises `Refused`."""
-        place = self.admission.admit(key_name, priority)
+        place = self.admission.admit(key_name, priority, is_stream=_is_stream(settings))
         try:
             runner = self._start_session(settings, place)
         except BaseException:
@@ -177,6 +182,7 @@ class Service:
         # A session can outlive the request that opened it, so it takes none of its context.
         context = contextvars.Context()
         observers = [context.run(factory, session) for factory in self._observer_factories]
+        observers.append(partial(self._recount, place))
         meter = UsageMeter(self.metrics, session.key_name, session.engine.output_rate_hz)
         runner = Runner(
             session.id,
@@ -202,6 +208,10 @@ class Service:
         )
         session_trace_var.set(spans)
         return spans.observe
+
+    def _recount(self, place: Place, event: SessionEvent) -> None:
+        if isinstance(event, SessionUpdated):
+            self.admission.recount(place, is_stream=_is_stream(event.settings))
 
     def _release(self, place: Place) -> None:
         self.admission.release(place)

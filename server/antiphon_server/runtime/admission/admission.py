@@ -1,7 +1,8 @@
 """The limits on callers: the server's, each key's, and those of the CPU and the models."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from antiphon_engine.contract.engine import Engine
 from antiphon_engine.contract.priority import LIVE, Priority
@@ -15,15 +16,20 @@ from antiphon_server.setup.keys import ApiKey, Keys
 KEY_REVOKED = "The API key has been revoked."
 # With fewer sessions, a late loop has some cause other than their number.
 _CROWD_SESSIONS = 64
-# The board's counters: all callers, and then each key's in the order of the keys' numbers.
-_CALLERS, _CALLERS_OF_KEY = range(2)
+# The board's counters: all callers, those who are streams, and then each key's callers in the
+# order of the keys' numbers.
+_CALLERS, _STREAMS, _CALLERS_OF_KEY = range(3)
 
 
-class Place(NamedTuple):
+@dataclass(slots=True)
+class Place:
     """What a session is given when it is admitted."""
 
     key: ApiKey
     priority: Priority
+    is_stream: bool = False
+    """It only transcribes, so its caller need never pause, and may take more memory."""
+    is_held: bool = True
 
 
 class Admission:
@@ -56,14 +62,17 @@ class Admission:
         return self._given_limit or self._engine.info.max_sessions
 
     @property
+    def max_streams(self) -> int:
+        return self._given_limit or self._engine.info.max_streams or self.max_sessions
+
+    @property
     def callers(self) -> int:
         """The live sessions of all the server's processes."""
         return self._board.count(_CALLERS)
 
     def free_places(self, key_name: str = "") -> int:
         """What live callers leave of the server's places, and of a key's if one is named."""
-        callers = self.callers
-        free = 0 if self._strained_part(callers) else self.max_sessions - callers
+        free = 0 if self._strained_part(self.callers) else self.max_sessions - self._taken_places()
         if (key := self.keys.get(key_name)) and key.max_sessions is not None:
             free = min(free, key.max_sessions - self._callers_of(key))
         return max(free, 0)
@@ -76,12 +85,12 @@ class Admission:
         """Raise the `Refused` that `admit` would, and take no place."""
         self.release(self.admit(key_name, priority))
 
-    def admit(self, key_name: str, priority: Priority = LIVE) -> Place:
+    def admit(self, key_name: str, priority: Priority = LIVE, *, is_stream: bool = False) -> Place:
         """Take a place, which must be given to `release`. Raises `Refused`."""
         # A key can go between a caller's handshake and its session.
         if (key := self.keys.get(key_name)) is None:
             raise self.counted(Refused("key_revoked", KEY_REVOKED))
-        place = Place(key, priority._replace(key_number=key.number))
+        place = Place(key, priority._replace(key_number=key.number), is_stream)
         # Claim, then count. Two processes may both lose the last place, but never both win it.
         self._add(place, 1)
         if refusal := self._unhealthy() or self._over_limit(place):
@@ -89,7 +98,14 @@ class Admission:
             raise self.counted(refusal, key_name)
         return place
 
+    def recount(self, place: Place, *, is_stream: bool) -> None:
+        """Follow a session that has changed its type. It keeps its place, even past the limit."""
+        if place.is_held and not place.priority.is_background:
+            self._board.add(_STREAMS, is_stream - place.is_stream)
+            place.is_stream = is_stream
+
     def release(self, place: Place) -> None:
+        place.is_held = False
         self._add(place, -1)
 
     def counted(self, refusal: Refused, key_name: str = "") -> Refused:
@@ -108,13 +124,21 @@ class Admission:
         if not is_live:
             return None
         others = self.callers - 1
-        if others >= self.max_sessions:
-            message = f"The server is full: it holds at most {self.max_sessions} sessions."
-            return Unavailable("server_full", message)
+        if self._taken_places() > self.max_sessions:
+            message = f"The server is full: it holds at most {self.max_sessions} sessions"
+            if self.max_streams < self.max_sessions:
+                message += f", or {self.max_streams} that only transcribe"
+            return Unavailable("server_full", f"{message}.")
         if part := self._strained_part(others):
             message = f"The server is full: its {part} can serve no more than {others} sessions."
             return Unavailable("server_full", message)
         return None
+
+    def _taken_places(self) -> int:
+        """One for each conversation. `max_streams` streams would take them all."""
+        streams = self._board.count(_STREAMS)
+        of_streams = streams and math.ceil(streams * self.max_sessions / self.max_streams)
+        return self.callers - streams + of_streams
 
     def _strained_part(self, callers: int) -> str | None:
         # The default limit knows the engine's memory, and not how fast this machine is.
@@ -130,4 +154,5 @@ class Admission:
     def _add(self, place: Place, change: int) -> None:
         if not place.priority.is_background:
             self._board.add(_CALLERS, change)
+            self._board.add(_STREAMS, change * place.is_stream)
             self._board.add(_CALLERS_OF_KEY + place.key.number, change)
