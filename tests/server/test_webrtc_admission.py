@@ -14,8 +14,8 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 from antiphon_server.setup.flags import parse_config
-from antiphon_server.transports.webrtc import media_port
-from tests.support.server import COMPLETED, Caller, server_process
+from antiphon_server.transports.webrtc import aiortc_internals, media_port
+from tests.support.server import COMPLETED, DEADLINE_S, Caller, server_process
 from tests.support.sim_server import gauge_reaches, sim_flags, simulating
 from tests.support.sim_speech import speech, words
 from tests.support.webrtc import CALLS, RATE_HZ, calling, post_offer, unconnected
@@ -135,9 +135,22 @@ async def test_the_port_on_a_default_servers_own_address_is_closed_to_others(off
 
 
 @pytest.mark.long
-async def test_a_caller_who_vanishes_in_mid_reply_leaves_a_quiet_log(monkeypatch, caplog):
+async def test_a_caller_on_a_slow_line_is_not_hung_up_on(monkeypatch):
+    monkeypatch.setattr(aiortc_internals, "_CONSENT_INTERVAL_S", 0.05)
+    # If aioice's own check ran, it would now end the call at the first late answer.
     monkeypatch.setattr(aioice.ice, "CONSENT_INTERVAL", 0.05)
-    monkeypatch.setattr(aioice.ice, "CONSENT_FAILURES", 2)
+    monkeypatch.setattr(aioice.ice, "CONSENT_FAILURES", 1)
+    async with simulating() as server, calling(server, session={"type": "transcription"}) as caller:
+        answered = caller.answer_checks_late(0.7)
+        await asyncio.wait_for(answered.get(), DEADLINE_S)
+        caller.speak(speech(words(2), RATE_HZ))
+        assert (await caller.until(COMPLETED))["transcript"] == words(2)
+
+
+@pytest.mark.long
+async def test_a_caller_who_vanishes_in_mid_reply_leaves_a_quiet_log(monkeypatch, caplog):
+    monkeypatch.setattr(aiortc_internals, "_CONSENT_INTERVAL_S", 0.05)
+    monkeypatch.setattr(aiortc_internals, "_CONSENT_ATTEMPT_S", 0.5)
     async with simulating() as server:
         caplog.clear()
         async with calling(server) as caller:

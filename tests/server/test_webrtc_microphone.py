@@ -60,16 +60,30 @@ async def test_a_gap_is_filled_with_sound_of_the_same_length(packets, damage):
 @on_virtual_time
 async def test_a_sender_that_stops_is_silent_and_the_clock_stays_true(packets):
     microphone = Microphone()
-    before = await hear(packets[:25], microphone, for_s=3)
+    before = await hear(packets[:25], microphone, for_s=6)
     assert len(before) > 2 * CLOCK_HZ and not before[25 * FRAME :].any()
-    later = [(*p[:2], (p[2] + 3 * CLOCK_HZ) % 2**32, p[3]) for p in packets[25:]]
-    assert len(before) + len(await hear(later, microphone)) == COUNT * FRAME + 3 * CLOCK_HZ
+    later = [(*p[:2], (p[2] + 6 * CLOCK_HZ) % 2**32, p[3]) for p in packets[25:]]
+    assert len(before) + len(await hear(later, microphone)) == COUNT * FRAME + 6 * CLOCK_HZ
+
+
+@on_virtual_time
+async def test_a_sender_that_stops_after_a_pause_is_silent_within_a_second():
+    encoder = Encoder(CLOCK_HZ)
+    hush = [(7, n, n * FRAME, bytes(*encoder.encode(np.zeros(FRAME, np.int16)))) for n in range(20)]
+    assert len(await hear(hush, for_s=1.15)) > 20 * FRAME
+
+
+@on_virtual_time
+async def test_a_word_that_is_held_up_for_three_seconds_stays_whole(packets):
+    microphone = Microphone()
+    parts = [await hear(packets[:25], microphone, for_s=3), await hear(packets[25:], microphone)]
+    assert np.array_equal(np.concatenate(parts), await hear(packets))
 
 
 @on_virtual_time
 async def test_audio_that_was_only_held_up_is_kept(packets):
     microphone = Microphone()
-    await hear(packets[:25], microphone, for_s=3)
+    await hear(packets[:25], microphone, for_s=6)
     late = await hear(packets[25:], microphone)
     assert np.array_equal(late, (await hear(packets))[25 * FRAME :])
 

@@ -89,13 +89,31 @@ class RtcCaller(Caller):
 
         ice._send = lossy
 
+    @property
+    def _ice(self):
+        return self.sender.transport.transport._connection
+
+    def never_hang_up(self):
+        """Unlike a browser, aiortc gives up on a server whose answers take half a second."""
+        self._ice._query_consent_task.cancel()
+
+    def answer_checks_late(self, delay_s):
+        """As on a slow line. Returns a queue with an entry for each answer that has been sent."""
+        [protocol], answered = self._ice._protocols, asyncio.Queue()
+        send, call_later = protocol.send_stun, asyncio.get_running_loop().call_later
+
+        def answer(message, address):
+            if not protocol.transport.is_closing():
+                send(message, address)
+                answered.put_nowait(message)
+
+        protocol.send_stun = lambda *arguments: call_later(delay_s, answer, *arguments)
+        return answered
+
     def vanish(self):
         """As when the network goes: nothing more is sent, and nothing says so."""
-        ice = self.sender.transport.transport._connection
-        ice._query_consent_task.cancel()
-        for protocol in ice._protocols:
-            protocol.datagram_received = protocol.send_stun = lambda *_: None
-            protocol.send_data = mock.AsyncMock()
+        [protocol] = self._ice._protocols
+        protocol.send_stun, protocol.send_data = mock.Mock(), mock.AsyncMock()
 
     async def listen(self):
         with contextlib.suppress(MediaStreamError):
@@ -147,6 +165,7 @@ async def calling(server, **options):
         listening = asyncio.create_task(caller.listen())
         try:
             await caller.until("session.created")
+            caller.never_hang_up()
             yield caller
         finally:
             listening.cancel()

@@ -43,7 +43,8 @@ async def create_call(request: Request, service: ServiceDep, access: AccessDep) 
     await asyncio.to_thread(importlib.import_module, "antiphon_server.transports.webrtc.call")
     from antiphon_server.transports.webrtc.call import Call
 
-    reached_at, extensions = request.scope["server"][0], query.get("extensions") == "1"
+    reached_at = request.scope["server"][0]
+    extensions = query.get("extensions", "").lower() in ("1", "true")
     call = Call(service, settings, key_name, offer, reached_at, extensions=extensions)
     location = f"{request.scope.get('root_path', '')}{_CALLS}/{call.id}"
     return Response(await call.answer, 201, {"Location": location}, "application/sdp")

@@ -5,11 +5,16 @@ import contextlib
 from collections.abc import Callable
 
 from aioice.candidate import Candidate, candidate_foundation, candidate_priority
-from aioice.ice import StunProtocol
+from aioice.ice import Connection, StunProtocol
+from aioice.stun import TransactionError
 from aiortc import RTCDtlsTransport, RTCRtpReceiver
 from aiortc.rtp import RtpPacket
 
 from antiphon_server.transports.webrtc.media_port import MediaPort
+
+# RFC 7675: a caller is checked this often, and is gone once it has answered nothing for 30 s.
+_CONSENT_INTERVAL_S = 5
+_CONSENT_ATTEMPTS, _CONSENT_ATTEMPT_S = 4, 7.5
 
 
 async def use_ports(transport: RTCDtlsTransport, ports: list[MediaPort]) -> None:
@@ -39,6 +44,35 @@ async def use_ports(transport: RTCDtlsTransport, ports: list[MediaPort]) -> None
         protocol.local_candidate = candidates[-len(addresses)]
         connection._protocols.append(protocol)
     connection._local_candidates_start = connection._local_candidates_end = True
+
+
+def wait_for_late_consent(transport: RTCDtlsTransport) -> None:
+    """Replaces aioice's check that the caller is still there.
+
+    That one ignores an answer which takes over 0.5 s. So on a slow line, or a busy server, it
+    hangs up after half a minute on a caller whose audio is still coming.
+    """
+    connection = transport.transport._connection
+
+    async def query_consent() -> None:
+        while True:
+            await asyncio.sleep(_CONSENT_INTERVAL_S)
+            if not await _consents(connection):
+                break
+        connection._query_consent_task = None  # Or closing would cancel this task.
+        await connection.close()
+
+    vars(connection)["query_consent"] = query_consent
+
+
+async def _consents(connection: Connection) -> bool:
+    for _ in range(_CONSENT_ATTEMPTS):
+        [pair] = connection._nominated.values()
+        with contextlib.suppress(TimeoutError, TransactionError):
+            async with asyncio.timeout(_CONSENT_ATTEMPT_S):
+                await connection._pair_request(pair, connection.build_request(pair, nominate=False))
+                return True
+    return False
 
 
 class _PacketTap:

@@ -19,6 +19,11 @@ _TICK_S = 0.1
 # A sender that stops must not leave a turn open for ever. Ticks are counted, and not time,
 # so that a stall of this process is not taken for the caller's silence.
 _TICKS_BEFORE_SILENCE = 10
+# One that stops amid sound is more likely held up, and silence would split a word or a sentence.
+_TICKS_BEFORE_SILENCE_AMID_SOUND = 40
+_SOUND_PEAK = 1000
+# Longer than the gap between two words.
+_AMID_SOUND_SAMPLES = CLOCK_HZ // 4
 _MAX_GAP_SAMPLES = 5 * CLOCK_HZ
 _MAX_WAITING_PACKETS = 3000
 # With one for each pass of the event loop, a busy server would never catch up.
@@ -38,6 +43,8 @@ class _Packet(NamedTuple):
 
 
 class Microphone:
+    """Puts packets in order, decodes them, and conceals those that are lost."""
+
     def __init__(self) -> None:
         self._now_s = asyncio.get_running_loop().time
         self.last_packet_at_s = self._now_s()
@@ -53,6 +60,7 @@ class Microphone:
         self._last_played: _Packet | None = None
         self._due_timestamp = 0
         self._quiet_ticks = 0
+        self._samples_since_sound = _AMID_SOUND_SAMPLES
 
     def receive(self, source: int, sequence: int, timestamp: int, payload: bytes) -> None:
         self.last_packet_at_s = self._now_s()
@@ -79,7 +87,7 @@ class Microphone:
                 continue
             if self._waiting:
                 self._next_place = min(self._waiting)
-            elif self._last_played and self._quiet_ticks >= _TICKS_BEFORE_SILENCE:
+            elif self._last_played and self._quiet_ticks >= self._ticks_before_silence:
                 self._due_timestamp += (count := round(_TICK_S * CLOCK_HZ))
                 return np.zeros(count, np.int16)
         if self._overrun:
@@ -89,6 +97,11 @@ class Microphone:
             chunks.append(self._play(self._waiting.pop(self._next_place)))
             self._next_place += 1
         return pcm.join(chunks)
+
+    @property
+    def _ticks_before_silence(self) -> int:
+        amid_sound = self._samples_since_sound < _AMID_SOUND_SAMPLES
+        return _TICKS_BEFORE_SILENCE_AMID_SOUND if amid_sound else _TICKS_BEFORE_SILENCE
 
     async def _packet_comes(self) -> bool:
         self._arrived.clear()
@@ -100,7 +113,7 @@ class Microphone:
             return self._arrived.is_set()
 
     def _play(self, packet: _Packet) -> Pcm:
-        """Audio that comes after silence was put in its place is still kept whole."""
+        """A packet's samples, after any gap before it. Late ones are kept, even after silence."""
         gap = 0
         if self._last_played and self._last_played.source == packet.source:
             gap = _signed(packet.timestamp - self._due_timestamp, _TIMESTAMPS)
@@ -109,6 +122,8 @@ class Microphone:
         self._last_played, self._due_timestamp = packet, packet.timestamp + len(decoded)
         self.concealed_samples += len(concealed)
         self.decoded_samples += len(decoded)
+        is_sound = decoded.max(initial=0) > _SOUND_PEAK
+        self._samples_since_sound = 0 if is_sound else self._samples_since_sound + len(decoded)
         return pcm.join([concealed, decoded])
 
 

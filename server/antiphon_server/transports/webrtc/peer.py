@@ -80,6 +80,7 @@ class Peer:
         if connection.sctp:
             self.data_link = DataLink()
             connection.on("datachannel", self.data_link.adopt)
+        aiortc_internals.wait_for_late_consent(transport)
         aiortc_internals.drop_data_once_lost(transport)
         await aiortc_internals.use_ports(transport, open_media_ports(config, reached_at))
         with _blaming_the_offer():
