@@ -1,11 +1,15 @@
 """Which voice says a reply, and in which words."""
 
 import asyncio
+import threading
 
 import pytest
 
 from antiphon_engine.cascade import Cascade, Reader
-from antiphon_engine.contract.engine import ModelInfo, ReplyAudio, VoiceInfo
+from antiphon_engine.contract.engine import ModelInfo, ReplyAudio, ReplyRequest, VoiceInfo
+from antiphon_engine.contract.priority import LIVE, Priority
+from antiphon_engine.text.reading.pronunciations import Pronunciations
+from antiphon_engine.text.reading.reader import ReplyReading
 from tests.support.engine_caller import calling, question, started
 from tests.support.scripted_parts import ScriptedModel, ScriptedRecogniser, ScriptedVoice, detector
 
@@ -115,3 +119,21 @@ async def test_the_first_clause_is_said_while_a_number_is_still_being_written():
         gate.set()
         await asking
     assert voice.said == ["Sure,", "nineteen dollars and ninety-nine cents"]
+
+
+async def test_a_live_clause_does_not_wait_for_a_background_one():
+    may_finish = threading.Event()
+
+    class Slow(Pronunciations):
+        def edits(self, text):
+            assert text == "Live" or may_finish.wait(30)
+            return super().edits(text)
+
+    reader = Reader(locales=["en"], pronunciations=Slow({}))
+    background = Priority(is_background=True)
+    slow = asyncio.create_task(reader.read(ReplyReading(ReplyRequest()), "Slow", background))
+    live = asyncio.create_task(reader.read(ReplyReading(ReplyRequest()), "Live", LIVE))
+    assert (await live).text == "Live" and not slow.done()
+    may_finish.set()
+    assert (await slow).text == "Slow"
+    await reader.aclose()

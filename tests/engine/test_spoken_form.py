@@ -21,7 +21,7 @@ def pairs(table):
 
 MONEY = """
 $19.99 => nineteen dollars and ninety-nine cents
-$1, $0.05 or $1,250.50 => one dollar, five cents or one thousand two hundred fifty dollars and fifty cents
+$1, $0.05 or $1,250.50 => one dollar, zero dollars and five cents or one thousand two hundred fifty dollars and fifty cents
 £3.01 or €20.00 or 5 EUR => three pounds and one penny or twenty euros or five euros
 $2.5 million or $3M or $50k => two point five million dollars or three million dollars or fifty thousand dollars
 a $5 fee => a five dollar fee
@@ -68,18 +68,23 @@ raised 5m or 250k in 30s => raised five M or two hundred fifty K in thirty S
 PIN 12*34# => PIN twelve star thirty-four hash
 10 - 4 or 9-5 or Step 1 - 5 days => ten dash four or nine dash five or Step one dash five days
 16:9 in 2:00:35 => sixteen colon nine in two colon zero zero colon thirty-five
-`12`34, 1_000, a[0] or 1,2 => twelve thirty-four, one underscore zero zero zero, a zero or one, two
+`12`34, 1_000, a[0] or 1,2 => twelve, thirty-four, one underscore zero zero zero, a zero or one, two
+20 5 mg tablets => twenty, five milligrams tablets
+0.92 EUR => zero euros and ninety-two cents
+45 W. Lake, UTC-5, an A- or 6 → 7 => forty-five W. Lake, U, T, C, dash five, an A, minus or six arrow seven
+Press "1" for 4" x 6" => Press "one" for four inches x six inches
+It is 3704 0044 0532 => It is three seven zero four, zero zero four four, zero five three two
 rm -r C:\Temp => rm dash r C: backslash Temp
-"""
+"""  # noqa: E501
 IDENTIFIERS = """
 order 472915 => order four seven two nine one five
 Your code is: **4821** => Your code is: four eight two one
 Order #5100 => Order number five one zero zero
 a card ending in 2024 => a card ending in two zero two four
 card ****5518 => card star star star star five five one eight
-5W-30 oil => five W, three zero oil
+5W-30 oil => five W dash three zero oil
 Item no. 5? No. It is 007. => Item number five? No. It is zero zero seven.
-ABC-12345 => A, B C, one two three four five
+ABC-12345 => A, B C dash one two three four five
 seat 12A or gate B7 or 4A. => seat twelve A, or gate B seven or four A.
 (415) 555-2671 => four one five, five five five, two six seven one
 1-800-555-0199 => one, eight hundred, five five five, zero one nine nine

@@ -13,8 +13,8 @@ _LINE_START = r"(?m)^[ \t]*"
 _CLOSED = re.compile(r"[^*]*[^*\s]\*(?!\w)")
 _HTML_TAGS = "a|b|br|code|div|em|h[1-6]|i|li|ol|p|span|strong|sub|sup|u|ul"
 _PICTURES = (
-    "\U0001f000-\U0001faff\u2190-\u21ff\u2300-\u23ff\u2500-\u27bf\u2900-\u297f\u2b00-\u2bff"
-    "\u00a9\u00ae\u2022\u2122\u2139\u3030\u303d"
+    "\U0001f000-\U0001faff\u2194-\u21ff\u231a\u231b\u23e9-\u23fa\u2500-\u27bf"
+    "\u2900-\u297f\u2b00-\u2bff\u00a9\u00ae\u2022\u2122\u2139\u3030\u303d"
 )
 _INVISIBLE = (
     "\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u20e3\ud800-\udfff\ufe00-\ufe0f\ufeff\U000e0000-\U000e007f"
@@ -84,7 +84,7 @@ RULES = (
         r"\b(?:https?://(?:www\.)?|www\.)(?P<host>[\w.:-]*\w)(?P<tail>[/?#]\S*[\w/=]|/|)", _address
     ),
     rule(r"[ \t]*\|[ \t]*(?=\S)", ", "),
-    rule(r" ?\u2192 ?| [-=]> ", ", "),
+    rule(r" [-=]> ", " \u2192 "),
     rule(f"[{_PICTURES}][{_PICTURES}\u200d]*|\\|", " "),
     rule(r"(?<!\S)[:;]-?[()DP](?!\S)", ""),
 )

@@ -1,9 +1,7 @@
 """Decides, for each clause of a reply, which voice says it and in which words."""
 
-import asyncio
 import re
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -37,7 +35,7 @@ class ReplyReading:
 
 
 class Reader:
-    """Prepares the clauses of all sessions, on one thread. Its libraries load at `start`."""
+    """Prepares the clauses of all sessions, off the event loop. Its libraries load at `start`."""
 
     def __init__(
         self,
@@ -54,7 +52,7 @@ class Reader:
         self._voices: tuple[VoiceInfo, ...] = ()
         self._pronunciations = pronunciations
         self._threads = ModelThreads("reader", 1)
-        self._background_slot = asyncio.Lock()
+        self._background_threads = ModelThreads("reader", 1)
 
     async def start(self, voices: tuple[VoiceInfo, ...]) -> None:
         self._voices = voices
@@ -63,6 +61,7 @@ class Reader:
 
     async def aclose(self) -> None:
         await self._threads.aclose()
+        await self._background_threads.aclose()
 
     def _warm_up(self) -> None:
         self._locale_of("Ready.", self._first_locale)
@@ -74,9 +73,9 @@ class Reader:
         return self._locales[0] if self._locales else _DEFAULT_LOCALE
 
     async def read(self, reply: ReplyReading, written: str, priority: Priority) -> Utterance:
-        """Background clauses queue apart, so that a live one waits behind one of them at most."""
-        async with self._background_slot if priority.is_background else nullcontext():
-            return await self._threads.run(partial(self._read, reply, written))
+        """Background work has a thread of its own, so that no live clause queues behind it."""
+        threads = self._background_threads if priority.is_background else self._threads
+        return await threads.run(partial(self._read, reply, written))
 
     def _read(self, reply: ReplyReading, written: str, _unwanted: object) -> Utterance:
         before, name = reply.before, reply.request.voice

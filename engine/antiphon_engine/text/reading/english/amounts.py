@@ -63,7 +63,6 @@ _UNITS = {
         "lb lbs": "pound",
         "ml mL": "milliliter",
         "dL": "deciliter",
-        "L": "liter",
         "gal": "gallon",
         "tsp": "teaspoon",
         "tbsp Tbsp": "tablespoon",
@@ -89,8 +88,6 @@ _UNITS = {
         "kHz": "kilohertz|kilohertz",
         "MHz": "megahertz|megahertz",
         "GHz": "gigahertz|gigahertz",
-        "V": "volt",
-        "W": "watt",
         "kW": "kilowatt",
         "MW": "megawatt",
         "kWh": "kilowatt hour",
@@ -104,8 +101,8 @@ _UNITS = {
     }.items()
     for spelling in spellings.split()
 }
-# Joined to a number, these may be millions, a decade, a seat or a grade of oil.
-_UNITS_NEEDING_A_SPACE = ("m", "s", "L", "V", "W")
+# Joined to a number, these may be millions or a decade.
+_UNITS_NEEDING_A_SPACE = ("m", "s")
 _UNIT_WORDS = "second|minute|hour|day|night|week|month|year|person|user|seat|item|unit|gallon|mile"
 _FRACTIONS = {
     "1/2": "one half",
@@ -129,6 +126,7 @@ _FRACTION = _any_of(*_FRACTIONS)
 _START = r"(?<![\w.])(?<!\d,)"
 _TIME = re.compile(rf"\d\d?(?:[:.]\d\d| ?{MERIDIEM})")
 _AMOUNT = re.compile(r"\d ?[^\W\d]{0,12}%?(?:/[A-Za-z]+)*$")
+_OPEN_QUOTATION = re.compile(r'(?<![\w.,!?])"[^"]*$')
 _ARTICLE = re.compile(r"\b[Aa]n? $")
 _WORD = re.compile(" (?!(?:a|an|per|each|and|or|to|for|in|on|of)\\b)[a-z]")
 
@@ -161,7 +159,7 @@ def _money(match: Match) -> str:
     count = int(cents.ljust(2, "0"))
     large = f"{number(whole or '0')} {_named(major, plural and whole != '1')}"
     small = f"{number(str(count))} {_named(minor, plural and count != 1)}"
-    return low + (large if not count else f"{large} and {small}" if whole.strip("0") else small)
+    return low + (f"{large} and {small}" if count else large)
 
 
 def _measure(match: Match) -> str | None:
@@ -186,8 +184,6 @@ def _rate(match: Match) -> str | None:
 def _dash(match: Match) -> str | None:
     """A range goes upwards or joins two times. A dash may also be a minus, or part of a name."""
     low, dash, high = match.group("low", "dash", "high")
-    if re.fullmatch(r"\d+[A-Z]", low) and not re.search(_SCALE, low):
-        return None  # a code
     if re.search(rf":\d\d|{MERIDIEM}", low):
         is_range = precedes(match, _TIME)
     elif " " in dash and not (match["sign"] and follows(match, re.compile(f"{_CURRENCY}$"))):
@@ -204,12 +200,14 @@ def _value(written: str) -> float:
 
 
 def _inches(match: Match) -> str | None:
-    if match[0].endswith('"') and match.string.count('"', 0, match.start()) % 2:
-        return None  # the end of a quotation
+    if match[0].endswith('"') and _OPEN_QUOTATION.search(match.string, 0, match.start()):
+        return None
     return f"{match[1]} {'inch' if match[1] == '1' or _is_adjective(match) else 'inches'}"
 
 
 RANGES = (
+    # Without a pause, "20 5 mg tablets" would be twenty-five milligrams.
+    rule(rf"(?<=\d) +(?={_CURRENCY}?\d)(?!{_FRACTION}\b)", ", "),
     rule(
         rf"(?<![\w.,/#:])(?<![A-Za-z]-)(?P<low>\d[\d,.:/]*(?: ?(?:{MERIDIEM}|{_UNIT})|{_SCALE})?)"
         rf"(?P<dash> ?[-\u2013] ?)(?=(?P<sign>{_CURRENCY})?(?P<high>\d[\d,.]*))",

@@ -73,7 +73,7 @@ def _code(match: Match) -> str | None:
         return "-".join(_spelled(p) if re.search(r"\d[A-Za-z]|[A-Za-z]\d", p) else p for p in parts)
     if re.fullmatch(r"[A-Z]{4,}-\d\d?", code):
         return code.replace("-", " ")
-    return ", ".join(map(_spelled, parts))
+    return " dash ".join(map(_spelled, parts))
 
 
 def _whole_number(match: Match) -> str | None:
@@ -92,8 +92,8 @@ WEB_ADDRESSES = (
 GROUPED_DIGITS = (
     rule(r"(?<![\w+])\+\d(?:[ .()-]{0,2}\d){6,14}\b", _phone),
     rule(r"(?<![\w-])(?:1[ .-]?)?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}\b(?!-\w)", _phone),
-    rule(r"(?<![\w.,:/-])\(?0\d{1,4}\)?(?: \d{2,8}){1,4}\b(?![,.:/]\d)", _phone),
     rule(r"(?<![\w.,$-])\d{4}(?: \d{4}){2,6}(?: \d{2,3})?\b(?![-.,]\w)", _phone),
+    rule(r"(?<![\w.,:/-])\(?0\d{1,4}\)?(?: \d{2,8}){1,4}\b(?![,.:/]\d)", _phone),
     rule(r"(?<![\w.,$-])(?:\d+(?:-\d+){2,}|\d{5}-\d{4})\b(?![-.,]\w)", _phone),
     # 555-2671 is no range, but 500-1000 may be.
     rule(r"(?<![\w$.,-])(?!\d\d[05]-[1-9]\d\d0)\d{3}-\d{4}\b(?![-.,]\w)", _phone),

@@ -112,6 +112,7 @@ _SYMBOL_NAMES = {
     "~": "tilde",
     "<": "less than",
     ">": "greater than",
+    "\u2192": "arrow",
     "\u00d7": "times",
     "\u00f7": "divided by",
     "\u00b1": "plus or minus",
@@ -154,10 +155,13 @@ LETTERS = (
         r"(?<![\w'\u2019-])(?=[IVXL]{2}|[ivx]{2})(?i:(?:XL|X{0,3})(?:IX|IV|V?I{0,3}))\b(?<=\w)",
         _roman,
     ),
-    # A capital in mid-sentence is the letter, as in "plan A is", and not the article.
-    rule(r"(?<=[a-z] )A(?= [a-z])", "A,"),
 )
 SYMBOLS = (
+    # A voice takes these for punctuation, but here they end no sentence and join no words.
+    rule(r"(?<=[A-Z])-(?![\w-])", " minus "),
+    rule(r"(?<= )!(?=[ ,])", "exclamation mark"),
     rule(r"(?<!\S)--?(?=[A-Za-z])", lambda match: "dash " * len(match[0])),
     rule(f"[{re.escape(''.join(_SYMBOL_NAMES))}]", lambda match: f" {_SYMBOL_NAMES[match[0]]} "),
+    # A capital in mid-sentence is the letter, as in "plan A is", and not the article.
+    rule(r"(?<=[a-z] )A(?= +[a-z])", "A,"),
 )
