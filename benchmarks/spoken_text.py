@@ -6,6 +6,7 @@ python -m benchmarks.spoken_text growth     # CPU at the usual size and at ten t
 
 import argparse
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -66,6 +67,7 @@ def cpu_ms(text, locale, phonemiser):
 
 
 def growth(args):
+    sys.stdout.reconfigure(line_buffering=True)
     kokoro = Phonemiser({chr(code): code for code in range(32, 0x2000)})
     print("locale, text, ms at the usual size, ms at ten times, ratio, slowest clause in ms")
     for locale in args.locales or [

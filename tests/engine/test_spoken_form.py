@@ -68,12 +68,16 @@ raised 5m or 250k in 30s => raised five M or two hundred fifty K in thirty S
 PIN 12*34# => PIN twelve star thirty-four hash
 10 - 4 or 9-5 or Step 1 - 5 days => ten dash four or nine dash five or Step one dash five days
 16:9 in 2:00:35 => sixteen colon nine in two colon zero zero colon thirty-five
-`12`34, 1_000, a[0] or 1,2 => twelve, thirty-four, one underscore zero zero zero, a zero or one, two
+`12`34, 1_000, a[0] or 1,2 => twelve, thirty-four, one underscore zero zero zero, a zero or one comma two
 20 5 mg tablets => twenty, five milligrams tablets
 0.92 EUR => zero euros and ninety-two cents
 45 W. Lake, UTC-5, an A- or 6 → 7 => forty-five W. Lake, U, T, C, dash five, an A, minus or six arrow seven
 Press "1" for 4" x 6" => Press "one" for four inches x six inches
 It is 3704 0044 0532 => It is three seven zero four, zero zero four four, zero five three two
+Press '1' for 8' x 9' => Press 'one' for eight feet x nine feet
+3rd-5th, not 20-118734 => third to fifth, not twenty dash one hundred eighteen thousand seven hundred thirty-four
+Run ./go or .env => Run dot slash go or dot env
+3x - 4 => three X dash four
 rm -r C:\Temp => rm dash r C: backslash Temp
 """  # noqa: E501
 IDENTIFIERS = """

@@ -94,13 +94,17 @@ def test_ten_times_the_text_is_about_ten_times_the_work(scrap):
     assert work_of(10 * text, "en-US") < 12 * work_of(text, "en-US")
 
 
-@pytest.mark.parametrize("text", ["www.example.de," + "1," * 980, "1, " * 700, "12 " * 700])
+@pytest.mark.parametrize(
+    "text", ["www.example.de," + "1," * 980, "1 " * 700, "um 12 Uhr geht es los " * 99]
+)
 def test_the_library_gets_only_short_pieces_and_each_of_them_once(text, monkeypatch):
     pieces, prepare = [], spokenform.prepare
     monkeypatch.setattr(
         spokenform, "prepare", lambda piece, **how: pieces.append(piece) or prepare("1", **how)
     )
-    spoken_form(f"Um 3 Uhr: {text}", "de")
-    assert 0 < sum(map(len, pieces)) <= len(text) + 10
+    text = f"Um 3 Uhr{' und' * 50} {text}"
+    spoken_form(text, "de")
+    assert 0 < sum(map(len, pieces)) <= len(text)
+    assert max(len(re.findall(r"\d+", piece)) for piece in pieces) <= 16
     assert max(map(len, pieces)) <= MAX_PIECE_CHARS
     assert max(len(word) for piece in pieces for word in piece.split()) <= 32

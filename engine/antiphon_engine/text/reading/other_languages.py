@@ -7,9 +7,11 @@ from antiphon_engine.text.reading.rewriting import Edit
 
 logger = logging.getLogger(__name__)
 
-# spokenform's time grows with the cube of some texts, so it gets short pieces and no long word.
+# spokenform's time grows with the cube of some texts. So it gets short pieces, with no long word
+# and no long list of numbers.
 MAX_PIECE_CHARS = 200
 _MAX_WORD_CHARS = 32
+_MAX_NUMBERS = 16
 _PIECE = re.compile(rf"(?s).{{1,{MAX_PIECE_CHARS}}}(?!\S)")
 # Words for which it would guess: 11/15 as a fraction, 12*34 as a product, 5m as metres.
 _AMBIGUOUS = re.compile(r"\d(?:[*#^]|m\b)|[*#]\d|(?<![\d/])\d+/\d+(?![\d/])")
@@ -18,7 +20,7 @@ _LEADING_ZERO = re.compile(r"(?<![\w.,:/-])(?<!\d )0\d+(?:[ -]\d+)*(?![.,:/-]?\w
 
 
 def number_edits(text: str, locale: str) -> list[Edit]:
-    """What is ambiguous stays in digits, which a voice reads as they stand."""
+    """What is ambiguous or too long stays in digits, which a voice reads as they stand."""
     if not re.search(r"\d", text):
         return []
     codes = [
@@ -26,7 +28,11 @@ def number_edits(text: str, locale: str) -> list[Edit]:
         for code in _LEADING_ZERO.finditer(text)
     ]
     certain = re.sub(r"\S+", _blank_unless_certain, _LEADING_ZERO.sub(_blank, text))
-    pieces = (piece for piece in _PIECE.finditer(certain) if re.search(r"\d", piece[0]))
+    pieces = (
+        piece
+        for piece in _PIECE.finditer(certain)
+        if 0 < len(re.findall(r"\d+", piece[0])) <= _MAX_NUMBERS
+    )
     edits = [edit for piece in pieces for edit in _library_edits(piece[0], piece.start(), locale)]
     # The library may take the words on both sides of a blank for one amount.
     return sorted(codes + [e for e in edits if text[e.start : e.end] == certain[e.start : e.end]])

@@ -123,10 +123,10 @@ _CURRENCY = _any_of(*_CURRENCIES, *_SAME_CURRENCY)
 _UNIT = _any_of(*_UNITS) + r"(?![^\W\d]|['\u2019&])"
 _SCALE = r"(?: (?:thousand|million|billion|trillion)|bn|[kKmMBT])\b"
 _FRACTION = _any_of(*_FRACTIONS)
+_NTH = "(?:st|nd|rd|th)"
 _START = r"(?<![\w.])(?<!\d,)"
 _TIME = re.compile(rf"\d\d?(?:[:.]\d\d| ?{MERIDIEM})")
 _AMOUNT = re.compile(r"\d ?[^\W\d]{0,12}%?(?:/[A-Za-z]+)*$")
-_OPEN_QUOTATION = re.compile(r'(?<![\w.,!?])"[^"]*$')
 _ARTICLE = re.compile(r"\b[Aa]n? $")
 _WORD = re.compile(" (?!(?:a|an|per|each|and|or|to|for|in|on|of)\\b)[a-z]")
 
@@ -194,22 +194,25 @@ def _dash(match: Match) -> str | None:
 
 
 def _value(written: str) -> float:
-    """Of the number at the start. One with a leading zero is a name, and compares with nothing."""
-    found = re.match(r"(?!0\d)\d+(?:\.\d+)?", written.replace(",", ""))
-    return float(found[0]) if found else math.nan
+    """Of the number at the start. A code, with a leading zero or a long run, compares with none."""
+    found = re.match(r"(?!0\d|\d{5})\d[\d,]*(?:\.\d+)?", written)
+    return float(found[0].replace(",", "")) if found else math.nan
 
 
-def _inches(match: Match) -> str | None:
-    if match[0].endswith('"') and _OPEN_QUOTATION.search(match.string, 0, match.start()):
-        return None
-    return f"{match[1]} {'inch' if match[1] == '1' or _is_adjective(match) else 'inches'}"
+def _length(match: Match) -> str | None:
+    amount, mark = match.groups()
+    if re.search(rf"(?<![\w.,!?]){mark}[^{mark}]*$", match.string[: match.start()]):
+        return None  # the end of a quotation
+    name = "foot|feet" if mark in "'\u2032" else "inch|inches"
+    return f"{amount} {_named(name, amount != '1' and not _is_adjective(match))}"
 
 
 RANGES = (
     # Without a pause, "20 5 mg tablets" would be twenty-five milligrams.
     rule(rf"(?<=\d) +(?={_CURRENCY}?\d)(?!{_FRACTION}\b)", ", "),
     rule(
-        rf"(?<![\w.,/#:])(?<![A-Za-z]-)(?P<low>\d[\d,.:/]*(?: ?(?:{MERIDIEM}|{_UNIT})|{_SCALE})?)"
+        r"(?<![\w.,/#:])(?<![A-Za-z]-)"
+        rf"(?P<low>\d[\d,.:/]*(?: ?(?:{MERIDIEM}|{_UNIT})|{_SCALE}|{_NTH})?)"
         rf"(?P<dash> ?[-\u2013] ?)(?=(?P<sign>{_CURRENCY})?(?P<high>\d[\d,.]*))",
         _dash,
     ),
@@ -235,7 +238,7 @@ MEASURES = (
         r"\b(\d)['\u2019\u2032] ?(\d\d?)(?:[\"\u201d\u2033]|'')",
         lambda match: f"{number(match[1])} foot {number(match[2])}",
     ),
-    rule(rf"{_START}({NUMBER})(?:[\"\u2033]|in\b)", _inches),
+    rule(rf"{_START}({NUMBER})([\"'\u2032\u2033])(?![A-Za-wyz])", _length),
     # By itself, 3/4 may be a date or a score.
     rule(
         rf"{_START}(?<!/)(?:(\d+) )?({_FRACTION}) ?"
@@ -254,14 +257,13 @@ MEASURES = (
         _measure,
     ),
     rule(
-        rf"{_START}([1-9]\d{{0,8}}|[1-9]\d{{0,2}},\d{{3}})(?:st|nd|rd|th)\b",
+        rf"{_START}([1-9]\d{{0,8}}|[1-9]\d{{0,2}},\d{{3}}){_NTH}\b",
         lambda match: ordinal(match[1]),
     ),
 )
 NUMBERS = (
     rule(r"(?m)^([ \t]*\d\d?)[.)](?= )", r"\1,"),
     rule(r"(?<=\d):(?=\d)", " colon "),
-    rule(r"(?<=\d)[-\u2013](?=\d)", " dash "),
-    rule(NUMBER, lambda match: number(match[0])),
-    rule(r"(?<=[a-z]),(?=[a-z])", ", "),
+    rule(r"(?<=\d)[-\u2013](?=\d)|(?<=\w) [-\u2013] (?=\d)", " dash "),
+    rule(rf"({NUMBER})(,(?=\d))?", lambda match: number(match[1]) + (" comma" if match[2] else "")),
 )

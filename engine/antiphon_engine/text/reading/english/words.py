@@ -160,6 +160,7 @@ SYMBOLS = (
     # A voice takes these for punctuation, but here they end no sentence and join no words.
     rule(r"(?<=[A-Z])-(?![\w-])", " minus "),
     rule(r"(?<= )!(?=[ ,])", "exclamation mark"),
+    rule(r"(?<!\S)\.\.?(?=[/A-Za-z])", lambda match: "dot " * len(match[0])),
     rule(r"(?<!\S)--?(?=[A-Za-z])", lambda match: "dash " * len(match[0])),
     rule(f"[{re.escape(''.join(_SYMBOL_NAMES))}]", lambda match: f" {_SYMBOL_NAMES[match[0]]} "),
     # A capital in mid-sentence is the letter, as in "plan A is", and not the article.
