@@ -53,7 +53,7 @@ async def test_a_cancelled_clause_leaves_the_voice_usable(piper, monkeypatch):
     )
 
     def watched(*arguments):
-        runs.append(arguments[-1])
+        runs.append(arguments[4])
         loop.call_soon_threadsafe(running.set)
         return synthesise(*arguments)
 

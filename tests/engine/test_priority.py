@@ -52,7 +52,7 @@ async def test_a_sessions_priority_reaches_all_three_parts(priority):
         await caller.say("turn", np.ones(1600, np.int16))
         await caller.ask("r", question("Count"))
     given = [part.call_args.args[1] for part in (recogniser.open_segment, model.generate)]
-    assert given + voice.priorities == [priority] * 3
+    assert [each._replace(due_s=0) for each in given + voice.priorities] == [priority] * 3
 
 
 async def test_a_models_threads_run_the_most_urgent_call_first_and_skip_an_abandoned_one():

@@ -12,6 +12,7 @@ from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade.faults import Deadlines, failure, sole_error
 from antiphon_engine.cascade.listening import Listener, TurnListening
 from antiphon_engine.cascade.replying import ReplyPipeline, Speaker
+from antiphon_engine.cascade.voice_shares import VoiceShares
 from antiphon_engine.contract.engine import (
     Emit,
     EngineInfo,
@@ -59,6 +60,7 @@ class Cascade:
         self._recogniser = recogniser
         self._model = language_model
         self._voice = voice
+        self._voice_shares = VoiceShares()
         self._reader = reader if voice else None
         self._parts: list[CascadePart] = [
             part for part in (recogniser, language_model, voice) if part
@@ -129,7 +131,13 @@ class Cascade:
         if model:
             deadlines = listener.deadlines
             speaker = Speaker(
-                model, self._voice, self._reader, deadlines, self._hurry_after_s, priority
+                model,
+                self._voice,
+                self._reader,
+                deadlines,
+                self._hurry_after_s,
+                priority,
+                self._voice_shares,
             )
         session = _CascadeSession(listener, speaker, priority, emit, self._note_tools)
         try:

@@ -7,11 +7,13 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from typing import TypeAlias, TypeVar
 
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.cascade.faults import Deadlines, deadline, failure
 from antiphon_engine.cascade.truncation import Truncation
+from antiphon_engine.cascade.voice_shares import VoiceShares
 from antiphon_engine.contract.engine import (
     Emit,
     HistoryEntry,
@@ -76,6 +78,7 @@ class Speaker:
     deadlines: Deadlines
     hurry_after_s: float
     priority: Priority
+    voice_shares: VoiceShares
     dropped_history: list[HistoryEntry] = field(default_factory=list)
 
 
@@ -215,7 +218,8 @@ class ReplyPipeline:
             return
         chunk_samples = voice.rate_hz // _CHUNKS_PER_SECOND
         stall_s = self._speaker.deadlines.stall_s
-        speech = voice.speak(utterance.text, utterance.voice, self.request.speed, self._priority)
+        speak = partial(voice.speak, utterance.text, utterance.voice, self.request.speed)
+        speech = self._speaker.voice_shares.speak(speak, self._priority)
         async with aclosing(traced("voice", speech)) as speech:
             # The words wait for their audio, so that a barge-in leaves none that were never said.
             samples = await _next(speech, stall_s, "voice")

@@ -9,7 +9,7 @@ from typing import TypeVar
 STRAIN_MEMORY_S = 10.0
 _SECOND_LOOK_S = 1.0
 
-_Heard = TypeVar("_Heard")
+_Message = TypeVar("_Message")
 
 
 class SmoothedDelay:
@@ -24,8 +24,10 @@ class SmoothedDelay:
         return self._delay_s > self._limit_s
 
 
-async def hear_within(timeout_s: float, receive: Callable[[], Awaitable[_Heard]]) -> _Heard:
-    """The next word from another process. Raises `TimeoutError`."""
+async def receive_with_timeout(
+    timeout_s: float, receive: Callable[[], Awaitable[_Message]]
+) -> _Message:
+    """The next message from another process. Raises `TimeoutError`."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
             return await receive()

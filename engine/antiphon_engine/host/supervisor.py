@@ -15,7 +15,7 @@ from functools import partial
 
 import orjson
 
-from antiphon_engine.contract.delays import hear_within
+from antiphon_engine.contract.delays import receive_with_timeout
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.link import ModelLink, WorkerLink
 from antiphon_engine.host.messages import HostKind, encode
@@ -113,7 +113,7 @@ class SupervisedLink(ModelLink):
     async def _read(self, reader: asyncio.StreamReader) -> bytes:
         start_timeout_s = RESTART_TIMEOUT_S if self.restarts else START_TIMEOUT_S
         timeout_s = SILENCE_TIMEOUT_S if self._has_served else start_timeout_s
-        return await hear_within(timeout_s, partial(super()._read, reader))
+        return await receive_with_timeout(timeout_s, partial(super()._read, reader))
 
     def _take(self, kind: int, stream_id: int, payload: bytes) -> None:
         super()._take(kind, stream_id, payload)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import piper
 
 from antiphon_engine.audio.pcm import NO_SAMPLES, Pcm, from_float
 from antiphon_engine.onnx_kit import store
-from antiphon_engine.onnx_kit.threads import threads_per_call
+from antiphon_engine.onnx_kit.threads import background_threads, threads_per_call
 
 # Markdown marks would be read out by name, and Piper takes [[...]] as raw phonemes.
 _UNSPOKEN = re.compile(r"[*_`#~|\[\]\x00-\x1f\ud800-\udfff]")
@@ -19,6 +20,8 @@ _UNSPOKEN = re.compile(r"[*_`#~|\[\]\x00-\x1f\ud800-\udfff]")
 _MAX_PHONEMES = 300
 _PEAK = 0.85
 _MAX_GAIN = 4.0
+# A run advances only as fast as the thread that calls it, so this makes all of it give way.
+_BACKGROUND = background_threads(niceness=10)
 
 
 class PiperModel:
@@ -57,7 +60,12 @@ class PiperModel:
         ]
 
     def synthesise(
-        self, phoneme_ids: list[int], speaker: str, speed: float, run: onnxruntime.RunOptions
+        self,
+        phoneme_ids: list[int],
+        speaker: str,
+        speed: float,
+        run: onnxruntime.RunOptions,
+        is_background: bool = False,
     ) -> Pcm:
         """Runs the model itself, because Piper's own call cannot be stopped."""
         config = self._voice.config
@@ -69,7 +77,8 @@ class PiperModel:
         }
         if config.num_speakers > 1:
             inputs["sid"] = np.array([config.speaker_id_map.get(speaker, 0)], np.int64)
-        wave = self._voice.session.run(None, inputs, run)[0].ravel()
+        call = partial(self._voice.session.run, None, inputs, run)
+        wave = (_BACKGROUND.submit(call).result() if is_background else call())[0].ravel()
         if not len(wave):
             return NO_SAMPLES
         return from_float(wave * (_PEAK / max(float(np.abs(wave).max()), _PEAK / _MAX_GAIN)))

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import AsyncGenerator
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +32,8 @@ class PiperVoice:
         self._default_voice = default_voice
         self._model_of_voice: dict[str, PiperModel] = {}
         self._threads = ModelThreads("voice", max(2, usable_cores() // 4))
+        # Background work has threads of its own, so a caller never queues behind it.
+        self._background_threads = ModelThreads("voice", max(1, usable_cores() // 4))
 
     async def start(self) -> None:
         files = await detached(lambda: _listed_files(self.info.name))
@@ -51,21 +54,24 @@ class PiperVoice:
         self.rate_hz = max(model.rate_hz for model in models)
 
     async def aclose(self) -> None:
+        await self._background_threads.aclose()
         await self._threads.aclose()
 
     async def speak(
         self, text: str, voice: str, speed: float, priority: Priority = LIVE
     ) -> AsyncGenerator[Pcm]:
         name = voice if voice in self._model_of_voice else self.info.voices[0].name
-        model = self._model_of_voice[name]
+        model, is_background = self._model_of_voice[name], priority.is_background
+        threads = self._background_threads if is_background else self._threads
 
         def say(phoneme_ids: list[int], unwanted: CancelToken) -> Pcm:
-            with SPEAKING.taken():
-                samples = model.synthesise(phoneme_ids, name, speed, unwanted.run_options)
+            with nullcontext() if is_background else SPEAKING.taken():
+                run = unwanted.run_options
+                samples = model.synthesise(phoneme_ids, name, speed, run, is_background)
             return resample(samples, model.rate_hz, self.rate_hz)
 
-        for sentence in await self._threads.run(lambda _: model.sentences(text), priority):
-            yield await self._threads.run(partial(say, sentence), priority)
+        for sentence in await threads.run(lambda _: model.sentences(text), priority):
+            yield await threads.run(partial(say, sentence), priority)
 
 
 def _listed_files(listed: str) -> list[tuple[Path, Path]]:

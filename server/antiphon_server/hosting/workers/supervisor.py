@@ -8,7 +8,7 @@ import pickle
 import sys
 from collections.abc import AsyncIterator
 
-from antiphon_engine.contract.delays import hear_within
+from antiphon_engine.contract.delays import receive_with_timeout
 from antiphon_engine.contract.errors import StartupError
 from antiphon_server.hosting.workers.control import ControlSocket, Packet, PacketKind, WorkerSetup
 from antiphon_server.hosting.workers.load_table import LoadTable
@@ -107,7 +107,7 @@ class Supervisor:
         self.control, self.sockets_handed, fate = control, 0, "stopped"
         try:
             self._send_keys()
-            while await hear_within(SILENCE_TIMEOUT_S, control.receive):
+            while await receive_with_timeout(SILENCE_TIMEOUT_S, control.receive):
                 self._send_keys()
         except TimeoutError:
             fate = f"not answered for {SILENCE_TIMEOUT_S:g} s"
@@ -151,7 +151,7 @@ class Supervisor:
 
 async def _wait_ready(control: ControlSocket) -> None:
     try:
-        packet = await hear_within(START_TIMEOUT_S, control.receive)
+        packet = await receive_with_timeout(START_TIMEOUT_S, control.receive)
     except TimeoutError:
         raise StartupError(f"it was not ready in {START_TIMEOUT_S:g} s.") from None
     if packet is None:

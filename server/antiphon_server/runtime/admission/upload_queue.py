@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -15,6 +15,8 @@ from antiphon_server.session.limits import MAX_TURNS_AWAITING_TEXT, MIB
 
 MAX_UPLOADS = 256
 MAX_HELD_BYTES = 1024 * MIB
+# Files are checked before their turns, on threads that all keys share.
+CHECKS_PER_KEY = 4
 # A file is played faster than it is heard, so it keeps this many turns in the engine.
 _PLACES_PER_UPLOAD = MAX_TURNS_AWAITING_TEXT + 1
 # A place may come free in another process, which tells nobody.
@@ -39,6 +41,9 @@ class UploadQueue:
         self._held_bytes: Counter[str] = Counter()
         self._turns = itertools.count(1)
         self._last_turn: Counter[str] = Counter()
+        self._checks = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(CHECKS_PER_KEY)
+        )
         self._waiting: list[Ticket] = []
         self._running: set[Ticket] = set()
 
@@ -67,6 +72,10 @@ class UploadQueue:
             )
         self._held_bytes[key_name] += size_bytes
         ticket.held_bytes += size_bytes
+
+    def checking(self, ticket: Ticket) -> asyncio.Semaphore:
+        """Hold this while reading the file through to check it."""
+        return self._checks[ticket.key_name]
 
     async def wait_for_turn(self, ticket: Ticket) -> None:
         """Go to the back of the queue, giving up any turn that the ticket has."""

@@ -41,7 +41,8 @@ class Upload:
 
     async def admit(self, file: BinaryIO, options: Options) -> None:
         """Refuse a bad file, or wait for a good one's first turn."""
-        self._survey = await decoding.survey(file, max_duration_s=limits.MAX_UPLOAD_S)
+        async with self._queue.checking(self._ticket):
+            self._survey = await decoding.survey(file, max_duration_s=limits.MAX_UPLOAD_S)
         if options.response_format == "diarized_json" and not self._survey.speakers.channels:
             message = (
                 "Speakers are told apart only by channel, and this file does not have different "
