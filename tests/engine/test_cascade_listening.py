@@ -239,6 +239,13 @@ async def test_blanks_after_the_restart_fail_the_turn_before_it_is_committed(max
         assert engine.stats().blank_restarts == 1
 
 
+async def test_speech_that_a_restart_does_not_recover_is_reported():
+    async with simulator(fault="blanks") as engine, calling(engine) as caller:
+        assert await caller.say("t", join([silence(2), speech(words(8))])) == ""
+    [gap] = caller.events[-1].details.gaps
+    assert (gap.start_s, gap.end_s) == pytest.approx((2, 5.2), abs=0.6)
+
+
 @pytest.mark.parametrize("kind", ["silence", "hiss", "short speech"])
 async def test_blanks_are_no_fault_without_enough_speech(kind):
     audio = {

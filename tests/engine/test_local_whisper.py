@@ -14,6 +14,7 @@ from antiphon_engine.contract.parts import Progress, SegmentDraft
 from antiphon_engine.onnx_kit.threads import ModelThreads
 from antiphon_engine.whisper.full_window import without_repeated_tail
 from antiphon_engine.whisper.model import Hypothesis, WhisperModel
+from antiphon_engine.whisper.prompting import fit_prompt
 from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from tests.support.paths import FIXTURES, shared
 from tests.support.polling import until
@@ -177,6 +178,22 @@ async def test_the_prompt_sets_the_style_and_stays_text(whisper):
     assert "capital of France" in await transcribe(whisper, CAPITAL, prompt=hostile)
 
 
+@pytest.mark.parametrize("prompt", ["", "A call to the clinic. " * 100], ids=["alone", "crowded"])
+def test_the_first_keywords_are_kept_and_a_warning_counts_them(whisper, prompt):
+    keywords = [f"Xylometazoline{n}" for n in range(50)]
+    fitted = fit_prompt(whisper._tokenizer, prompt, keywords, "So far. " * 50)
+    kept = re.findall(r"Xylo\w+", whisper._tokenizer.decode(fitted.tokens))
+    assert len(kept) >= 10 and kept == keywords[: len(kept)] and len(fitted.tokens) <= 192
+    assert f"the first {len(kept)} of 50 keywords" in fitted.warnings[0]
+    assert len(fitted.warnings) == 1 + bool(prompt)
+    assert not fit_prompt(whisper._tokenizer, prompt[:100], keywords[:5], "").warnings
+
+
+async def test_a_temperature_samples_in_place_of_the_search(whisper, monkeypatch):
+    monkeypatch.setattr("antiphon_engine.whisper.model.search", None)
+    assert await transcribe(whisper, CAPITAL, temperature=0.01) == CAPITAL_TEXT
+
+
 async def test_a_number_is_not_released_before_the_final_pass(whisper, monkeypatch):
     said = tuple(whisper._tokenizer.encode(" My code is 4 4 and that is all."))
     heard = Hypothesis(said, "en", True, avg_logprob=-0.1, no_speech_prob=0, ran_on=False)
@@ -202,7 +219,7 @@ async def test_a_live_final_passes_files_and_files_take_turns(whisper, monkeypat
             await transcribe(whisper, CAPITAL, from_file=True, prompt=name)
 
     async def both_are_queued():
-        return len(threads._unwanted) == 2
+        return len(threads._tokens) == 2
 
     monkeypatch.setattr(WhisperModel, "transcribe", transcribe_clip)
     monkeypatch.setattr(whisper, "_file_threads", threads := ModelThreads("recogniser", 1))
@@ -231,7 +248,7 @@ async def test_a_file_is_read_whole_with_its_context_and_loses_no_repeated_sente
         await transcribe(whisper, turn, from_file=True, memory=memory)
     (first, _), *_, (last, _) = passes.started
     assert first.full_window and len(first.samples) > 2 * len(STORY)
-    assert last.prompt.endswith("about a dragon.")
+    assert last.context.endswith("about a dragon.")
 
 
 def test_a_segment_follows_the_limit_up_to_what_whisper_holds():

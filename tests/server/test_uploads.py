@@ -122,7 +122,7 @@ async def test_language_and_prompt_reach_the_recogniser(server):
     fields = {"language": "fr", "prompt": "Zoë", "keywords[]": ["Ada", "Bo"]}
     response = await upload(server, speech(FIRST), response_format="verbose_json", **fields)
     assert response.json()["language"] == "fr"
-    assert {(turn.language, turn.prompt) for turn in turns} == {("fr", "Zoë Ada Bo")}
+    assert {(t.language, t.prompt, t.keywords) for t in turns} == {("fr", "Zoë", ("Ada", "Bo"))}
 
 
 async def test_word_times_through_the_sdk(server):

@@ -5,7 +5,7 @@ share of its piece's time, and the words of the finished transcript take their l
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from statistics import fmean
 
@@ -52,15 +52,16 @@ class DetailsRecord:
             start_s = end_s - max(letters * _LETTER_S, _SHORTEST_WORD_S)
             pieces.append(Word(text, max(start_s, earliest_s), max(end_s, earliest_s)))
 
-    def of(self, transcript: str) -> TranscriptDetails:
+    def of(self, transcript: str, more_gaps: Iterable[Gap] = ()) -> TranscriptDetails:
         words = tuple(self._words(transcript)) if self._pieces else ()
         languages = tuple(language for language, _ in self._spoken_ms.most_common())
         avg_logprob = no_speech_prob = None
         if self._scores:
             logprobs, odds, lengths_s = zip(*self._scores, strict=True)
             avg_logprob, no_speech_prob = fmean(logprobs, lengths_s), fmean(odds, lengths_s)
+        gaps = (*self._gaps, *more_gaps)
         return TranscriptDetails(
-            words, languages, avg_logprob, no_speech_prob, tuple(self._gaps), tuple(self._warnings)
+            words, languages, avg_logprob, no_speech_prob, gaps, tuple(self._warnings)
         )
 
     def _words(self, transcript: str) -> Iterator[Word]:

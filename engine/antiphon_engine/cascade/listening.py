@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from antiphon_engine.audio.framing import TOKEN_SAMPLES
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.audio.vad import VoiceDetector
-from antiphon_engine.cascade.cutting import Cutter, quietest_place
+from antiphon_engine.cascade.cutting import Cutter
 from antiphon_engine.cascade.details import DetailsRecord
 from antiphon_engine.cascade.faults import Deadlines, deadline, sole_error, stall_deadline
-from antiphon_engine.cascade.missing_text import SLICE_SAMPLES, BlankWatch, KeptInput
+from antiphon_engine.cascade.kept_input import KeptInput
+from antiphon_engine.cascade.missing_text import RESTART_LEAD_IN, MissingText, MissingTextWatch
 from antiphon_engine.cascade.stitching import Stitcher
 from antiphon_engine.contract.engine import Draft, Emit, EngineEvent, Transcript, Turn
 from antiphon_engine.contract.errors import BackendError, RecogniserRestarting
@@ -33,17 +33,6 @@ _SHORT_SEGMENT_SAMPLES = 10 * LISTEN_RATE_HZ
 # Audio that has queued up is fed at once, before the recogniser can say that it is still full.
 _STAY_SHORT_SAMPLES = 30 * LISTEN_RATE_HZ
 
-# Seconds of speech with no text. A fresh request is cheap, and once one has flushed no word is
-# still to come. The turn fails only if the fresh request stays blank for much longer.
-_BLANK_RESTART_S = 3
-_BLANK_ENDING_S = 1
-_BLANK_FAILURE_S = 7
-_MAX_BLANK_SAMPLES_KEPT = 60 * LISTEN_RATE_HZ
-# A model times a word's end to one token, and late rather than early.
-_WORD_END_EARLIER_SAMPLES, _WORD_END_LATER_SAMPLES = 1920, 640
-# Greedy decoding goes blank again on the same frames. Half a token of silence shifts them all.
-_FRAME_SHIFT = np.zeros(TOKEN_SAMPLES // 2, np.int16)
-
 
 @dataclass(slots=True)
 class Listener:
@@ -56,14 +45,6 @@ class Listener:
     rollovers: int = 0
     blank_restarts: int = 0
     open_segments: int = 0
-
-
-class _OnlyBlanks(BackendError):
-    def __init__(self) -> None:
-        super().__init__(
-            "transcription_blank",
-            f"The recogniser, even restarted, gave no text for {_BLANK_FAILURE_S} s of speech.",
-        )
 
 
 @dataclass(slots=True)
@@ -103,11 +84,8 @@ class TurnListening:
         # Input to take before `audio`: what a cut left over, or what is being replayed.
         self._pending: deque[TurnInput] = deque()
         self._kept = KeptInput()
-        self._blanks = BlankWatch(listener.detector, self._kept)
-        self._text_end_samples = 0
-        """The text so far covers the turn up to here."""
-        self._text_end_is_exact = False
-        self._restarted_for_blanks = False
+        lag_samples = listener.recogniser.text_lag_samples
+        self._missing = MissingTextWatch(listener.detector, self._kept, lag_samples)
         self._short_until_samples = 0
         self._attempt = self._new_attempt()
 
@@ -137,7 +115,8 @@ class TurnListening:
             self._roll_over()
 
     def final(self) -> Transcript:
-        details = self._details.of(self._text.so_far)
+        self._missing.note_end()
+        details = self._details.of(self._text.so_far, self._missing.gaps)
         return Transcript(self._turn.turn_id, "", final=True, details=details)
 
     def close(self) -> None:
@@ -153,15 +132,10 @@ class TurnListening:
     def _roll_over(self) -> None:
         self._listener.rollovers += 1
         self._pending.appendleft(self._attempt.cutter.held)
-        end_samples, speech_start = self._kept.end_samples, self._blanks.speech_start
-        if speech_start is not None and end_samples - speech_start > _MAX_BLANK_SAMPLES_KEPT:
-            self._blanks.count_from(speech_start := end_samples)
-        # Speech that has had no text may yet be replayed, with a little of what led up to it.
-        unanswered_from = end_samples if speech_start is None else speech_start
-        self._kept.forget_before(unanswered_from - 3 * SLICE_SAMPLES)
+        self._missing.forget_answered()
         self._attempt = self._new_attempt()
         # Never a replay, which must reach at least as far as the text that it has to skip.
-        if end_samples < self._short_until_samples:
+        if self._kept.end_samples < self._short_until_samples:
             self._attempt.cutter.shorten(_SHORT_SEGMENT_SAMPLES)
 
     def _share_cache(self, attempt: _Attempt) -> None:
@@ -184,24 +158,16 @@ class TurnListening:
         self._text.replay()
 
     async def _restart_after_text(self) -> None:
-        """Leave out the context that the model went blank in."""
-        text_end = self._text_end_samples
-        lead_in = (self._blanks.speech_start or 0) - SLICE_SAMPLES
-        if text_end > self._attempt.start_samples and not self._text_end_is_exact:
+        start_samples = self._missing.plan_restart(self._attempt.start_samples)
+        if start_samples is None:
             self._replay_segment()
-            self._blanks.count_from(text_end)
             return
-        if lead_in <= text_end and self._text_end_is_exact:
-            first = max(0, text_end - _WORD_END_EARLIER_SAMPLES)
-            around = self._kept.between(first, text_end + _WORD_END_LATER_SAMPLES)
-            self._rewind(first + quietest_place(around))
-        else:
-            self._rewind(max(lead_in, text_end))
-        self._pending.appendleft(_FRAME_SHIFT)
+        self._rewind(start_samples)
+        self._pending.appendleft(RESTART_LEAD_IN)
         self._kept.items.clear()
-        self._kept.end_samples -= len(_FRAME_SHIFT)
+        self._kept.end_samples -= len(RESTART_LEAD_IN)
         self._attempt = self._new_attempt()
-        self._blanks.count_from(self._attempt.start_samples)
+        self._missing.count_from(self._attempt.start_samples)
         await self._end_segment()
 
     async def _end_segment(self) -> None:
@@ -214,11 +180,10 @@ class TurnListening:
         while True:
             try:
                 return await self._run_attempt()
-            except _OnlyBlanks:
-                if self._restarted_for_blanks:
+            except MissingText:
+                if self._missing.has_restarted:
                     raise
                 logger.warning("%s: no text for speech, so it is replayed", self._turn.turn_id)
-                self._restarted_for_blanks = True
                 self._listener.blank_restarts += 1
                 await self._restart_after_text()
             except RecogniserRestarting:
@@ -249,7 +214,7 @@ class TurnListening:
                 raise sole_error(errors) from None
             finally:
                 listener.open_segments -= 1
-        await self._check_blanks(self._kept.end_samples, is_flushed=True)
+        await self._check_for_text(self._kept.end_samples, is_flushed=True)
 
     async def _feed(self, segment: Segment, attempt: _Attempt) -> None:
         cutter, pending, audio = attempt.cutter, self._pending, self._audio
@@ -299,7 +264,7 @@ class TurnListening:
             self._note_details(attempt, output)
             if output.words_end_samples is not None or not text.strip():
                 # Text that follows a long blank must not hide it.
-                await self._check_blanks(attempt.start_samples + decoded_samples)
+                await self._check_for_text(attempt.start_samples + decoded_samples)
             if text and (news := self._text.add(text, decoded_samples)):
                 if not news.isspace():
                     self._note_text(attempt, output)
@@ -320,32 +285,19 @@ class TurnListening:
         if output.details:
             until_s = start_s + output.decoded_samples / LISTEN_RATE_HZ
             self._details.add_phrase(output.details.later_by(start_s), until_s)
-            if not output.text.strip():
-                # The model has answered, if only to say that the sound was not speech.
-                self._note_text(attempt, output)
 
     def _time_words(self, news: str) -> None:
         if self._turn.wants_words and self._words_end_s is not None:
             self._details.add_marked(news, self._words_end_s)
 
     def _note_text(self, attempt: _Attempt, output: Progress) -> None:
-        self._restarted_for_blanks = False
-        self._text_end_is_exact = output.words_end_samples is not None
-        covered_samples = output.words_end_samples or output.decoded_samples
-        self._text_end_samples = attempt.start_samples + covered_samples
-        self._blanks.count_from(self._text_end_samples)
+        end_samples = attempt.start_samples + (output.words_end_samples or output.decoded_samples)
+        self._missing.note_text(end_samples, is_exact=output.words_end_samples is not None)
 
-    async def _check_blanks(self, until_samples: int, *, is_flushed: bool = False) -> None:
-        limit_s: float = _BLANK_ENDING_S if is_flushed else _BLANK_RESTART_S
-        if self._restarted_for_blanks:
-            limit_s = _BLANK_FAILURE_S
-        if not is_flushed:
-            limit_s += self._listener.recogniser.text_lag_samples / LISTEN_RATE_HZ
-        # After a flush the count also decides what audio a rollover keeps.
-        if (is_flushed and self._attempt.cutter.is_cut) or self._blanks.may_reach(
-            limit_s, until_samples
-        ):
-            self._attempt.is_reading = False
-            if await self._blanks.reaches(limit_s, until_samples):
-                raise _OnlyBlanks
-            self._attempt.is_reading = True
+    async def _check_for_text(self, until_samples: int, *, is_flushed: bool = False) -> None:
+        attempt = self._attempt
+        attempt.is_reading = False
+        await self._missing.check(
+            until_samples, is_flushed=is_flushed, is_cut=attempt.cutter.is_cut
+        )
+        attempt.is_reading = True

@@ -100,6 +100,10 @@ class Turn:
     from_file: bool = False
     """The audio is a recording, so accuracy comes before speed."""
     wants_words: bool = False
+    keywords: tuple[str, ...] = ()
+    """Terms to expect, with the most wanted first."""
+    temperature: float = 0.0
+    """Above 0, a recogniser that can will sample its words."""
     expects_backchannel: bool = False
     """It began over a reply, so if it is short it is probably a hum or an assent."""
     memory: RecogniserContext = field(default_factory=RecogniserContext, compare=False)

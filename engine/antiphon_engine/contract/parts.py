@@ -88,8 +88,11 @@ class Recogniser(CascadePart, Protocol):
     def kv_capacity_tokens(self) -> int | None: ...
 
     @property
-    def text_lag_samples(self) -> int:
-        """How much decoded speech may still await its text when all is well."""
+    def text_lag_samples(self) -> int | None:
+        """How much decoded speech may await its text before that counts as missing.
+
+        None if it never falls silent, but gives text or a `Gap` for all speech.
+        """
 
     @property
     def end_tokens(self) -> int:

@@ -35,5 +35,5 @@ def _wants_traditional(turn: Turn, to_simplified: OpenCC) -> bool:
     language = turn.language or ""
     if _ASKS_SIMPLIFIED.match(language):
         return False
-    prompt = "".join(re.findall(_CJK, (turn.prompt or "")[-200:]))
+    prompt = "".join(re.findall(_CJK, (turn.prompt or "")[-200:] + "".join(turn.keywords[:20])))
     return bool(_ASKS_TRADITIONAL.match(language)) or to_simplified.convert(prompt) != prompt

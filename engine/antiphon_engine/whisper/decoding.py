@@ -116,3 +116,24 @@ def search(
         if len(ended) >= width and _best(ended).logprob >= beams[0].logprob:
             return _best(ended)
         logits = decoder.extend(parents, [beam.tokens[-1] for beam in beams])
+
+
+def sample(
+    decoder: Decoder,
+    beam: Beam,
+    logits: Floats,
+    bans: Floats,
+    end_id: int,
+    temperature: float,
+    cap: int,
+) -> Beam:
+    """Like `search`, but draws each token at random, as Whisper does at a temperature above 0."""
+    random = np.random.default_rng()
+    while True:
+        [logprobs] = log_softmax(logits + bans)
+        token = int((logprobs + temperature * random.gumbel(size=len(logprobs))).argmax())
+        tokens = beam.tokens if token == end_id else (*beam.tokens, token)
+        beam = Beam(tokens, beam.logprob + float(logprobs[token]))
+        if token == end_id or len(tokens) >= cap:
+            return beam
+        logits = decoder.extend([0], [token])

@@ -16,9 +16,10 @@ from antiphon_engine.onnx_kit.tokenizer import UNFINISHED_CHARACTER, Tokenizer
 from antiphon_engine.onnx_kit.weights import Floats
 from antiphon_engine.whisper.alignment import first_steps
 from antiphon_engine.whisper.convert import DECODER, ENCODER, SETTINGS
-from antiphon_engine.whisper.decoding import Beam, Decoder, log_softmax, search
+from antiphon_engine.whisper.decoding import Beam, Decoder, log_softmax, sample, search
 from antiphon_engine.whisper.features import HOP_SAMPLES, log_mel
 from antiphon_engine.whisper.full_window import has_number_or_repeat, without_repeated_tail
+from antiphon_engine.whisper.prompting import fit_prompt
 
 FULL_WINDOW_SAMPLES = 30 * LISTEN_RATE_HZ
 # Whisper was trained on 30 s windows. A shorter one costs far less, but below 10 s, or with
@@ -29,7 +30,6 @@ _MIN_WINDOW_SAMPLES = 10 * LISTEN_RATE_HZ
 _MAX_POSITIONS = 448
 # As in Whisper's own code. They share each reading of the weights and the audio, so cost little.
 _BEAMS = 5
-_MAX_PROMPT_TOKENS = 160
 # A language is more than a guess at this probability, or after this many seconds.
 _SURE_OF_LIKELY_LANGUAGE = (0.6, 3)
 _SURE_OF_OTHER_LANGUAGE = (0.98, 6)
@@ -47,6 +47,10 @@ class Clip:
     language: str | None = None
     remembered_language: str | None = None
     prompt: str | None = None
+    keywords: tuple[str, ...] = ()
+    context: str = ""
+    """The text just before the clip."""
+    temperature: float = 0.0
     prefix: tuple[int, ...] = ()
     """Tokens that the caller has been shown, so the result must begin with them."""
     full_window: bool = False
@@ -65,6 +69,7 @@ class Hypothesis:
     """Past what anyone could say in the time."""
     pieces: tuple[Word, ...] = ()
     """Of an aligned clip: each token, or the few that make a character, and its time there."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def loops(self) -> bool:
@@ -136,7 +141,8 @@ class WhisperModel:
     def _decode(
         self, decoder: Decoder, clip: Clip, language: str, sure: bool, *, may_be_noise: bool = True
     ) -> Hypothesis:
-        start = self._start_tokens(clip.prompt, language)
+        prompt = fit_prompt(self._tokenizer, clip.prompt or "", clip.keywords, clip.context)
+        start = self._start_tokens(prompt.tokens, language)
         tokens_per_s = 8 if language == "en" else 24
         sayable = 16 + tokens_per_s * len(clip.samples) // LISTEN_RATE_HZ
         # The alignment needs a position for the end of the text too.
@@ -148,18 +154,31 @@ class WhisperModel:
         if not clip.prefix:
             logits[-1, self._settings["blank_ids"]] = -np.inf
         first = Beam(clip.prefix, sum(self._logprobs(logits[1:-1], clip.prefix)))
-        best = search(decoder, first, logits[-1:], self._bans, self._end_id, _BEAMS, cap)
+        if clip.temperature:
+            best = sample(
+                decoder, first, logits[-1:], self._bans, self._end_id, clip.temperature, cap
+            )
+        else:
+            best = search(decoder, first, logits[-1:], self._bans, self._end_id, _BEAMS, cap)
         is_noise = no_speech_prob >= _NO_SPEECH_PROBABILITY and best.avg_logprob < _LOW_LOGPROB
         tokens = () if is_noise and may_be_noise and not clip.prefix else best.tokens
         ran_on = len(tokens) >= cap
-        return Hypothesis(tokens, language, sure, best.avg_logprob, no_speech_prob, ran_on)
+        return Hypothesis(
+            tokens,
+            language,
+            sure,
+            best.avg_logprob,
+            no_speech_prob,
+            ran_on,
+            warnings=prompt.warnings,
+        )
 
     def _logprobs(self, logits: Floats, tokens: tuple[int, ...]) -> list[float]:
         rows = zip(logits, tokens, strict=True)
         return [float(log_softmax(row + self._bans)[token]) for row, token in rows]
 
     def _align(self, decoder: Decoder, clip: Clip, heard: Hypothesis) -> Hypothesis:
-        start = self._start_tokens(None, heard.language)
+        start = self._start_tokens((), heard.language)
         ids = [*start, *heard.tokens, self._end_id]
         names = [f"attention.{layer}" for layer in range(self._settings["layers"])]
         logits, *layers = decoder.begin(ids, range(len(start) - 1, len(ids) - 2), *names)
@@ -185,13 +204,9 @@ class WhisperModel:
                 yield text, first, end
                 first = end
 
-    def _start_tokens(self, prompt: str | None, language: str) -> list[int]:
+    def _start_tokens(self, prompt: tuple[int, ...], language: str) -> list[int]:
         ids = self._tokenizer.control_ids
-        start = []
-        if prompt and prompt.strip():
-            tail = prompt.strip()[-_MAX_PROMPT_TOKENS * self._tokenizer.longest_token_chars :]
-            earlier = self._tokenizer.encode(" " + self._tokenizer.as_plain_text(tail))
-            start = [ids["<|startofprev|>"], *earlier[-_MAX_PROMPT_TOKENS:]]
+        start = [ids["<|startofprev|>"], *prompt] if prompt else []
         start.append(ids["<|startoftranscript|>"])
         if self._settings["language_ids"]:
             start += [ids[f"<|{language}|>"], ids["<|transcribe|>"]]

@@ -54,8 +54,7 @@ class WhisperRecogniser:
     kv_capacity_tokens = None
     gives_drafts = reads_windows = reads_context = True
     restarts = end_tokens = 0
-    # Its words wait until two passes agree on them.
-    text_lag_samples = 7 * LISTEN_RATE_HZ
+    text_lag_samples = None
     strained = False
 
     def __init__(

@@ -10,7 +10,7 @@ A file's segment is read in one pass at its end, and phrase by phrase only if th
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
@@ -124,7 +124,7 @@ class WhisperSegment:
                 yield Progress("", self._reported_samples)
 
     def _is_caught_up(self) -> bool:
-        """Words that await agreement must not count as speech for which Whisper had no text."""
+        """Whether to report the audio as decoded. That is put off while much has no text yet."""
         speech = self._speech
         unanswered = speech.voiced_frames(self._answered_samples, speech.samples)
         is_waiting = self._turn.from_file or unanswered >= _MAX_UNANSWERED_FRAMES
@@ -170,12 +170,14 @@ class WhisperSegment:
         if self._speech.voiced_frames(phrase.start_samples, at_samples) < _MIN_SPEECH_FRAMES:
             return None
         turn, is_whole = self._turn, self._is_read_whole
-        context = turn.memory.recent_text if is_whole else ""
         clip = Clip(
             self._speech.clip(phrase.start_samples, at_samples),
             language=phrase.language,
             remembered_language=turn.memory.language,
-            prompt=prompt_for(turn, self._speech.voiced_frames(0, at_samples)) + context,
+            prompt=prompt_for(turn, self._speech.voiced_frames(0, at_samples)),
+            keywords=turn.keywords,
+            context=turn.memory.recent_text if is_whole else "",
+            temperature=turn.temperature,
             prefix=phrase.released,
             full_window=is_whole,
             aligned=final and (turn.wants_words or is_whole),
@@ -211,12 +213,16 @@ class WhisperSegment:
             turn.memory.language = heard.language
         if turn.from_file:
             turn.memory.recent_text = "" if heard.loops else _tail(turn.memory.recent_text + text)
-        languages = (heard.language,)
-        if not turn.from_file and not turn.wants_words:
-            return self._release(text, done.at_samples, TranscriptDetails((), languages))
-        pieces = heard.pieces if turn.wants_words else ()
-        words = tuple(self._speech.place(pieces, self._phrase.start_samples, done.at_samples))
-        details = TranscriptDetails(words, languages, heard.avg_logprob, heard.no_speech_prob)
+        details = TranscriptDetails(languages=(heard.language,), warnings=heard.warnings)
+        if turn.from_file or turn.wants_words:
+            pieces = heard.pieces if turn.wants_words else ()
+            words = tuple(self._speech.place(pieces, self._phrase.start_samples, done.at_samples))
+            details = replace(
+                details,
+                words=words,
+                avg_logprob=heard.avg_logprob,
+                no_speech_prob=heard.no_speech_prob,
+            )
         return self._release(text, done.at_samples, details)
 
     def _release(

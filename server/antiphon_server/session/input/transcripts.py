@@ -71,9 +71,10 @@ class Transcripts:
         request = Turn(
             turn_id,
             language,
-            " ".join(filter(None, [hints.prompt, *(hints.keywords or ())])) or None,
+            hints.prompt or None,
             from_file=bool(hints.from_file),
             wants_words=bool(hints.word_times),
+            keywords=tuple(hints.keywords or ()),
             expects_backchannel=expects_backchannel,
         )
         turn = TurnRecord(request, content_index, start_samples)
