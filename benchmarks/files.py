@@ -22,13 +22,13 @@ import psutil
 import soundfile
 
 from antiphon_engine.audio.files import read_audio
-from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
+from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join, to_wav
 from antiphon_engine.onnx_kit.store import converted
 from antiphon_engine.whisper.recogniser import DEFAULT_MODEL
 from antiphon_server.tools.word_errors import word_error_rate
 from benchmarks.accuracy import TRANSCRIBER, read_librispeech
 from benchmarks.faster_whisper_weights import convert_for_faster_whisper
-from tests.support.server import server_process
+from tests.support.server import Server, server_process
 
 OURS = "Antiphon"
 MODES = ("default", "greedy", "batched")
@@ -56,18 +56,28 @@ def write_meeting(utterances: list[tuple[Path, str]], path: Path, seed: int) -> 
     return " ".join(said)
 
 
+def upload(server: Server, samples: np.ndarray, **fields: str) -> dict:
+    """The `verbose_json` answer."""
+    return (
+        httpx.post(
+            f"{server.url}/v1/audio/transcriptions",
+            data={"response_format": "verbose_json", **fields},
+            files={"file": ("speech.wav", to_wav(samples, LISTEN_RATE_HZ))},
+            timeout=3600,
+        )
+        .raise_for_status()
+        .json()
+    )
+
+
 def run_antiphon(path: Path) -> Result:
+    samples = read_audio(path)
     with server_process(*TRANSCRIBER) as server:
         process = psutil.Process(server.process.pid)
         began_s, began_cpu_s = time.perf_counter(), sum(process.cpu_times()[:2])
-        response = httpx.post(
-            f"{server.url}/v1/audio/transcriptions",
-            data={"model": DEFAULT_MODEL},
-            files={"file": (path.name, path.read_bytes())},
-            timeout=3600,
-        ).raise_for_status()
+        text = upload(server, samples)["text"]
         cpu_s = sum(process.cpu_times()[:2]) - began_cpu_s
-        return Result(response.json()["text"], time.perf_counter() - began_s, cpu_s)
+        return Result(text, time.perf_counter() - began_s, cpu_s)
 
 
 def run_faster_whisper(python: Path, path: Path, mode: str) -> Result:

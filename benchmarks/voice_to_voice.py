@@ -59,7 +59,7 @@ class Series:
 
     def __init__(self) -> None:
         self.parts = self.whisper, self.chat, self.voice = (
-            WhisperRecogniser(None, None, VoiceDetector()),
+            WhisperRecogniser(None, VoiceDetector()),
             LocalChat(None, None, cache_bytes=0),
             PiperVoice(None),
         )

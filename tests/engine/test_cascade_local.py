@@ -7,6 +7,7 @@ import pytest
 import pytest_asyncio
 import soundfile
 
+from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade import Cascade, Deadlines
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 async def engine():
     detector = VoiceDetector()
     parts = (
-        WhisperRecogniser(None, 256, detector),
+        WhisperRecogniser(None, detector, VOXTRAL_DEFAULT_FRAMING.max_segment_samples(256), 256),
         LocalChat("HuggingFaceTB/SmolLM2-135M-Instruct", None),
         PiperVoice(None),
     )

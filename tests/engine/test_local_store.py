@@ -53,7 +53,7 @@ def test_a_conversion_appears_whole_and_happens_once(empty_cache):
 
 
 async def test_a_folder_is_converted_and_served_from_an_empty_cache(empty_cache, whisper_folder):
-    async with started(WhisperRecogniser(str(whisper_folder), None, None)) as whisper:
+    async with started(WhisperRecogniser(str(whisper_folder), None)) as whisper:
         assert whisper.healthy
 
 

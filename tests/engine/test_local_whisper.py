@@ -1,11 +1,11 @@
 import asyncio
 import re
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from antiphon_engine.audio import framing
 from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
 from antiphon_engine.audio.vad import VoiceDetector
@@ -16,6 +16,8 @@ from antiphon_engine.whisper.full_window import without_repeated_tail
 from antiphon_engine.whisper.model import Hypothesis, WhisperModel
 from antiphon_engine.whisper.prompting import fit_prompt
 from antiphon_engine.whisper.recogniser import WhisperRecogniser
+from antiphon_server.setup import registry
+from antiphon_server.setup.config import Config
 from tests.support.paths import FIXTURES, shared
 from tests.support.polling import until
 
@@ -28,7 +30,7 @@ CAPITAL_TEXT = " What is the capital of France?"
 @pytest.fixture(scope="module")
 def whisper():
     detector = VoiceDetector()
-    recogniser = WhisperRecogniser(None, None, detector)
+    recogniser = WhisperRecogniser(None, detector)
     asyncio.run(recogniser.start())
     yield recogniser
     asyncio.run(recogniser.aclose())
@@ -252,13 +254,10 @@ async def test_a_file_is_read_whole_with_its_context_and_loses_no_repeated_sente
 
 
 def test_a_segment_follows_the_limit_up_to_what_whisper_holds():
-    small, large = (WhisperRecogniser(None, limit, None) for limit in (256, 8192))
+    shared = SimpleNamespace(detector=None)
+    small, large = (registry._whisper(Config(max_model_len=n), shared) for n in (256, 8192))
     assert (small.info.max_model_len, small.max_segment_samples) == (256, 207 * 1280)
-    assert large.max_segment_samples == 28 * LISTEN_RATE_HZ
-    assert (
-        framing.VOXTRAL_DEFAULT_FRAMING.max_segment_samples(large.info.max_model_len)
-        == large.max_segment_samples
-    )
+    assert (large.info.max_model_len, large.max_segment_samples) == (399, 28 * LISTEN_RATE_HZ)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""How audio maps to tokens of listening context: Voxtral's geometry, which others borrow.
+"""How audio maps to tokens of listening context: Voxtral's geometry.
 
 Imports nothing heavy, so that the command line can check `--max-model-len` at once.
 """
@@ -56,6 +56,9 @@ class Framing:
     def max_segment_samples(self, max_model_len: int) -> int:
         """The most audio that one request holds with room left for its flush."""
         return (max_model_len - self.overhead_tokens) * TOKEN_SAMPLES
+
+    def model_len_for(self, segment_samples: int) -> int:
+        return self.overhead_tokens + segment_samples // TOKEN_SAMPLES
 
     def steps_ready(self, samples: int) -> int:
         """Decode steps that can run on this much audio, before any flush."""

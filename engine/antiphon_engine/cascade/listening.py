@@ -257,7 +257,8 @@ class TurnListening:
             text, decoded_samples = output.text, output.decoded_samples
             # A back end that idles on after the end without finishing has stalled too, unless
             # it keeps a file waiting for live callers.
-            may_idle = not attempt.is_ended or self._priority.is_background
+            can_wait = self._priority.is_background or self._turn.from_file
+            may_idle = not attempt.is_ended or can_wait
             if text or may_idle or decoded_samples > attempt.decoded_samples:
                 attempt.has_moved = True
             attempt.decoded_samples = decoded_samples

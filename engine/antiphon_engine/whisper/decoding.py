@@ -15,12 +15,20 @@ from antiphon_engine.onnx_kit.weights import Floats
 class Decoder:
     """`begin` starts one beam afresh, and `extend` grows beams from it. Every call blocks."""
 
-    def __init__(self, network: Network, audio: list[Floats], unwanted: CancelToken) -> None:
-        self._network, self._unwanted = network, unwanted
+    def __init__(self, network: Network, audio: list[Floats], cancel: CancelToken) -> None:
+        self._network, self._cancel = network, cancel
         self._audio = {f"audio.{slot}": part for slot, part in enumerate(audio)}
         self._past = [audio[0][:, :, :0]] * len(audio)
         self._seen = np.zeros((1, 0), bool)
         """For each beam, which entries of the past are its own."""
+
+    def of_steps(self, first: int, end: int) -> "Decoder":
+        """One that hears only that part of the audio. Values have their steps on the last axis."""
+        parts = [
+            audio[..., first:end] if slot % 2 else audio[:, :, first:end]
+            for slot, audio in enumerate(self._audio.values())
+        ]
+        return Decoder(self._network, list(map(np.ascontiguousarray, parts)), self._cancel)
 
     def begin(self, ids: Sequence[int], asked: Sequence[int], *outputs: str) -> list[Floats]:
         """The logits that follow each of the `asked` positions, and any other `outputs`."""
@@ -52,7 +60,7 @@ class Decoder:
         }
         inputs |= self._audio | {f"past.{slot}": part for slot, part in enumerate(self._past)}
         present = [f"present.{slot}" for slot in range(len(self._past))]
-        results = self._network.run([*present, "logits", *outputs], inputs, self._unwanted)
+        results = self._network.run([*present, "logits", *outputs], inputs, self._cancel)
         self._past = results[: len(present)]
         return [result[0] for result in results[len(present) :]]
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
@@ -19,6 +20,7 @@ from antiphon_engine.whisper.convert import DECODER, ENCODER, SETTINGS
 from antiphon_engine.whisper.decoding import Beam, Decoder, log_softmax, sample, search
 from antiphon_engine.whisper.features import HOP_SAMPLES, log_mel
 from antiphon_engine.whisper.full_window import has_number_or_repeat, without_repeated_tail
+from antiphon_engine.whisper.language import DOUBTFUL_ODDS, clip_language, stretch_language
 from antiphon_engine.whisper.prompting import fit_prompt
 
 FULL_WINDOW_SAMPLES = 30 * LISTEN_RATE_HZ
@@ -30,15 +32,13 @@ _MIN_WINDOW_SAMPLES = 10 * LISTEN_RATE_HZ
 _MAX_POSITIONS = 448
 # As in Whisper's own code. They share each reading of the weights and the audio, so cost little.
 _BEAMS = 5
-# A language is more than a guess at this probability, or after this many seconds.
-_SURE_OF_LIKELY_LANGUAGE = (0.6, 3)
-_SURE_OF_OTHER_LANGUAGE = (0.98, 6)
-_LIKELY_LANGUAGE_WEIGHT = 30
-_LEAST_TO_CHANGE_LANGUAGE_S = 1.5
+# Enough silence after a stretch to judge its language by, if not to read it.
+_LANGUAGE_PADDING_SAMPLES = LISTEN_RATE_HZ // 2
 # Whisper's own rule for noise, which a shortened window makes a little less sure of.
 _NO_SPEECH_PROBABILITY = 0.5
 _LOW_LOGPROB = -1.0
-_ALIGNMENT_STEP_S = 2 * HOP_SAMPLES / LISTEN_RATE_HZ
+_STEP_SAMPLES = 2 * HOP_SAMPLES
+_ALIGNMENT_STEP_S = _STEP_SAMPLES / LISTEN_RATE_HZ
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +55,8 @@ class Clip:
     """Tokens that the caller has been shown, so the result must begin with them."""
     full_window: bool = False
     aligned: bool = False
+    stretch_edges: tuple[int, ...] = ()
+    """Places from the clip's start to its end, between which the language may differ."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,8 @@ class Hypothesis:
     pieces: tuple[Word, ...] = ()
     """Of an aligned clip: each token, or the few that make a character, and its time there."""
     warnings: tuple[str, ...] = ()
+    stretch_languages: tuple[str, ...] = ()
+    """Given in place of any tokens, if some of the clip's stretches are in another language."""
 
     @property
     def loops(self) -> bool:
@@ -88,15 +92,22 @@ class WhisperModel:
         self._bans = np.zeros(settings["vocabulary_size"], np.float32)
         self._bans[settings["suppressed_ids"]] = self._bans[self._end_id + 1 :] = -np.inf
 
-    def transcribe(self, clip: Clip, unwanted: CancelToken, *, final: bool) -> Hypothesis:
+    def transcribe(self, clip: Clip, cancel: CancelToken, *, final: bool) -> Hypothesis:
         window = max(_MIN_WINDOW_SAMPLES, len(clip.samples) + PADDING_SAMPLES)
         window = FULL_WINDOW_SAMPLES if clip.full_window else min(window, FULL_WINDOW_SAMPLES)
-        decoder = self._encode(clip.samples, window, unwanted)
-        language, sure = self._language(clip, decoder)
+        decoder = self._encode(clip.samples, window, cancel)
+        if language := self._given_language(clip):
+            sure = True
+        else:
+            length_s = len(clip.samples) / LISTEN_RATE_HZ
+            language, sure = clip_language(self._odds(decoder), length_s, clip.remembered_language)
+            spoken = self._stretch_languages(clip, decoder, language, cancel)
+            if set(spoken) - {language}:
+                return Hypothesis((), language, False, 0, 0, False, stretch_languages=spoken)
         heard = self._decode(decoder, clip, language, sure)
         if final and window < FULL_WINDOW_SAMPLES and self._is_unsafe(heard):
             # The window that Whisper was trained on decides.
-            decoder = self._encode(clip.samples, FULL_WINDOW_SAMPLES, unwanted)
+            decoder = self._encode(clip.samples, FULL_WINDOW_SAMPLES, cancel)
             # It doubts that a lone word is speech more often, so it is not asked again.
             heard = self._decode(decoder, clip, language, sure, may_be_noise=False)
         if heard.ran_on:
@@ -110,38 +121,46 @@ class WhisperModel:
         is_unsure = bool(text) and heard.avg_logprob < _LOW_LOGPROB
         return heard.loops or is_unsure or has_number_or_repeat(text)
 
-    def _encode(self, samples: Pcm, window_samples: int, unwanted: CancelToken) -> Decoder:
+    def _encode(self, samples: Pcm, window_samples: int, cancel: CancelToken) -> Decoder:
         features = log_mel(samples, window_samples, self._settings["bands"])[np.newaxis]
         names = [f"audio.{slot}" for slot in range(2 * self._settings["layers"])]
-        audio = self._encoder.run(names, {"features": features}, unwanted)
-        return Decoder(self._decoder, audio, unwanted)
+        audio = self._encoder.run(names, {"features": features}, cancel)
+        return Decoder(self._decoder, audio, cancel)
 
-    def _language(self, clip: Clip, decoder: Decoder) -> tuple[str, bool]:
-        """The language to transcribe in, and whether it is more than a guess."""
+    def _given_language(self, clip: Clip) -> str | None:
         ids = self._settings["language_ids"]
-        if not ids:
-            return "en", True
         code = (clip.language or "").lower().replace("_", "-").partition("-")[0]
-        if code in ids:
-            return code, True
+        return "en" if not ids else code if code in ids else None
+
+    def _odds(self, decoder: Decoder) -> dict[str, float]:
+        ids = self._settings["language_ids"]
         [[logits]] = decoder.begin([self._tokenizer.control_ids["<|startoftranscript|>"]], [0])
-        odds = dict(zip(ids, np.exp(log_softmax(logits[list(ids.values())])).tolist(), strict=True))
-        best, likely = max(odds, key=odds.__getitem__), clip.remembered_language or "en"
-        # A short clip with an accent is often taken for the speaker's first language.
-        is_likely = odds.get(likely, 0) * _LIKELY_LANGUAGE_WEIGHT >= odds[best]
-        language = likely if is_likely else best
-        sure_odds, sure_s = _SURE_OF_LIKELY_LANGUAGE if is_likely else _SURE_OF_OTHER_LANGUAGE
-        sure = odds[language] >= sure_odds or len(clip.samples) >= sure_s * LISTEN_RATE_HZ
-        # It takes more than a guess, or a word or two, to leave the session's language.
-        if clip.remembered_language and not is_likely:
-            sure = sure and len(clip.samples) >= _LEAST_TO_CHANGE_LANGUAGE_S * LISTEN_RATE_HZ
-            return (best, True) if sure else (likely, False)
-        return language, sure
+        return dict(zip(ids, np.exp(log_softmax(logits[list(ids.values())])).tolist(), strict=True))
+
+    def _stretch_languages(
+        self, clip: Clip, decoder: Decoder, language: str, cancel: CancelToken
+    ) -> tuple[str, ...]:
+        """A stretch's part of the encoded window costs almost nothing to ask about.
+
+        Its neighbours colour the answer, so a doubtful stretch is then encoded alone.
+        """
+        likely, spoken = {"en", language, clip.remembered_language or "en"}, []
+        for start, end in pairwise(clip.stretch_edges):
+            odds = self._odds(decoder.of_steps(start // _STEP_SAMPLES, end // _STEP_SAMPLES + 1))
+            if odds[language] >= DOUBTFUL_ODDS:
+                spoken.append(language)
+                continue
+            window = end - start + _LANGUAGE_PADDING_SAMPLES
+            odds = self._odds(self._encode(clip.samples[start:end], window, cancel))
+            spoken.append(stretch_language(odds, language, likely))
+        return tuple(spoken)
 
     def _decode(
         self, decoder: Decoder, clip: Clip, language: str, sure: bool, *, may_be_noise: bool = True
     ) -> Hypothesis:
-        prompt = fit_prompt(self._tokenizer, clip.prompt or "", clip.keywords, clip.context)
+        # Text in another language would draw Whisper into translating.
+        context = clip.context if clip.remembered_language in (None, language) else ""
+        prompt = fit_prompt(self._tokenizer, clip.prompt or "", clip.keywords, context)
         start = self._start_tokens(prompt.tokens, language)
         tokens_per_s = 8 if language == "en" else 24
         sayable = 16 + tokens_per_s * len(clip.samples) // LISTEN_RATE_HZ
@@ -182,7 +201,7 @@ class WhisperModel:
         ids = [*start, *heard.tokens, self._end_id]
         names = [f"attention.{layer}" for layer in range(self._settings["layers"])]
         logits, *layers = decoder.begin(ids, range(len(start) - 1, len(ids) - 2), *names)
-        steps = max(1, len(clip.samples) // (2 * HOP_SAMPLES))
+        steps = max(1, len(clip.samples) // _STEP_SAMPLES)
         heads = [
             layers[layer][head, :, :steps] for layer, head in self._settings["alignment_heads"]
         ]

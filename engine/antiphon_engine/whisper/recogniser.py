@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from antiphon_engine.audio import framing
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import ModelInfo, Turn
@@ -24,6 +23,7 @@ from antiphon_engine.onnx_kit.threads import (
 from antiphon_engine.onnx_kit.tokenizer import Tokenizer
 from antiphon_engine.whisper.chinese_script import converters
 from antiphon_engine.whisper.convert import convert_whisper
+from antiphon_engine.whisper.file_segment import FileSegment
 from antiphon_engine.whisper.model import (
     FULL_WINDOW_SAMPLES,
     PADDING_SAMPLES,
@@ -31,13 +31,11 @@ from antiphon_engine.whisper.model import (
     Hypothesis,
     WhisperModel,
 )
-from antiphon_engine.whisper.segment import WhisperSegment
+from antiphon_engine.whisper.reader import Reader
+from antiphon_engine.whisper.segment import LiveSegment
 
 DEFAULT_MODEL = "openai/whisper-base"
-_LONGEST_MODEL_LEN = (
-    framing.VOXTRAL_DEFAULT_FRAMING.overhead_tokens
-    + (FULL_WINDOW_SAMPLES - PADDING_SAMPLES) // framing.TOKEN_SAMPLES
-)
+LONGEST_SEGMENT_SAMPLES = FULL_WINDOW_SAMPLES - PADDING_SAMPLES
 _STREAMS_PER_CORE = 4
 _CORES_PER_FILE_PASS = 4
 _PARTIAL_NICENESS, _FILE_NICENESS = 5, 10
@@ -58,13 +56,17 @@ class WhisperRecogniser:
     strained = False
 
     def __init__(
-        self, model: str | None, max_model_len: int | None, detector: VoiceDetector
+        self,
+        model: str | None,
+        detector: VoiceDetector,
+        max_segment_samples: int = LONGEST_SEGMENT_SAMPLES,
+        max_model_len: int | None = None,
     ) -> None:
+        """`max_model_len` is only reported: it is the segment's length as clients know it."""
         self._name = model or DEFAULT_MODEL
         self._detector = detector
-        limit = min(max_model_len or _LONGEST_MODEL_LEN, _LONGEST_MODEL_LEN)
-        self.info = ModelInfo(self._name, "listening", limit)
-        self.max_segment_samples = framing.VOXTRAL_DEFAULT_FRAMING.max_segment_samples(limit)
+        self.info = ModelInfo(self._name, "listening", max_model_len)
+        self.max_segment_samples = max_segment_samples
         self.max_streams = _STREAMS_PER_CORE * max(2, usable_cores())
         self.healthy = False
         # At least two, so that a final does not wait for a draft that has lapsed.
@@ -76,10 +78,10 @@ class WhisperRecogniser:
 
     async def start(self) -> None:
         folder = await detached(lambda: store.converted(self._name, "whisper", convert_whisper))
-        await self._final_threads.run(lambda unwanted: self._load(folder, unwanted))
+        await self._final_threads.run(lambda cancel: self._load(folder, cancel))
         self.healthy = True
 
-    def _load(self, folder: Path, unwanted: CancelToken) -> None:
+    def _load(self, folder: Path, cancel: CancelToken) -> None:
         with store.loading(folder):
             self._tokenizer = tokenizer = Tokenizer(folder)
             build = partial(WhisperModel, folder, tokenizer)
@@ -89,7 +91,7 @@ class WhisperRecogniser:
             self._files = build(min(_CORES_PER_FILE_PASS, usable_cores()), _FILE_NICENESS)
             converters()
             silence = Clip(np.zeros(LISTEN_RATE_HZ, np.int16))
-            self._finals.transcribe(silence, unwanted, final=False)
+            self._finals.transcribe(silence, cancel, final=False)
 
     async def aclose(self) -> None:
         self.healthy = False
@@ -102,8 +104,11 @@ class WhisperRecogniser:
 
     @asynccontextmanager
     async def open_segment(self, turn: Turn, priority: Priority = LIVE) -> AsyncIterator[Segment]:
-        passes = self._transcribe_file if priority.is_background else self._transcribe
-        segment = WhisperSegment(turn, passes, self._tokenizer, self._detector)
+        # A recording's full windows would hold up live finals, whatever session sent it.
+        can_wait = priority.is_background or turn.from_file
+        passes = self._transcribe_file if can_wait else self._transcribe
+        kind = FileSegment if turn.from_file else LiveSegment
+        segment = kind(Reader(turn, self._tokenizer, self._detector), passes)
         try:
             yield segment
         finally:
@@ -115,4 +120,4 @@ class WhisperRecogniser:
     async def _transcribe(self, clip: Clip, *, final: bool) -> Hypothesis:
         threads = self._final_threads if final else self._partial_threads
         model = self._finals if final else self._partials
-        return await threads.run(lambda unwanted: model.transcribe(clip, unwanted, final=final))
+        return await threads.run(lambda cancel: model.transcribe(clip, cancel, final=final))

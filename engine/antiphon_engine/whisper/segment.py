@@ -3,41 +3,25 @@
 A segment is read phrase by phrase. While a phrase is being spoken, partial passes read it so far,
 and the words on which two in a row agree are released. Every later pass over the phrase must begin
 with those words, so none is ever revised.
-
-A file's segment is read in one pass at its end, and phrase by phrase only if that goes wrong.
 """
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
-from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.details import TranscriptDetails
-from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.parts import Progress, SegmentDraft, SegmentOutput
-from antiphon_engine.onnx_kit.tokenizer import UNFINISHED_CHARACTER, Tokenizer
-from antiphon_engine.whisper.backchannel_prompt import prompt_for
-from antiphon_engine.whisper.chinese_script import tidy
+from antiphon_engine.onnx_kit.tokenizer import UNFINISHED_CHARACTER
 from antiphon_engine.whisper.full_window import has_number_or_repeat
-from antiphon_engine.whisper.model import Clip, Hypothesis
-from antiphon_engine.whisper.speech_map import FRAMES_PER_S, SpeechMap
+from antiphon_engine.whisper.model import Hypothesis
+from antiphon_engine.whisper.reader import HEARTBEAT_S, Passes, Reader
+from antiphon_engine.whisper.speech_map import FRAMES_PER_S
 
-_MIN_SPEECH_FRAMES = 2
 _PARTIAL_STEP_SAMPLES = LISTEN_RATE_HZ * 2 // 5
 _MAX_UNANSWERED_FRAMES = 5 * FRAMES_PER_S
-_HEARTBEAT_S = 1.0
 _FIRST_UNSPACED_SCRIPT = "\u0e00"
-# Enough to carry on a sentence. Each token of it costs time.
-_CONTEXT_CHARS = 80
-# No token takes this long to say, so one that is aligned with as much stands for skipped words.
-_SKIPPED_SPEECH_FRAMES = 3 * FRAMES_PER_S // 2
-
-
-class Passes(Protocol):
-    async def __call__(self, clip: Clip, *, final: bool) -> Hypothesis: ...
 
 
 @dataclass(slots=True)
@@ -57,21 +41,16 @@ class _Phrase:
     last_partial_samples: int = 0
 
 
-class WhisperSegment:
-    def __init__(
-        self, turn: Turn, passes: Passes, tokenizer: Tokenizer, detector: VoiceDetector
-    ) -> None:
-        self._turn = turn
+class LiveSegment:
+    def __init__(self, reader: Reader, passes: Passes) -> None:
+        self._reader = reader
+        self._speech = reader.speech
         self._passes = passes
-        self._tokenizer = tokenizer
-        self._speech = SpeechMap(detector)
         self._changed = asyncio.Event()
         self._paused = self._ended = False
         self._pass: _Pass | None = None
         self._tasks: set[asyncio.Task[Hypothesis | None]] = set()
-        self._phrase = _Phrase(0, turn.language)
-        self._is_read_whole = turn.from_file
-        self._text = ""
+        self._phrase = _Phrase(0, reader.turn.language)
         self._answered_samples = 0
         self._reported_samples = 0
 
@@ -103,10 +82,7 @@ class WhisperSegment:
                 if not self._ended and self._is_caught_up():
                     self._reported_samples = self._speech.samples
                     yield Progress("", self._reported_samples)
-            elif self._is_read_whole and self._speech.phrase_ends and self._went_wrong(current):
-                self._is_read_whole, self._pass = False, None
-                continue
-            elif not self._is_read_whole and (not current.final or self._speech.phrase_ends):
+            elif not current.final or self._speech.phrase_ends:
                 self._pass = None
                 yield self._close_phrase(current) if current.final else self._take_partial(current)
                 continue
@@ -115,28 +91,25 @@ class WhisperSegment:
                 return
             elif not current.drafted:
                 current.drafted = True
-                yield SegmentDraft(self._text + self._unreleased_text(current), current.at_samples)
+                yield SegmentDraft(
+                    self._reader.text + self._unreleased_text(current), current.at_samples
+                )
             with suppress(TimeoutError):
-                async with asyncio.timeout(_HEARTBEAT_S):
+                async with asyncio.timeout(HEARTBEAT_S):
                     await self._changed.wait()
-            # Partials and files give way to other work, so waiting for them is not a stall.
-            if not self._changed.is_set() and (not self._ended or self._turn.from_file):
+            # Partials give way to other work, so waiting for them is not a stall.
+            if not self._changed.is_set() and not self._ended:
                 yield Progress("", self._reported_samples)
 
     def _is_caught_up(self) -> bool:
         """Whether to report the audio as decoded. That is put off while much has no text yet."""
         speech = self._speech
         unanswered = speech.voiced_frames(self._answered_samples, speech.samples)
-        is_waiting = self._turn.from_file or unanswered >= _MAX_UNANSWERED_FRAMES
-        return not is_waiting and self._reported_samples < speech.samples
+        return unanswered < _MAX_UNANSWERED_FRAMES and self._reported_samples < speech.samples
 
     def _wanted_pass(self) -> _Pass | None:
         """Drop a pass that is of no more use, and start the one that is due."""
         speech, phrase, current = self._speech, self._phrase, self._pass
-        if self._is_read_whole:
-            if self._ended and not current:
-                self._start_pass(speech.samples, final=True)
-            return self._pass
         final = self._ended or self._paused or bool(speech.phrase_ends)
         end_samples = speech.phrase_ends[0] if speech.phrase_ends else speech.samples
         if current and current.final == final and (not final or current.at_samples == end_samples):
@@ -167,75 +140,38 @@ class WhisperSegment:
         self._changed.set()
 
     async def _run_pass(self, phrase: _Phrase, at_samples: int, final: bool) -> Hypothesis | None:
-        if self._speech.voiced_frames(phrase.start_samples, at_samples) < _MIN_SPEECH_FRAMES:
+        if not (clip := self._reader.clip(phrase.start_samples, at_samples, phrase.language)):
             return None
-        turn, is_whole = self._turn, self._is_read_whole
-        clip = Clip(
-            self._speech.clip(phrase.start_samples, at_samples),
-            language=phrase.language,
-            remembered_language=turn.memory.language,
-            prompt=prompt_for(turn, self._speech.voiced_frames(0, at_samples)),
-            keywords=turn.keywords,
-            context=turn.memory.recent_text if is_whole else "",
-            temperature=turn.temperature,
-            prefix=phrase.released,
-            full_window=is_whole,
-            aligned=final and (turn.wants_words or is_whole),
+        aligned = final and self._reader.turn.wants_words
+        return await self._passes(
+            replace(clip, prefix=phrase.released, aligned=aligned), final=final
         )
-        return await self._passes(clip, final=final)
 
     def _unreleased_text(self, done: _Pass) -> str:
         hypothesis = done.task.result()
         return self._new_text(hypothesis.tokens, hypothesis.language) if hypothesis else ""
 
     def _new_text(self, tokens: tuple[int, ...], language: str) -> str:
-        text = self._tokenizer.decode(tokens[len(self._phrase.released) :])
-        return tidy(text.replace(UNFINISHED_CHARACTER, ""), self._text, language, self._turn)
-
-    def _went_wrong(self, done: _Pass) -> bool:
-        """Whether a pass over the whole segment looped, or left out some of its speech."""
-        hypothesis = done.task.result()
-        if not hypothesis:
-            return False
-        if hypothesis.ran_on or not hypothesis.tokens:
-            return True
-        edges_s = [piece.end_s for piece in hypothesis.pieces]
-        return self._speech.most_speech_between(edges_s) >= _SKIPPED_SPEECH_FRAMES
+        return self._reader.next_text(tokens[len(self._phrase.released) :], language)
 
     def _settle(self, done: _Pass) -> Progress:
         """Release the rest of the phrase, with its details."""
-        turn, text, heard = self._turn, self._unreleased_text(done), done.task.result()
-        if not heard:
-            return self._release(text, done.at_samples)
-        if not heard.tokens:
-            return self._release(text, done.at_samples, TranscriptDetails())
-        if heard.is_language_sure:
-            turn.memory.language = heard.language
-        if turn.from_file:
-            turn.memory.recent_text = "" if heard.loops else _tail(turn.memory.recent_text + text)
-        details = TranscriptDetails(languages=(heard.language,), warnings=heard.warnings)
-        if turn.from_file or turn.wants_words:
-            pieces = heard.pieces if turn.wants_words else ()
-            words = tuple(self._speech.place(pieces, self._phrase.start_samples, done.at_samples))
-            details = replace(
-                details,
-                words=words,
-                avg_logprob=heard.avg_logprob,
-                no_speech_prob=heard.no_speech_prob,
-            )
+        text, heard = self._unreleased_text(done), done.task.result()
+        stretch = self._phrase.start_samples, done.at_samples
+        details = self._reader.settle(heard, *stretch) if heard else None
         return self._release(text, done.at_samples, details)
 
     def _release(
         self, text: str, at_samples: int, details: TranscriptDetails | None = None
     ) -> Progress:
-        self._text += text
+        self._reader.text += text
         self._answered_samples = at_samples
         self._reported_samples = max(self._reported_samples, at_samples)
         return Progress(text, self._reported_samples, details=details)
 
     def _close_phrase(self, done: _Pass) -> Progress:
         progress = self._settle(done)
-        self._phrase = _Phrase(self._speech.phrase_ends.popleft(), self._turn.language)
+        self._phrase = _Phrase(self._speech.phrase_ends.popleft(), self._reader.turn.language)
         return progress
 
     def _take_partial(self, done: _Pass) -> Progress:
@@ -259,14 +195,8 @@ class WhisperSegment:
         limit = min(len(earlier), len(later)) - 1
         agreed = next((n for n in range(limit) if earlier[n] != later[n]), limit)
         for count in range(agreed, len(self._phrase.released), -1):
-            head, rest = map(self._tokenizer.decode, (later[:count], later[count:]))
+            head, rest = map(self._reader.tokenizer.decode, (later[:count], later[count:]))
             is_boundary = rest.startswith(" ") or rest >= _FIRST_UNSPACED_SCRIPT
             if is_boundary and UNFINISHED_CHARACTER not in head and not has_number_or_repeat(head):
                 return later[:count]
         return ()
-
-
-def _tail(text: str) -> str:
-    """The last whole words that fit in the context."""
-    tail = text[-_CONTEXT_CHARS:]
-    return tail[max(0, tail.find(" ")) :]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, join
 from antiphon_engine.audio.vad import FRAME_SAMPLES, VadStream, VoiceDetector
-from antiphon_engine.contract.details import Word
+from antiphon_engine.contract.details import Gap, Word
 
 FRAMES_PER_S = LISTEN_RATE_HZ // FRAME_SAMPLES
 _FRAME_S = FRAME_SAMPLES / LISTEN_RATE_HZ
@@ -21,6 +21,10 @@ _MARGIN_FRAMES = FRAMES_PER_S
 # A phrase of at least this length ends at a gap of at least that: the longer, the readier.
 _PHRASE_AND_GAP_FRAMES = ((2 * FRAMES_PER_S, 18), (8 * FRAMES_PER_S, 10))
 _LEAD_IN_FRAMES = 4
+# A change of language is looked for at shorter pauses. Less speech than this is too little to tell.
+_STRETCH_PAUSE_FRAMES, _STRETCH_SPEECH_FRAMES = 4, FRAMES_PER_S
+# No token takes this long to say, so one that is aligned with as much stands for skipped words.
+_UNREAD_FRAMES = 3 * FRAMES_PER_S // 2
 
 
 class SpeechMap:
@@ -88,11 +92,37 @@ class SpeechMap:
             placed.append(replace(piece, start_s=start_s, end_s=end_s))
         return _with_tails([p for p in placed if any(map(str.isalnum, p.text))], voiced)
 
-    def most_speech_between(self, edges_s: Sequence[float]) -> int:
-        """The most voiced frames from one time to the next, or to the end, in the whole `clip`."""
-        voiced = np.array([*self._voiced, False])[self._kept(0, self.samples)]
-        parts = np.split(voiced, [int(edge_s / _FRAME_S) for edge_s in edges_s])
-        return max(int(part.sum()) for part in parts)
+    def stretch_edges(self, start_samples: int, end_samples: int) -> list[int]:
+        """The two ends, and between them the middle of each pause with enough speech around it."""
+        voiced = np.flatnonzero(self._voiced)
+        voiced = voiced[
+            (start_samples <= voiced * FRAME_SAMPLES) & (voiced * FRAME_SAMPLES < end_samples)
+        ]
+        edges, taken = [start_samples], 0
+        for after in (np.flatnonzero(np.diff(voiced) > _STRETCH_PAUSE_FRAMES) + 1).tolist():
+            if min(after - taken, len(voiced) - after) >= _STRETCH_SPEECH_FRAMES:
+                edges.append(int(voiced[after - 1] + voiced[after]) // 2 * FRAME_SAMPLES)
+                taken = after
+        return [*edges, end_samples]
+
+    def in_clip(self, start_samples: int, end_samples: int, at_samples: int) -> int:
+        """Where a place is in that stretch's `clip`."""
+        frames = at_samples // FRAME_SAMPLES - start_samples // FRAME_SAMPLES
+        return int(self._kept(start_samples, end_samples)[:frames].sum()) * FRAME_SAMPLES
+
+    def unread(
+        self, start_samples: int, end_samples: int, pieces: Sequence[Word]
+    ) -> tuple[Gap, ...]:
+        """The speech that a pass over that stretch's `clip` left out, given its aligned pieces."""
+        frames = np.flatnonzero(self._kept(start_samples, end_samples))
+        frames += start_samples // FRAME_SAMPLES
+        is_voiced = np.array([*self._voiced, False])
+        parts = np.split(frames, [int(piece.end_s / _FRAME_S) for piece in pieces])
+        return tuple(
+            Gap(int(speech[0]) * _FRAME_S, int(speech[-1] + 1) * _FRAME_S)
+            for speech in (part[is_voiced[part]] for part in parts)
+            if len(speech) >= _UNREAD_FRAMES
+        )
 
     def _kept(self, start_samples: int, end_samples: int) -> NDArray[np.bool_]:
         first, last = start_samples // FRAME_SAMPLES, end_samples // FRAME_SAMPLES

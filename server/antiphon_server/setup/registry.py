@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, Literal, NamedTuple
 
+from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.cascade import Cascade, Reader
 from antiphon_engine.contract.engine import Engine
@@ -134,11 +135,13 @@ def _minicpm(config: Config, shared: Shared) -> Engine:
 
 
 def _whisper(config: Config, shared: Shared) -> Recogniser:
-    from antiphon_engine.whisper.recogniser import WhisperRecogniser
+    from antiphon_engine.whisper.recogniser import LONGEST_SEGMENT_SAMPLES, WhisperRecogniser
 
-    return WhisperRecogniser(
-        model=config.model, max_model_len=config.max_model_len, detector=shared.detector
-    )
+    # `--max-model-len` counts Voxtral's tokens, and means the same length of speech here.
+    longest = VOXTRAL_DEFAULT_FRAMING.model_len_for(LONGEST_SEGMENT_SAMPLES)
+    model_len = min(config.max_model_len or longest, longest)
+    samples = VOXTRAL_DEFAULT_FRAMING.max_segment_samples(model_len)
+    return WhisperRecogniser(config.model, shared.detector, samples, model_len)
 
 
 def _served_voxtral(config: Config, _: Shared) -> Recogniser:
