@@ -153,10 +153,44 @@ async def test_commentary_waits_for_the_reply_under_way_and_for_the_caller():
         await tell(caller, "Third.")
         await caller.listen(1)
         loud = caller.loud_frames()
-        await caller.listen(5)
+        for start in (5, 10, 15):
+            await caller.say(words(5, start), then_silence_s=0)
+            await caller.listen(1.5)
         assert caller.loud_frames() == loud
         await caller.say("")
-        await caller.hear(f"You said: {words(5)}")
+        await caller.hear(f"You said: {words(20)}")
+
+
+@on_virtual_time
+async def test_commentary_does_not_wait_for_a_caller_whose_audio_stopped_in_mid_turn():
+    async with in_memory() as service:
+        caller = await start_live(service)
+        await caller.say(words(5), then_silence_s=0)
+        await tell(caller, "Hello?")
+        await caller.hear("Hello?")
+    assert 2000 <= caller.loud_frames()[0] < 3500
+
+
+@pytest.mark.parametrize("simulator", [{}, {"duplex": True}])
+@pytest.mark.parametrize("silence_s", [0, 1])
+@on_virtual_time
+async def test_the_last_words_come_before_the_close(simulator, silence_s):
+    async with in_memory(simulator) as service:
+        caller = await start_live(service)
+        await caller.say(words(5), then_silence_s=silence_s)
+        await caller.send("session.close")
+        await caller.until("session.closed")
+    assert caller.text("input") == words(5)
+
+
+@on_virtual_time
+async def test_last_words_that_cannot_be_transcribed_are_reported_before_the_close():
+    async with in_memory({"fault": "stall", "deadline_s": 3}) as service:
+        caller = await start_live(service)
+        await caller.say(words(5), then_silence_s=0)
+        await caller.send("session.close")
+        assert (await caller.until("error"))["error"]["type"] == "server_error"
+        await caller.until("session.closed")
 
 
 @on_virtual_time
@@ -230,6 +264,7 @@ async def test_a_bad_event_or_a_failed_reply_is_named_and_the_call_goes_on():
         for kind, fields, code, named in [
             ("decision.create", {}, "unsupported_event", "decision.create"),
             ("session.output_audio.fixture.play", {}, "unsupported_event", "fixtures"),
+            ("transport.dtmf.send", {"event": "1"}, "unsupported_event", "SIP call"),
             ("session.start", {}, "unsupported_event", "already"),
             ("response.create", {}, "unsupported_event", "Responses delegation"),
             ([], {}, "unsupported_event", "[]"),

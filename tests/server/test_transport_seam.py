@@ -55,19 +55,21 @@ async def call(service):
 
 
 @on_virtual_time
-async def test_it_paces_a_reply_and_is_told_to_stop_playing_after_the_response_is_done():
+async def test_it_paces_a_reply_and_the_history_ends_at_the_last_mark_that_came_back():
     async with in_memory() as service:
         runner, speaker = await call(service)
+        await runner.submit(commands.AttachPlayer())
         asked = MessageItem("item_1", "user", [ContentPart("input_text", "sim:words=30")])
         await runner.submit(commands.CreateItem(asked))
         await runner.submit(commands.CreateResponse(ResponseOptions(runner.settings)))
         response = (await speaker.until(events.ResponseDone)).response
         assert now_s() == pytest.approx(30 * 0.2 - 1, abs=0.1)
 
+        runner.report(commands.Played(response.id, 4000))
         await runner.submit(commands.AppendAudio(speech(words(3), 24_000).tobytes()))
-        await speaker.until(events.PlaybackStopped)
-        await runner.submit(commands.AcknowledgePlayback(response.id, 4000, 4000))
-        assert len(response.output[0].heard_text.split()) == pytest.approx(20, abs=1)
+        heard = await speaker.until(events.ReplyHeard)
+        assert (heard.heard_ms, len(heard.text.split())) == (4000, pytest.approx(20, abs=1))
+        assert (await speaker.until(events.OutputCleared)).response_id == response.id
 
 
 @on_virtual_time

@@ -2,8 +2,12 @@
 
 import pytest
 
+from antiphon_engine.contract.engine import ReplyEnded, ToolCall
+from antiphon_server.session import events
+from antiphon_server.session.commands import AttachPlayer, Played
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.output.playback import Playback
+from antiphon_server.transports.realtime.render import render
 from tests.support.bare_session import INSISTENT, BareSession
 
 CLAUSES = (("One two,", 1000), (" six ten.", 1000), (" End.", 650))
@@ -174,6 +178,81 @@ def test_the_idle_timeout_waits_for_every_queued_reply_to_play():
         assert len(bare.all("timeout_triggered")) == timeouts
 
 
+@pytest.mark.parametrize(
+    ("at_s", "frames", "played"),
+    [(0, 0, ""), (1, 0, "Well,"), (0, 32, "Well,"), (6, 32, "It is"), (9, 0, "It is ten.")],
+)
+def test_the_place_in_a_reply_moves_with_time_or_with_the_callers_audio(at_s, frames, played):
+    bare, _, _ = preamble_and_follow_up()
+    bare.context.now_s = at_s
+    bare.quiet(frames)
+    place = bare.context.playout.place(at_s)
+    assert place.played == played
+    assert "Well, let me look that up. It is ten.".endswith(place.played + place.unplayed)
+
+
+def with_player(end=True):
+    bare = BareSession({"type": "server_vad"})
+    bare.receive(AttachPlayer())
+    bare.send("response.create")
+    return bare, bare.speak(*CLAUSES, end=end)
+
+
+def buffer_events(bare):
+    kinds = (event["type"].partition("output_audio_buffer.")[2] for event in bare.events)
+    return [kind for kind in kinds if kind]
+
+
+def words_played(bare):
+    return [event.text for event in bare.typed_events if isinstance(event, events.WordsPlayed)]
+
+
+@pytest.mark.parametrize("end", [True, False])
+def test_a_players_reports_give_each_word_once_and_then_the_end(end):
+    bare, reply_id = with_player(end)
+    for played_ms in (20, 500, 200, 1500, 1500):
+        bare.receive(Played(reply_id, played_ms))
+    assert (words_played(bare), buffer_events(bare)) == (["One", " two, six"], ["started"])
+    assert said(bare) == ["One two, six ten. End."] and not bare.session.at_rest
+    bare.receive(Played(reply_id, 2650))
+    if not end:
+        assert buffer_events(bare) == ["started"]
+        bare.engine(ReplyEnded(reply_id))
+    assert "".join(words_played(bare)) == "One two, six ten. End."
+    assert buffer_events(bare) == ["started", "stopped"] and bare.session.at_rest
+
+
+@pytest.mark.parametrize("how", INTERRUPTIONS)
+def test_with_a_player_a_cut_is_at_its_last_report_and_later_marks_do_not_count(how):
+    end, interrupt = INTERRUPTIONS[how]
+    bare, reply_id = with_player(end)
+    bare.receive(Played(reply_id, 1000))
+    bare.context.now_s = 60
+    interrupt(bare, reply_id)
+    bare.receive(Played(reply_id, 2650))
+    assert said(bare) == words_played(bare) == ["One two,"]
+    assert buffer_events(bare) == ["started", "cleared"]
+    assert [event["audio_end_ms"] for event in bare.all("item.truncated")] == [1000]
+
+
+def test_a_clients_truncation_clears_the_player_and_is_answered_once():
+    bare, reply_id = with_player()
+    bare.receive(Played(reply_id, 1500))
+    bare.send("conversation.item.truncate", item_id=f"item_{reply_id}", audio_end_ms=1000)
+    assert (said(bare), buffer_events(bare)) == (["One two,"], ["started", "cleared"])
+    assert [event["audio_end_ms"] for event in bare.all("item.truncated")] == [1000]
+
+
+def test_events_that_were_kept_still_say_what_they_said_at_the_time():
+    bare, reply_id = answered(end=False)
+    calls = [ToolCall(reply_id, "call_1", "look", part) for part in ('{"a"', ": 1}")]
+    bare.send("conversation.item.retrieve", item_id=f"item_{reply_id}")
+    ack(bare, reply_id, 500)
+    bare.engine(*calls, ReplyEnded(reply_id))
+    ack(bare, reply_id, 1000)
+    assert [rendered for event in bare.typed_events for rendered in render(event)] == bare.events
+
+
 def test_an_unknown_response_is_refused_by_field():
     with pytest.raises(Refused) as refusal:
         ack(BareSession(), "resp_nope", 1)
@@ -182,9 +261,9 @@ def test_an_unknown_response_is_refused_by_field():
 
 def heard_of(text, generated_ms, played_ms, complete):
     playback = Playback("resp_1")
-    playback.add_text(text)
-    playback.generated_ms = playback.sent_ms = generated_ms
-    playback.complete = complete
+    playback.speech.add(text)
+    playback.speech.audio_ms = playback.sent_ms = generated_ms
+    playback.speech.complete = complete
     playback.acknowledge(played_ms, played_ms)
     return playback.heard_text()
 

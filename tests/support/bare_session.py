@@ -80,7 +80,7 @@ class BareSession:
     def __init__(self, turn_detection=None, rate_hz=RATE_HZ, extensions=False, info=INFO):
         audio_format = {"type": "audio/pcm", "rate": rate_hz}
         update = {"audio": {"input": {"format": audio_format, "turn_detection": turn_detection}}}
-        self.events = []
+        self.events, self.typed_events = [], []
         self.port = RecordingPort()
         settings = merge_settings(SessionSettings(), update)
         self.context = Context(
@@ -90,6 +90,7 @@ class BareSession:
         self.session = Session(self.context)
 
     def _record(self, event):
+        self.typed_events.append(event)
         for rendered in render(event):
             check_server_event(rendered | {"event_id": "event_1"})
             self.events.append(rendered)
@@ -143,7 +144,8 @@ class BareSession:
         return reply_id
 
     def next_history(self):
-        self.send("response.create", response={"conversation": "none"})
+        options = {"conversation": "none", "output_modalities": ["text"]}
+        self.send("response.create", response=options)
         request = self.port.requests[self.last_reply_id]
         self.send("response.cancel", response_id=self.last_reply_id)
         return [(entry.role, entry.text) for entry in request.history]

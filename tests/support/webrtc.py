@@ -25,16 +25,16 @@ RATE_HZ = 48_000
 
 
 class Voice(MediaStreamTrack):
-    """Silence in real time, but for what is added to its pacer."""
+    """Silence in real time, but for what is added to its player."""
 
     kind = "audio"
 
     def __init__(self):
         super().__init__()
-        self.pacer, self._samples = RealtimePlayer(RATE_HZ), 0
+        self.player, self._samples = RealtimePlayer(RATE_HZ), 0
 
     async def recv(self):
-        samples, _ = await self.pacer.next_frame()
+        samples, _ = await self.player.next_frame()
         frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), format="s16", layout="mono")
         frame.sample_rate, frame.pts = RATE_HZ, self._samples
         self._samples += len(samples)
@@ -72,7 +72,7 @@ class RtcCaller(Caller):
         await self.connection.setRemoteDescription(RTCSessionDescription(answer, "answer"))
 
     def speak(self, samples):
-        self.voice.pacer.add("speech", samples)
+        self.voice.player.add("speech", samples.tobytes())
 
     def drop_audio(self, share, seed):
         """From now on, lose that share of the audio packets."""

@@ -26,6 +26,7 @@ from antiphon_server.runtime.admission.upload_queue import UploadQueue
 from antiphon_server.runtime.observers.tracing import caller_trace_var
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
+from antiphon_server.transports.media.directory import CallDirectory
 
 
 def create_app(service: Service, scrape: Callable[[], Awaitable[Collector]]) -> FastAPI:
@@ -36,6 +37,7 @@ def create_app(service: Service, scrape: Callable[[], Awaitable[Collector]]) -> 
     app.state.scrape = scrape
     app.state.uploads = UploadQueue(service.admission)
     app.state.speech_allowance = SpeechAllowance(service.admission)
+    app.state.calls = CallDirectory(service)
     app.state.access = Access(service)
     app.state.serves_webrtc = True
     for routes in (calls, live, page, realtime, secrets, speech, status, transcriptions):

@@ -37,8 +37,15 @@ class Intake:
         self._vad_stream = VadStream()
         self._gathered = b""
         self._stopped = False
+        self._now_s = asyncio.get_running_loop().time
+        self._applied_at_s = self._now_s()
         self.progressed = asyncio.Event()
         """Set when the engine has said something, which may be what the intake waits for."""
+
+    @property
+    def starved_s(self) -> float:
+        """How long it has had no audio to apply."""
+        return 0 if self._one_at_a_time.locked() else self._now_s() - self._applied_at_s
 
     async def submit(self, command: Command | None, more_follows: bool = False) -> None:
         """With None, applies only the audio that has been gathered."""
@@ -66,6 +73,7 @@ class Intake:
                 command = await self._with_samples(command)
             if command:
                 await self._apply(command)
+            self._applied_at_s = self._now_s()
 
     def stop(self) -> None:
         self._stopped = True

@@ -20,11 +20,11 @@ from antiphon_server.runtime.engine_calls import EngineCalls
 from antiphon_server.runtime.intake import Intake
 from antiphon_server.runtime.observers.usage import UsageMeter
 from antiphon_server.runtime.transport import Transport
-from antiphon_server.session.commands import Abandon, Command
+from antiphon_server.session.commands import Abandon, Command, Played
 from antiphon_server.session.context import Context
 from antiphon_server.session.core import Session
-from antiphon_server.session.events import SessionEnded, SessionEvent
-from antiphon_server.session.inputs import Drain, SessionInput
+from antiphon_server.session.events import SessionEnded, SessionEvent, TimedEvent
+from antiphon_server.session.inputs import Drain, InputStalled, SessionInput
 from antiphon_server.session.judges import Judges
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.config import Timeouts
@@ -35,11 +35,13 @@ log = logging.getLogger(__name__)
 SHUTDOWN = SessionEnded("shutdown", "The server is shutting down.")
 _BUG = SessionEnded("failure", "Internal error.")
 _TICK_S = 1.0
+# After this long without audio, replies stop waiting for the end of the caller's turn.
+_STALLED_INPUT_S = 2.0
 _LAST_EVENTS_S = 5.0
 
 
 class Runner:
-    """`submit`, `catch_up` and `settings` are for a transport whose `run` has begun."""
+    """`submit`, `report`, `catch_up` and `settings` are for a transport whose `run` has begun."""
 
     def __init__(
         self,
@@ -50,7 +52,7 @@ class Runner:
         detector: VoiceDetector,
         timeouts: Timeouts,
         judges: Judges,
-        observers: Sequence[Callable[[SessionEvent], None]],
+        observers: Sequence[Callable[[TimedEvent], None]],
         meter: UsageMeter,
         priority: Priority,
         on_ending: Callable[[], None],
@@ -68,7 +70,7 @@ class Runner:
         self._priority = priority
         self._on_ending = on_ending
         self._now_s = asyncio.get_running_loop().time
-        self._active_at_s = self._now_s()
+        self._opened_at_s = self._active_at_s = self._now_s()
         self._draining_since_s: float | None = None
         self._transport_tasks: dict[Transport, asyncio.Task[None]] = {}
         self._wake = asyncio.Event()
@@ -96,6 +98,11 @@ class Runner:
         may lose part of the command. Once the session has ended, commands do nothing.
         """
         return self._intake.submit(command, more_follows)
+
+    def report(self, played: Played) -> None:
+        """Apply a player's report. It never waits, so nothing can hold up the player."""
+        if self.ending is None:
+            self._receive(played)
 
     def catch_up(self) -> Awaitable[None]:
         """Apply any audio that `submit` has held."""
@@ -152,6 +159,8 @@ class Runner:
                 if transport not in self._transport_tasks:
                     self._transport_tasks[transport] = tasks.create_task(self._serve(transport))
             self._check_idleness()
+            if self._session.is_replying and self._intake.starved_s >= _STALLED_INPUT_S:
+                self._session.receive(InputStalled(), self._now_s())
             if self._draining_since_s is not None:
                 self._continue_draining(self._now_s() - self._draining_since_s)
             with contextlib.suppress(TimeoutError):
@@ -224,7 +233,8 @@ class Runner:
         if self._silenced:
             return
         self._silenced = event is self.ending
+        timed = TimedEvent(event, self._now_s() - self._opened_at_s)
         for observe in self._observers:
-            observe(event)
+            observe(timed)
         for transport in self.transports:
             transport.on_event(event)

@@ -29,6 +29,11 @@ class ClearAudio:
 
 
 @dataclass(frozen=True, slots=True)
+class EndInput:
+    """The caller is leaving: commit any open turn, and start no more."""
+
+
+@dataclass(frozen=True, slots=True)
 class UpdateSettings:
     change: Callable[[SessionSettings], SessionSettings]
     """A function, so that updates from two transports cannot undo each other."""
@@ -68,6 +73,14 @@ class CreateResponse:
 
 
 @dataclass(frozen=True, slots=True)
+class ReplyWhenFree:
+    """Answer the conversation once the reply under way and the caller's turn are over.
+
+    It is never refused, and gets no response of its own if a later reply serves for it.
+    """
+
+
+@dataclass(frozen=True, slots=True)
 class CancelResponse:
     response_id: str | None = None
 
@@ -78,7 +91,22 @@ class ClearOutput:
 
 
 @dataclass(frozen=True, slots=True)
+class AttachPlayer:
+    """A transport plays the replies itself, so only its `Played` moves the playout clock."""
+
+
+@dataclass(frozen=True, slots=True)
+class Played:
+    """A player has got this far in a reply's audio."""
+
+    response_id: str
+    played_ms: int
+
+
+@dataclass(frozen=True, slots=True)
 class AcknowledgePlayback:
+    """A client's word on how much of a reply it has played, and how much the history may keep."""
+
     response_id: str
     played_ms: int
     committed_ms: int
@@ -96,13 +124,17 @@ Request: TypeAlias = (
     VideoFrames
     | CommitAudio
     | ClearAudio
+    | EndInput
     | CreateItem
     | RetrieveItem
     | DeleteItem
     | TruncateItem
     | CreateResponse
+    | ReplyWhenFree
     | CancelResponse
     | ClearOutput
+    | AttachPlayer
+    | Played
     | AcknowledgePlayback
     | Abandon
 )
@@ -114,5 +146,5 @@ def is_ordered_with_audio(command: Command) -> bool:
     if isinstance(command, CreateItem):
         return bool(command.recording)
     return isinstance(
-        command, AppendAudio | VideoFrames | CommitAudio | ClearAudio | UpdateSettings
+        command, AppendAudio | VideoFrames | CommitAudio | ClearAudio | EndInput | UpdateSettings
     )

@@ -9,7 +9,7 @@ from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.conversation import Conversation
 from antiphon_server.session.events import ItemAdded, ItemDone, SessionEvent
 from antiphon_server.session.input.stage import TurnStage, TurnState
-from antiphon_server.session.items import Item
+from antiphon_server.session.items import Item, snapshot
 from antiphon_server.session.judges import Judges
 from antiphon_server.session.output.playout import PlayoutClock
 from antiphon_server.session.settings import SessionSettings
@@ -42,30 +42,17 @@ class Context:
     conversation: Conversation = field(default_factory=Conversation)
     playout: PlayoutClock = field(default_factory=PlayoutClock)
     turn: TurnState = field(default_factory=TurnState)
-    _ahead_ms: float = 0
-    """The replies' audio that the caller's audio has not yet passed over."""
+    input_has_stalled: bool = False
 
     @property
     def caller_has_floor(self) -> bool:
         """Turn detection has confirmed the caller's speech, and has not yet found its end."""
         is_open = self.turn.stage in (TurnStage.OPEN, TurnStage.PAUSED)
-        return is_open and self.settings.audio.input.turn_detection is not None
-
-    @property
-    def unplayed_ms(self) -> int:
-        """What is left of the replies, once time or the caller's audio has passed over them."""
-        if not self._ahead_ms:
-            return 0
-        return min(int(self._ahead_ms), self.playout.unplayed_ms(self.now_s).total())
-
-    def add_reply_audio(self, duration_ms: float) -> None:
-        self._ahead_ms = self.unplayed_ms + duration_ms
-
-    def pass_caller_audio(self, duration_ms: int) -> None:
-        self._ahead_ms = max(0, self._ahead_ms - duration_ms)
+        is_detected = is_open and self.settings.audio.input.turn_detection is not None
+        return is_detected and not self.input_has_stalled
 
     def announce(self, item: Item) -> None:
         """Tell the client of a finished item that has joined the conversation."""
-        previous_id = self.conversation.previous_id(item.id)
-        self.emit(ItemAdded(item, previous_id))
-        self.emit(ItemDone(item, previous_id))
+        frozen, previous_id = snapshot(item), self.conversation.previous_id(item.id)
+        self.emit(ItemAdded(frozen, previous_id))
+        self.emit(ItemDone(frozen, previous_id))

@@ -17,6 +17,10 @@ class Conversation:
         self.id = new_id("conv")
         self.items: list[Item] = []
 
+    @property
+    def last_id(self) -> str:
+        return self.items[-1].id if self.items else ROOT
+
     def find(self, item_id: str) -> Item | None:
         index = self._index(item_id)
         return None if index is None else self.items[index]
@@ -42,8 +46,15 @@ class Conversation:
                 after, "item_create_invalid_previous_item_id", "previous_item_id"
             )
             position = self.items.index(previous) + 1
+        if isinstance(item, ResultItem):
+            require_calls([*self.items[:position], item], "item.call_id", start=position)
         self.items.insert(position, item)
         self._forget_oldest(keep=item)
+
+    def replace(self, item: Item) -> None:
+        """Put an item in the place of the one with its id, unless that has been deleted."""
+        if (index := self._index(item.id)) is not None:
+            self.items[index] = item
 
     def latest_image(self) -> str | None:
         """The newest image in the conversation, as bare base64."""
@@ -69,6 +80,22 @@ class Conversation:
             oldest = next((item for item in others if not _is_system(item)), others[0])
             chars -= size_chars(oldest)
             self.items.remove(oldest)
+
+
+def require_calls(items: Iterable[Item], param: str, start: int = 0) -> None:
+    """Refuse a result, from `start` on, that follows no finished call: no model could be shown it.
+
+    A `{}` in `param` stands for the result's index.
+    """
+    call_ids = set()
+    for index, item in enumerate(items):
+        if isinstance(item, CallItem) and item.status == "completed":
+            call_ids.add(item.call_id)
+        elif isinstance(item, ResultItem) and index >= start and item.call_id not in call_ids:
+            message = (
+                f"No finished function call with call_id {item.call_id!r} precedes this output."
+            )
+            raise Refused("invalid_tool_call_id", message, param.format(index))
 
 
 def _is_system(item: Item) -> bool:

@@ -21,18 +21,32 @@ from antiphon_engine.contract.engine import (
 from antiphon_engine.contract.turn_audio import VideoFrames
 from antiphon_server.session import commands, events
 from antiphon_server.session.context import Context
+from antiphon_server.session.conversation import require_calls
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.input.buffer import InputBuffer
 from antiphon_server.session.input.decoder import InputDecoder
 from antiphon_server.session.input.transcripts import Transcripts
-from antiphon_server.session.inputs import Drain, SessionInput, SpeechScores, VerdictDeadline
-from antiphon_server.session.items import Item, MessageItem, size_chars
+from antiphon_server.session.inputs import (
+    Drain,
+    InputStalled,
+    SessionInput,
+    SpeechScores,
+    VerdictDeadline,
+)
+from antiphon_server.session.items import (
+    Item,
+    MessageItem,
+    ResultItem,
+    size_chars,
+    snapshot_as_heard,
+)
 from antiphon_server.session.limits import (
     MAX_HISTORY_CHARS,
     MAX_ITEM_AUDIO_S,
     MAX_TURNS_AWAITING_TEXT,
 )
 from antiphon_server.session.output.replies import Replies
+from antiphon_server.session.output.tracker import PlaybackTracker
 from antiphon_server.session.settings import SessionSettings
 
 
@@ -42,7 +56,8 @@ class Session:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._transcripts = Transcripts(context)
-        self._replies = Replies(context, self._transcripts)
+        self._playbacks = PlaybackTracker(context)
+        self._replies = Replies(context, self._transcripts, self._playbacks)
         self._input = InputBuffer(context, self._transcripts, self._replies)
         self._setup: SessionSetup | None = None
         self._configure_engine()
@@ -63,7 +78,8 @@ class Session:
 
     @property
     def at_rest(self) -> bool:
-        return self._input.at_rest and not (self._transcripts.awaited or self._replies.busy)
+        is_working = self._transcripts.awaited or self._replies.busy
+        return self._input.at_rest and not (is_working or self._playbacks.player_is_busy)
 
     @property
     def pending_bytes(self) -> int:
@@ -76,6 +92,7 @@ class Session:
         frames = pcm.NO_SAMPLES
         match received:
             case commands.AppendAudio():
+                self._context.input_has_stalled = False
                 frames = self._input.append(received.data)
             case SpeechScores():
                 self._input.add_scores(received.probabilities)
@@ -83,6 +100,8 @@ class Session:
                 frames = self._update(received.change(self._context.settings))
             case VerdictDeadline():
                 self._input.on_deadline()
+            case InputStalled():
+                self._context.input_has_stalled = True
             case Drain():
                 self._input.drain(commits_open_turn=received.commits_open_turn)
             case _ if isinstance(received, EngineEvent):
@@ -107,6 +126,8 @@ class Session:
     def _handle(self, command: commands.Request) -> None:
         conversation = self._context.conversation
         match command:
+            case commands.Played(response_id, played_ms):
+                self._playbacks.on_played(response_id, played_ms)
             case VideoFrames():
                 self._check_images("video_frames")
                 self._input.show(command)
@@ -116,11 +137,13 @@ class Session:
                     self._replies.answer_turn(asked=True)
             case commands.ClearAudio():
                 self._input.clear()
+            case commands.EndInput():
+                self._input.drain(commits_open_turn=True)
             case commands.CreateItem(item, previous_item_id, samples=samples):
                 self._create_item(item, previous_item_id, samples)
             case commands.RetrieveItem(item_id):
                 item = conversation.require(item_id, "item_retrieve_invalid_item_id")
-                self._context.emit(events.ItemRetrieved(item))
+                self._context.emit(events.ItemRetrieved(snapshot_as_heard(item)))
             case commands.DeleteItem(item_id):
                 item = conversation.require(item_id, "item_delete_invalid_item_id")
                 conversation.items.remove(item)
@@ -130,12 +153,16 @@ class Session:
                 self._replies.truncate(item_id, audio_end_ms)
             case commands.CreateResponse():
                 self._create_response(command)
+            case commands.ReplyWhenFree():
+                self._replies.create_when_free()
             case commands.CancelResponse(response_id):
                 self._replies.cancel(response_id)
             case commands.ClearOutput():
                 self._replies.clear_output()
+            case commands.AttachPlayer():
+                self._context.playout.has_player = True
             case commands.AcknowledgePlayback(response_id, played_ms, committed_ms):
-                self._replies.acknowledge(response_id, played_ms, committed_ms)
+                self._playbacks.acknowledge(response_id, played_ms, committed_ms)
             case commands.Abandon(failure):
                 self._abandon(failure)
             case _:
@@ -153,7 +180,7 @@ class Session:
             case ReplyStarted():
                 self._replies.on_started(event)
             case ReplyDeclined():
-                self._replies.on_listening(event)
+                self._replies.on_declined(event)
             case Failed():
                 self._on_failure(event)
             case _:
@@ -185,6 +212,8 @@ class Session:
         conversation.insert(item, after)
         self._configure_engine()
         self._context.announce(item)
+        if isinstance(item, ResultItem):
+            self._replies.on_result(item.call_id)
         if index is not None:
             turn = self._transcripts.open(item.id, index)
             self._transcripts.reveal(turn)
@@ -205,6 +234,7 @@ class Session:
             raise Refused("unsupported_event", message, "type")
         self._check_tools(command.options.settings, "response.tools")
         self._check_items(items, "response.input")
+        require_calls(items, "response.input[{}].call_id")
         self._replies.create(command.options, None if command.input is None else items)
 
     def _on_failure(self, failure: Failed) -> None:

@@ -1,12 +1,11 @@
-"""What a session tells its client. Items and responses change, so render an event at once."""
+"""What a session tells its transports and observers. An event never changes, so it can be kept."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from antiphon_engine.contract.details import NO_DETAILS, TranscriptDetails
 from antiphon_engine.contract.engine import Failed
-from antiphon_server.session.items import CallItem, Item, MessageItem
-from antiphon_server.session.output.playback import Playback
+from antiphon_server.session.items import CallItem, ItemSnapshot, MessageSnapshot
 from antiphon_server.session.response import Response
 from antiphon_server.session.settings import SessionSettings
 
@@ -93,19 +92,19 @@ class TranscriptFailed:
 
 @dataclass(frozen=True, slots=True)
 class ItemAdded:
-    item: Item
+    item: ItemSnapshot
     previous_item_id: str | None
 
 
 @dataclass(frozen=True, slots=True)
 class ItemDone:
-    item: Item
+    item: ItemSnapshot
     previous_item_id: str | None
 
 
 @dataclass(frozen=True, slots=True)
 class ItemRetrieved:
-    item: Item
+    item: ItemSnapshot
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,11 +135,11 @@ class ModelListened:
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """An item of a response, and its place there."""
+    """An item of a response, and its place there. A delta carries the item as it began."""
 
     response_id: str
     index: int
-    item: MessageItem | CallItem
+    item: MessageSnapshot | CallItem
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,19 +172,49 @@ class OutputDone:
 
 
 @dataclass(frozen=True, slots=True)
-class OutputCleared:
+class PlaybackStarted:
+    """A player has begun a reply."""
+
     response_id: str
 
 
 @dataclass(frozen=True, slots=True)
-class PlaybackStopped:
-    """A transport that plays the replies itself drops what it has queued, and acknowledges."""
+class WordsPlayed:
+    """A player has got past more of a reply's text."""
+
+    response_id: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class PlaybackFinished:
+    """A player has played a reply to its end."""
+
+    response_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class OutputCleared:
+    """A player must drop what is left of a reply. It also answers a client's `ClearOutput`."""
+
+    response_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyHeard:
+    """What the history keeps of a spoken reply, after a cut or a client's report."""
+
+    response_id: str
+    heard_ms: int
+    text: str
 
 
 @dataclass(frozen=True, slots=True)
 class PlaybackAcknowledged:
-    playback: Playback
+    response_id: str
     item_id: str
+    played_ms: int
+    committed_ms: int
     history_committed: bool
 
 
@@ -221,8 +250,19 @@ SessionEvent: TypeAlias = (
     | TextDelta
     | AudioDelta
     | OutputDone
+    | PlaybackStarted
+    | WordsPlayed
+    | PlaybackFinished
     | OutputCleared
-    | PlaybackStopped
+    | ReplyHeard
     | PlaybackAcknowledged
     | Failed
 )
+
+
+class TimedEvent(NamedTuple):
+    """An event as an observer gets it."""
+
+    event: SessionEvent
+    at_s: float
+    """Since the session opened."""

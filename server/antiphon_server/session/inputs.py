@@ -20,10 +20,17 @@ class VerdictDeadline:
 
 
 @dataclass(frozen=True, slots=True)
+class InputStalled:
+    """The caller's audio has stopped coming, so silence cannot end the open turn."""
+
+
+@dataclass(frozen=True, slots=True)
 class Drain:
     """The server is shutting down, so no new turn may start."""
 
     commits_open_turn: bool = False
 
 
-SessionInput: TypeAlias = Command | EngineEvent | SpeechScores | VerdictDeadline | Drain
+SessionInput: TypeAlias = (
+    Command | EngineEvent | SpeechScores | VerdictDeadline | InputStalled | Drain
+)

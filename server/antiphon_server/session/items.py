@@ -1,10 +1,11 @@
-"""The things that a conversation holds."""
+"""The items that a conversation holds, and the snapshots of them that events carry."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from antiphon_server.session.output.playback import Playback
 
+Role: TypeAlias = Literal["system", "user", "assistant"]
 ItemStatus: TypeAlias = Literal["in_progress", "completed", "incomplete"]
 ContentKind: TypeAlias = Literal[
     "input_text", "input_audio", "input_image", "output_text", "output_audio"
@@ -18,10 +19,27 @@ class ContentPart:
     """The text, an audio part's transcript (None until it is known), or an image's data URI."""
 
 
+class PartSnapshot(NamedTuple):
+    kind: ContentKind
+    text: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class MessageSnapshot:
+    """A `MessageItem` as it stood at one moment."""
+
+    id: str
+    role: Role
+    parts: tuple[PartSnapshot, ...]
+    status: ItemStatus
+
+
 @dataclass(slots=True, eq=False)
 class MessageItem:
+    """The only kind of item that changes: it gains its transcript, or its reply's words."""
+
     id: str
-    role: Literal["system", "user", "assistant"]
+    role: Role
     parts: list[ContentPart]
     status: ItemStatus = "completed"
     playback: Playback | None = None
@@ -36,8 +54,12 @@ class MessageItem:
         texts = (part.text for part in self.parts if part.kind != "input_image")
         return "\n".join(text for text in texts if text)
 
+    def snapshot(self) -> MessageSnapshot:
+        parts = tuple(PartSnapshot(part.kind, part.text) for part in self.parts)
+        return MessageSnapshot(self.id, self.role, parts, self.status)
 
-@dataclass(slots=True, eq=False)
+
+@dataclass(frozen=True, slots=True)
 class CallItem:
     id: str
     call_id: str
@@ -48,7 +70,7 @@ class CallItem:
     """For the model's server alone. The client never sees it."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True)
 class ResultItem:
     id: str
     call_id: str
@@ -57,6 +79,19 @@ class ResultItem:
 
 
 Item: TypeAlias = MessageItem | CallItem | ResultItem
+ItemSnapshot: TypeAlias = MessageSnapshot | CallItem | ResultItem
+
+
+def snapshot(item: Item) -> ItemSnapshot:
+    return item.snapshot() if isinstance(item, MessageItem) else item
+
+
+def snapshot_as_heard(item: Item) -> ItemSnapshot:
+    """Like `snapshot`, but a spoken reply has only the words that the history keeps."""
+    if isinstance(item, MessageItem) and item.playback:
+        heard = PartSnapshot("output_audio", item.heard_text)
+        return MessageSnapshot(item.id, item.role, (heard,), item.status)
+    return snapshot(item)
 
 
 def size_chars(item: Item) -> int:

@@ -1,11 +1,11 @@
 """One response as the client sees it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from antiphon_engine.contract.engine import Failed, Usage
-from antiphon_server.session.items import CallItem, MessageItem
+from antiphon_server.session.items import CallItem, MessageSnapshot
 from antiphon_server.session.settings import SessionSettings
 
 ResponseStatus: TypeAlias = Literal["in_progress", "completed", "incomplete", "cancelled", "failed"]
@@ -26,13 +26,20 @@ class ResponseOptions:
     """Text to say as it stands, in place of an answer."""
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Response:
+    """A response as it stood when it was created, or when it was done."""
+
     id: str
     options: ResponseOptions
     conversation_id: str | None
     status: ResponseStatus = "in_progress"
-    output: list[MessageItem | CallItem] = field(default_factory=list)
+    output: tuple[MessageSnapshot | CallItem, ...] = ()
     usage: Usage | None = None
     cancel_reason: CancelReason | None = None
     failure: Failed | None = None
+
+    @property
+    def completed_calls(self) -> list[CallItem]:
+        calls = (item for item in self.output if isinstance(item, CallItem))
+        return [call for call in calls if call.status == "completed"]

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from fastapi import APIRouter, Request, Response, WebSocket
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import HTTPConnection
 
 from antiphon_server.http.access import Access
 from antiphon_server.http.routes.common import AccessDep, KeyDep, ServiceDep, read_body
@@ -17,9 +18,9 @@ from antiphon_server.session.events import SessionEnded
 from antiphon_server.transports.common.errors import HttpRefused
 from antiphon_server.transports.common.link import CloseFrame
 from antiphon_server.transports.common.parsing import Json, missing, parse_object
+from antiphon_server.transports.media.directory import CallDirectory
 from antiphon_server.transports.realtime.session_object import initial_settings, merge_settings
 from antiphon_server.transports.webrtc.channel import EventChannel, without_formats
-from antiphon_server.transports.webrtc.directory import find_call
 
 router = APIRouter()
 
@@ -45,14 +46,16 @@ async def create_call(request: Request, service: ServiceDep, access: AccessDep) 
 
     reached_at = request.scope["server"][0]
     extensions = query.get("extensions", "").lower() in ("1", "true")
-    call = Call(service, settings, key_name, offer, reached_at, extensions=extensions)
+    call = Call(
+        service, _calls(request), settings, key_name, offer, reached_at, extensions=extensions
+    )
     location = f"{request.scope.get('root_path', '')}{_CALLS}/{call.id}"
     return Response(await call.answer, 201, {"Location": location}, "application/sdp")
 
 
 @router.post(f"{_CALLS}/{{call_id}}/hangup")
-async def hang_up(call_id: str, service: ServiceDep, key: KeyDep) -> Response:
-    find_call(service, call_id, key.name).end(SessionEnded("closed", "The call was hung up."))
+async def hang_up(call_id: str, request: Request, key: KeyDep) -> Response:
+    _calls(request).find(call_id, key.name).end(SessionEnded("closed", "The call was hung up."))
     return Response()
 
 
@@ -75,18 +78,23 @@ async def serve_sideband(socket: WebSocket, service: Service, access: Access) ->
     """It takes a key. A client secret would let one browser listen to another's call."""
     call_id, key = socket.query_params["call_id"], access.check_request(socket)
     try:
-        find_call(service, call_id, key.name)
+        _calls(socket).find(call_id, key.name)
     except HttpRefused as refusal:
         raise service.admission.counted(refusal) from None
 
     async def join(link: SocketLink) -> CloseFrame:
-        runner = find_call(service, call_id, key.name)
+        runner = _calls(socket).find(call_id, key.name)
         async with access.while_valid(key):
             closing = await EventChannel(service, runner).connect(link)
         assert isinstance(closing, CloseFrame)  # A call cannot resume.
         return closing
 
     await serve_socket(socket, join)
+
+
+def _calls(connection: HTTPConnection) -> CallDirectory:
+    calls: CallDirectory = connection.app.state.calls
+    return calls
 
 
 async def _read_offer(request: Request, deadline_s: float) -> tuple[str, Json]:

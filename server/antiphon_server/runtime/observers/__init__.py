@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from antiphon_engine.contract.engine import EngineInfo
 from antiphon_engine.contract.priority import Priority
-from antiphon_server.session.events import SessionEvent
+from antiphon_server.session.events import TimedEvent
 from antiphon_server.session.settings import SessionSettings
 
 
@@ -23,7 +23,7 @@ class NewSession:
     """The `traceparent` and `tracestate` of the request that opened it."""
 
 
-Observer: TypeAlias = Callable[[SessionEvent], None]
+Observer: TypeAlias = Callable[[TimedEvent], None]
 """Gets each event, ending with `SessionEnded`. It must not wait or raise."""
 
 ObserverFactory: TypeAlias = Callable[[NewSession], Observer]

@@ -1,6 +1,5 @@
 """Prometheus metrics. docs/operations.md lists them."""
 
-import asyncio
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -99,18 +98,18 @@ class SessionMeter:
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._now_s = asyncio.get_running_loop().time
         self._unanswered_since_s: float | None = None
 
-    def observe(self, event: events.SessionEvent) -> None:
+    def observe(self, timed: events.TimedEvent) -> None:
+        event, at_s = timed
         match event:
             case events.TranscriptDelta():
                 pass
             case events.AudioDelta() if self._unanswered_since_s is not None:
-                self._metrics.first_audio.observe(self._now_s() - self._unanswered_since_s)
+                self._metrics.first_audio.observe(at_s - self._unanswered_since_s)
                 self._unanswered_since_s = None
             case events.Committed():
-                self._unanswered_since_s = self._now_s()
+                self._unanswered_since_s = at_s
             case events.TranscriptCompleted():
                 self._metrics.turns.labels("completed").inc()
                 self._metrics.commit_to_final.observe(event.waited_s)

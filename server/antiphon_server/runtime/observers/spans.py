@@ -132,7 +132,8 @@ class SessionSpans:
         finally:
             self._end(step)
 
-    def observe(self, event: events.SessionEvent) -> None:
+    def observe(self, timed: events.TimedEvent) -> None:
+        event = timed.event
         match event:
             case events.TranscriptDelta():
                 self._listen(event.item_id)

@@ -158,4 +158,6 @@ class InputBuffer:
             self._replies.answer_turn()
 
     def _is_busy(self) -> bool:
-        return not self.at_rest or bool(self._transcripts.awaited) or self._replies.audible
+        return (
+            not self.at_rest or bool(self._transcripts.awaited) or self._replies.caller_is_waiting
+        )

@@ -12,9 +12,8 @@ from antiphon_server.session.input.stage import (
     TurnStage,
 )
 from antiphon_server.session.input.turns import Turns
-from antiphon_server.session.interruption import reply_place
 from antiphon_server.session.items import MessageItem
-from antiphon_server.session.judges import Outcome, Sound, Verdict, Waits
+from antiphon_server.session.judges import Outcome, ReplyPlace, Sound, Verdict, Waits
 from antiphon_server.session.output.replies import Replies
 from antiphon_server.session.settings import SemanticVad, ServerVad
 
@@ -125,7 +124,7 @@ class TurnDetection:
 
     def _examine(self, frame: Pcm, sound: Sound) -> None:
         stage = self._state.stage
-        self._context.pass_caller_audio(FRAME_MS)
+        self._context.playout.pass_caller_audio(FRAME_MS)
         sound = self._overlap.hear(frame, sound, stage)
         if stage is TurnStage.IDLE:
             start_samples = self.detector.find_onset(sound)
@@ -141,7 +140,7 @@ class TurnDetection:
 
     def _begin(self, start_samples: int) -> None:
         verdict = self._overlap.judge_onset(over_reply=self._replies.speaking)
-        is_expected = not verdict and self._overlap.expects_backchannel(reply_place(self._context))
+        is_expected = not verdict and self._overlap.expects_backchannel(self._reply_place())
         self._turns.begin(start_samples, verdict, is_expected)
 
     def _follow_turn(self, frame: Pcm, sound: Sound, stage: TurnStage) -> None:
@@ -185,8 +184,11 @@ class TurnDetection:
         return self.detector.silent_ms >= wait_ms
 
     def _judge_words(self, text: str) -> Verdict:
-        place = reply_place(self._context)
+        place = self._reply_place()
         return self._overlap.judge_words(text, place, over_reply=self._replies.speaking)
+
+    def _reply_place(self) -> ReplyPlace:
+        return self._context.playout.place(self._context.now_s)
 
     def _last_reply(self) -> str:
         items = self._context.conversation.items

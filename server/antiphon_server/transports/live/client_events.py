@@ -13,6 +13,7 @@ _UNSUPPORTED = {
         ("decision.create", "decision.item.create", "decision.item.delete"),
         "Decisions are not supported.",
     ),
+    "transport.dtmf.send": "Key presses need a SIP call, and Live is served only on a WebSocket.",
     "session.output_audio.fixture.play": "Audio fixtures are not supported.",
 }
 

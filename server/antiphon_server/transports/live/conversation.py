@@ -9,8 +9,8 @@ from antiphon_engine.contract.engine import EngineInfo, Failed
 from antiphon_engine.contract.ids import new_id
 from antiphon_server.session import commands, events
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.items import ContentPart, MessageItem
-from antiphon_server.session.response import Response, ResponseOptions
+from antiphon_server.session.items import ContentPart, MessageItem, Role
+from antiphon_server.session.response import Response
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.transports.common.parsing import Json, audio_of, missing, validate
 from antiphon_server.transports.live.client_events import (
@@ -20,8 +20,8 @@ from antiphon_server.transports.live.client_events import (
     unsupported,
 )
 from antiphon_server.transports.live.config import DELEGATE, LiveConfig
-from antiphon_server.transports.live.delegation import Delegations, completed_calls
-from antiphon_server.transports.live.player import Player
+from antiphon_server.transports.live.delegation import Delegations
+from antiphon_server.transports.live.output import LiveOutput
 from antiphon_server.transports.live.transcripts import InputTranscript
 
 Change = tuple[list[commands.Command], Json | None]
@@ -44,9 +44,8 @@ class LiveConversation:
         engine: EngineInfo,
         send: Callable[[Json], None],
     ) -> None:
-        self.player = Player(config.audio.format, send)
-        self.follow_ups: list[commands.Command] = []
-        """What the session's own events call for, a few for each reply. The owner takes them."""
+        self.output = LiveOutput(config.audio.format, send)
+        self.transcript = InputTranscript(send)
         self._session_id = session_id
         self._config = config
         self._defaults = defaults
@@ -54,11 +53,10 @@ class LiveConversation:
         self._send = send
         self._settings = config.to_settings(defaults, engine)
         self._added_instructions = ""
-        self._transcript = InputTranscript(send)
         self._delegations = Delegations()
         self._received_bytes = 0
         self._sample_bytes = pcm.bytes_per_sample(config.audio.format.type)
-        self._is_muted = self._is_caller_speaking = self._owes_reply = False
+        self._is_muted = False
 
     def describe(self) -> Json:
         return self._config.render(self._session_id, self._settings)
@@ -77,7 +75,7 @@ class LiveConversation:
             audio = silence[: len(audio)]
         return commands.AppendAudio(audio)
 
-    def obey(self, event: Json) -> Change:
+    def handle(self, event: Json) -> Change:
         """Raises `Refused`."""
         match kind := event.get("type"):
             case "session.input_audio.mute" | "session.input_audio.unmute":
@@ -95,9 +93,9 @@ class LiveConversation:
                 | "session.thinking.append"
                 | "session.commentary.append"
             ):
-                command = self._append_context(kind, validate(ContextAppend, event))
-                at_ms = self.player.position_ms
-                return [command], {"type": f"{kind}ed", "start_ms": at_ms, "end_ms": at_ms}
+                added = self._append_context(kind, validate(ContextAppend, event))
+                at_ms = self.output.position_ms
+                return added, {"type": f"{kind}ed", "start_ms": at_ms, "end_ms": at_ms}
             case "response.item.create":
                 self._require_backend(kind)
                 new = backend_item(event)
@@ -108,49 +106,34 @@ class LiveConversation:
             case "response.create":
                 self._require_backend(kind)
                 self._delegations.ask_for_response()
-                self._owes_reply = True
-                return [], None
+                return [commands.ReplyWhenFree()], None
         raise unsupported(kind)
 
-    def take_owed_reply(self) -> commands.CreateResponse | None:
-        """What the client has asked to have said. It never cuts in on the caller."""
-        if self._owes_reply and not self._is_caller_speaking:
-            self._owes_reply = False
-            return commands.CreateResponse(ResponseOptions(self._settings))
-        return None
-
-    def owe_reply(self) -> None:
-        self._owes_reply = True
-
-    def on_event(self, event: events.SessionEvent) -> None:
-        self.player.on_event(event)
+    def on_event(self, event: events.SessionEvent) -> list[commands.Command]:
+        """Returns the commands that the event calls for."""
+        self.output.on_event(event)
         match event:
             case events.SpeechStarted(turn_id, at_ms):
-                self._is_caller_speaking = True
-                self._transcript.begin_turn(turn_id, at_ms)
+                self.transcript.begin_turn(turn_id, at_ms)
             case events.SpeechStopped(turn_id, at_ms):
-                # The turn's own answer comes after all that the client has added.
-                self._is_caller_speaking = self._owes_reply = False
-                self._transcript.end_turn(turn_id, at_ms)
+                self.transcript.end_turn(turn_id, at_ms)
             case events.Committed(turn_id):
-                self._is_caller_speaking = False
-                self._transcript.end_turn(turn_id, self._received_ms)
+                self.transcript.end_turn(turn_id, self._received_ms)
             case events.TranscriptDelta(turn_id, text):
-                self._transcript.add(turn_id, text, self._received_ms)
+                self.transcript.add(turn_id, text, self._received_ms)
             case events.TranscriptCompleted(turn_id):
-                self._transcript.forget(turn_id)
+                self.transcript.forget(turn_id)
             case events.TranscriptFailed(turn_id, failure):
-                self._transcript.forget(turn_id)
+                self.transcript.forget(turn_id)
                 self._report(failure)
             case events.ResponseCreated() if self._engine.takes_own_turns:
                 # The model has judged the turn to be over, so its transcript can be finished.
-                self.follow_ups.append(commands.CommitAudio())
+                return [commands.CommitAudio()]
             case events.ResponseDone(response):
-                self._on_response_done(response)
-            case events.PlaybackStopped():
-                self.follow_ups += self.player.stop()
+                return self._on_response_done(response)
             case Failed():
                 self._report(event)
+        return []
 
     def note_ignored_history(self) -> None:
         """Not an error, since clients send their history whenever they reconnect."""
@@ -169,43 +152,43 @@ class LiveConversation:
         self._added_instructions = added_instructions
         return commands.UpdateSettings(lambda _: settings)
 
-    def _append_context(self, kind: str, append: ContextAppend) -> commands.Command:
+    def _append_context(self, kind: str, append: ContextAppend) -> list[commands.Command]:
         self._delegations.check_client_delegation(append.delegation_id)
         if kind == "session.instructions.append":
             added = "\n\n".join(filter(None, (self._added_instructions, append.content)))
-            return self._apply(self._config, added)
+            return [self._apply(self._config, added)]
         if not self._engine.reads_text:
             raise Refused("unsupported_by_model", _NO_TYPED_TEXT, "type")
         if kind == "session.thinking.append":
-            note = MessageItem(
-                new_id("item"), "system", [ContentPart("input_text", append.content)]
-            )
-        else:
-            text = _COMMENTARY.format(append.content)
-            note = MessageItem(new_id("item"), "user", [ContentPart("input_text", text)])
-            self._owes_reply = True
-        return commands.CreateItem(note)
+            return [_create_note("system", append.content)]
+        return [_create_note("user", _COMMENTARY.format(append.content)), commands.ReplyWhenFree()]
 
     def _require_backend(self, kind: str) -> None:
         if self._config.backend is None:
             message = f"{kind!r} needs a session that was started with Responses delegation."
             raise Refused("unsupported_event", message, "type")
 
-    def _on_response_done(self, response: Response) -> None:
-        at_ms = self.player.position_ms
+    def _on_response_done(self, response: Response) -> list[commands.Command]:
+        results: list[commands.Command] = []
+        at_ms = self.output.position_ms
         if backend := self._config.backend:
             for event in self._delegations.to_backend(response, backend, at_ms):
                 self._send(event)
         elif DELEGATE in self._settings.tools:
-            for call in completed_calls(response):
+            for call in response.completed_calls:
                 created, result = self._delegations.to_client(call, at_ms)
-                self.follow_ups.append(commands.CreateItem(result))
+                results.append(commands.CreateItem(result))
                 self._send(created)
         if response.failure:
             self._report(response.failure)
+        return results
 
     def _report(self, failure: Failed) -> None:
         # Work that the end of the session cut short is told of by `session.closed`.
         if failure.code != "session_closed":
             error = {"type": "server_error", "code": failure.code, "message": failure.message}
             self._send({"type": "error", "error": error})
+
+
+def _create_note(role: Role, text: str) -> commands.CreateItem:
+    return commands.CreateItem(MessageItem(new_id("item"), role, [ContentPart("input_text", text)]))

@@ -47,7 +47,7 @@ class Delegations:
 
     def to_backend(self, response: Response, backend: Backend, at_ms: int) -> Iterator[Json]:
         """Only a reply that calls a tool, or that the client asked for, counts as the backend's."""
-        calls = completed_calls(response)
+        calls = response.completed_calls
         was_asked_for, self._is_response_asked_for = self._is_response_asked_for, False
         if not (calls or was_asked_for):
             return
@@ -60,11 +60,6 @@ class Delegations:
         for number, event in enumerate(_stream(response, backend, calls)):
             inner = event | {"sequence_number": number}
             yield {"type": "response.event", "delegation_id": delegation_id, "event": inner}
-
-
-def completed_calls(response: Response) -> list[CallItem]:
-    calls = (item for item in response.output if isinstance(item, CallItem))
-    return [call for call in calls if call.status == "completed"]
 
 
 def _created(delegation_id: str, at_ms: int, **fields: str) -> Json:

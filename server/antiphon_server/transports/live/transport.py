@@ -5,7 +5,7 @@ import contextlib
 import time
 
 from antiphon_server.runtime.service import Service
-from antiphon_server.session import events
+from antiphon_server.session import commands, events
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.transports.common.link import CLOSE_POLICY, CloseFrame, Link, LinkClosed
@@ -17,6 +17,7 @@ from antiphon_server.transports.common.outbox import (
 from antiphon_server.transports.common.parsing import Json, missing, parse_object
 from antiphon_server.transports.live.config import LiveConfig
 from antiphon_server.transports.live.conversation import Change, LiveConversation
+from antiphon_server.transports.media.player import RealtimePlayer
 
 _CLOSE_REASONS = {"closed": "close_requested", "idle": "expired"}
 _READER_SLICE_S = 0.001
@@ -48,16 +49,20 @@ class LiveTransport:
         self._conversation = LiveConversation(
             self._runner.id, config, defaults, engine, self._outbox.put
         )
+        self._player = RealtimePlayer(config.audio.format.rate_hz)
         self._start_answer, self._close_answer = _answering(start), _answering({})
         self._now_s = asyncio.get_running_loop().time
         self.quiet_since_s: float | None = self._now_s()
         self._is_running = False
         self._ending: events.SessionEnded | None = None
-        self._may_follow_up = asyncio.Event()
+        self._follow_ups: asyncio.Queue[commands.Command] = asyncio.Queue()
+        """What the session's own events call for: a few commands for each reply."""
+        self._progressed = asyncio.Event()
 
     async def run(self) -> None:
         self._is_running = True
         try:
+            await self._runner.submit(commands.AttachPlayer())
             await self._apply(self._conversation.start(), self._start_answer)
             self._conversation.note_ignored_history()
             async with asyncio.TaskGroup() as tasks:
@@ -75,31 +80,33 @@ class LiveTransport:
             if not self._is_running:
                 self._release()
             return
-        self._conversation.on_event(event)
-        has_freed_the_floor = isinstance(event, events.ResponseDone | events.ModelListened)
-        if has_freed_the_floor or self._conversation.follow_ups:
-            self._may_follow_up.set()
+        self._player.on_event(event)
+        for command in self._conversation.on_event(event):
+            self._follow_ups.put_nowait(command)
+        self._progressed.set()
 
     async def wait_for_room(self, *, for_reply: bool) -> None:
         if for_reply:
-            await self._conversation.player.wait_for_room()
+            await self._player.wait_for_room()
         else:
             await self._outbox.wait_for_room(HIGH_WATER_BYTES)
 
     async def _play(self) -> None:
         """Until the session has ended and the client has been told."""
-        player = self._conversation.player
+        output = self._conversation.output
         try:
-            # A server that is stopping lets the last reply be heard to its end.
-            while not self._ending or (self._ending.cause == "shutdown" and player.is_finishing):
-                await player.play_frame()
+            while not self._ending:
+                samples, played = await self._player.next_frame()
+                output.send_frame(samples)
+                if played:
+                    self._runner.report(played)
                 await self._wait_for_client(REPLY_HIGH_WATER_BYTES)
             if self._ending.cause != "caller_left":
                 closed = {
                     "type": "session.closed",
                     "reason": _CLOSE_REASONS.get(self._ending.cause, "connection_lost"),
                     "session": self._conversation.describe(),
-                    "usage": {"seconds": player.position_ms / 1000},
+                    "usage": {"seconds": output.position_ms / 1000},
                 }
                 self._outbox.put(closed | self._close_answer)
                 await self._wait_for_client(0)
@@ -151,11 +158,9 @@ class LiveTransport:
                 return
             await self._runner.catch_up()
             if event.get("type") == "session.close":
-                self._close_answer = _answering(event)
-                self._runner.end(events.SessionEnded("closed"))
+                await self._close(event)
             else:
-                await self._apply(self._conversation.obey(event), _answering(event))
-                self._may_follow_up.set()
+                await self._apply(self._conversation.handle(event), _answering(event))
         except Refused as refusal:
             await self._runner.catch_up()
             self._metrics.refused_events.labels(refusal.code).inc()
@@ -168,27 +173,28 @@ class LiveTransport:
             answer = _answering(event)
             self._outbox.put({"type": "error", "error": error | answer} | answer)
 
+    async def _close(self, event: Json) -> None:
+        """The caller's last words come first. Every turn ends, by its text or by a failure."""
+        self._close_answer = _answering(event)
+        await self._runner.submit(commands.EndInput())
+        while not self._conversation.transcript.is_complete:
+            self._progressed.clear()
+            await self._progressed.wait()
+        self._runner.end(events.SessionEnded("closed"))
+
     async def _apply(self, change: Change, answer: Json) -> None:
-        commands, receipt = change
-        for command in commands:
+        steps, receipt = change
+        for command in steps:
             await self._runner.submit(command)
         if receipt:
             self._outbox.put(receipt | answer)
 
     async def _follow_up(self) -> None:
-        conversation = self._conversation
         while True:
-            await self._may_follow_up.wait()
-            self._may_follow_up.clear()
-            while conversation.follow_ups:
-                # Such as a commit with no audio left to commit.
-                with contextlib.suppress(Refused):
-                    await self._runner.submit(conversation.follow_ups.pop(0))
-            if reply := conversation.take_owed_reply():
-                try:
-                    await self._runner.submit(reply)
-                except Refused:
-                    conversation.owe_reply()  # Another is under way, and its end wakes us.
+            command = await self._follow_ups.get()
+            # Such as a commit with no audio left to commit.
+            with contextlib.suppress(Refused):
+                await self._runner.submit(command)
 
     def _leave(self) -> None:
         self._runner.end(events.SessionEnded("caller_left"))

@@ -1,56 +1,65 @@
-"""Plays replies in real time, for a transport that owns playback and so knows what was heard."""
+"""Plays a session's replies in real time, for a transport that carries audio as a stream.
+
+The transport submits `AttachPlayer`, gives the player every event, and sends each frame. It
+reports a frame's `Played` when the caller has it: at once, or when the far end returns a mark
+that was sent behind the frame. The session does the rest: it cuts the history, and says which
+words have been played and when a reply has started, finished or been cleared.
+"""
 
 import asyncio
-from collections import deque
-from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from antiphon_engine.audio.pcm import Pcm
+from antiphon_server.session import events
+from antiphon_server.session.commands import Played
 
-FRAME_MS = 20
-# Less than the time that a transport has after its session ends, so that draining cuts no reply.
+PACKET_MS = 20
+# The voice works no further ahead than this, so a barge-in wastes little of its work.
 _MAX_AHEAD_S = 3
-# After a longer stall the clock starts afresh. A burst would queue where no barge-in can reach it.
+# After a longer stall, pacing starts afresh. A burst would queue where no barge-in can reach it.
 _MAX_BURST_S = 0.1
 
 
 class Frame(NamedTuple):
     samples: Pcm
-    reply_id: str | None
-    """None for silence."""
+    played: Played | None
+    """Where this frame ends in its reply. None for silence."""
 
 
 @dataclass(slots=True)
 class _Reply:
-    unplayed: bytearray = field(default_factory=bytearray)
-    played_samples: int = 0
+    unsent: bytearray = field(default_factory=bytearray)
+    sent_samples: int = 0
 
 
 class RealtimePlayer:
-    """Replies play one after another. Call `forget` once one has ended and `holds` is false."""
+    """Replies play one after another. The session's output format must be PCM at `rate_hz`."""
 
     def __init__(self, rate_hz: int) -> None:
         self._rate_hz = rate_hz
-        self._frame_bytes = 2 * rate_hz * FRAME_MS // 1000
+        self._frame_bytes = 2 * rate_hz * PACKET_MS // 1000
         self._replies: dict[str, _Reply] = {}
-        self._queue: deque[str] = deque()
+        self._queue: dict[str, _Reply] = {}
+        """The replies with audio to send, in their order."""
         self._now_s = asyncio.get_running_loop().time
         self._due_s = self._now_s()
         self._shrank = asyncio.Event()
 
-    def add(self, reply_id: str, samples: Pcm) -> None:
-        self._replies.setdefault(reply_id, _Reply()).unplayed += samples.tobytes()
-        if len(samples) and reply_id not in self._queue:
-            self._queue.append(reply_id)
+    def add(self, reply_id: str, audio: bytes) -> None:
+        reply = self._queue[reply_id] = self._replies.setdefault(reply_id, _Reply())
+        reply.unsent += audio
 
-    def holds(self, reply_id: str) -> bool:
-        return reply_id in self._queue
-
-    def played_ms(self, reply_id: str) -> int:
-        return self._replies.get(reply_id, _Reply()).played_samples * 1000 // self._rate_hz
+    def on_event(self, event: events.SessionEvent) -> None:
+        match event:
+            case events.AudioDelta(output, audio):
+                self.add(output.response_id, audio)
+            case events.OutputCleared(reply_id) | events.PlaybackFinished(reply_id):
+                self._replies.pop(reply_id, None)
+                self._queue.pop(reply_id, None)
+                self._shrank.set()
 
     async def next_frame(self) -> Frame:
         """Waits until the next frame is due. One that is short of audio is padded with silence."""
@@ -58,35 +67,21 @@ class RealtimePlayer:
             self._due_s = self._now_s()
         if (wait_s := self._due_s - self._now_s()) > 0:
             await asyncio.sleep(wait_s)
-        self._due_s += FRAME_MS / 1000
-        reply_id, data = None, bytearray()
+        self._due_s += PACKET_MS / 1000
+        played, data = None, bytearray()
         if self._queue:
-            reply_id = self._queue[0]
-            reply = self._replies[reply_id]
-            data = reply.unplayed[: self._frame_bytes]
-            del reply.unplayed[: self._frame_bytes]
-            reply.played_samples += len(data) // 2
-            if not reply.unplayed:
-                self._queue.popleft()
+            reply_id, reply = next(iter(self._queue.items()))
+            data = reply.unsent[: self._frame_bytes]
+            del reply.unsent[: self._frame_bytes]
+            reply.sent_samples += len(data) // 2
+            played = Played(reply_id, reply.sent_samples * 1000 // self._rate_hz)
+            if not reply.unsent:
+                del self._queue[reply_id]
             self._shrank.set()
-        return Frame(np.frombuffer(data.ljust(self._frame_bytes, b"\0"), np.int16), reply_id)
-
-    def forget(self, reply_id: str) -> int:
-        """Drop what is left of a reply, and return how much of it was played, in ms."""
-        if reply_id in self._queue:
-            self._queue.remove(reply_id)
-        self._shrank.set()
-        played_ms = self.played_ms(reply_id)
-        self._replies.pop(reply_id, None)
-        return played_ms
-
-    def clear(self, keep: Container[str] = ()) -> dict[str, int]:
-        """`forget` every reply but those to keep."""
-        dropped = [reply_id for reply_id in self._replies if reply_id not in keep]
-        return {reply_id: self.forget(reply_id) for reply_id in dropped}
+        return Frame(np.frombuffer(data.ljust(self._frame_bytes, b"\0"), np.int16), played)
 
     async def wait_for_room(self) -> None:
         limit_bytes = 2 * self._rate_hz * _MAX_AHEAD_S
-        while sum(len(reply.unplayed) for reply in self._replies.values()) > limit_bytes:
+        while sum(len(reply.unsent) for reply in self._queue.values()) > limit_bytes:
             self._shrank.clear()
             await self._shrank.wait()

@@ -12,7 +12,13 @@ from antiphon_engine.contract.details import TranscriptDetails
 from antiphon_engine.contract.engine import Failed
 from antiphon_server.session import events
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.items import CallItem, ContentPart, Item, MessageItem, ResultItem
+from antiphon_server.session.items import (
+    CallItem,
+    ItemSnapshot,
+    MessageSnapshot,
+    PartSnapshot,
+    ResultItem,
+)
 from antiphon_server.session.response import Response
 from antiphon_server.transports.common.parsing import Json
 from antiphon_server.transports.realtime.session_object import render_format, render_session
@@ -64,8 +70,9 @@ def _describe(event: events.SessionEvent) -> tuple[str, Json] | None:
             return f"{_TRANSCRIPTION}.failed", fields | {"error": _error(failure)}
         case events.SessionUpdated(session_id, settings):
             return "session.updated", {"session": render_session(session_id, settings)}
-        case events.SpeechStarted():
-            return "input_audio_buffer.speech_started", _fields(event)
+        case events.SpeechStarted(item_id, start_ms):
+            fields = {"item_id": item_id, "audio_start_ms": start_ms}
+            return "input_audio_buffer.speech_started", fields
         case events.OverlapStarted():
             return "input_audio_buffer.overlap_started", _fields(event)
         case events.OverlapDismissed():
@@ -83,7 +90,7 @@ def _describe(event: events.SessionEvent) -> tuple[str, Json] | None:
         case events.ItemDone(item):
             return "conversation.item.done", _fields(event) | {"item": _item(item)}
         case events.ItemRetrieved(item):
-            return "conversation.item.retrieved", {"item": _item(item, as_heard=True)}
+            return "conversation.item.retrieved", {"item": _item(item)}
         case events.ItemDeleted():
             return "conversation.item.deleted", _fields(event)
         case events.ItemTruncated():
@@ -101,17 +108,15 @@ def _describe(event: events.SessionEvent) -> tuple[str, Json] | None:
             return "response.content_part.added", _scope(output) | {"part": _content_part(output)}
         case events.OutputDone(output):
             return "response.output_item.done", _output_item(output)
+        case events.PlaybackStarted():
+            return "output_audio_buffer.started", _fields(event)
+        case events.PlaybackFinished():
+            return "output_audio_buffer.stopped", _fields(event)
         case events.OutputCleared():
             return "output_audio_buffer.cleared", _fields(event)
-        case events.PlaybackAcknowledged(playback, item_id, history_committed):
-            return "playback.acknowledged", {
-                "response_id": playback.reply_id,
-                "item_id": item_id,
-                "played_ms": playback.played_ms,
-                "committed_ms": playback.committed_ms,
-                "history_committed": history_committed,
-            }
-        case events.PlaybackStopped() | events.SessionEnded():
+        case events.PlaybackAcknowledged():
+            return "playback.acknowledged", _fields(event)
+        case events.WordsPlayed() | events.ReplyHeard() | events.SessionEnded():
             return None
         case Failed():
             return "error", {"error": _error(event) | {"param": None, "event_id": None}}
@@ -162,13 +167,17 @@ def _scope(output: events.Output) -> Json:
 def _text_stream(output: events.Output) -> str:
     if isinstance(output.item, CallItem):
         return "response.function_call_arguments"
-    return "response.output_audio_transcript" if output.item.playback else "response.output_text"
+    return "response.output_audio_transcript" if _is_spoken(output.item) else "response.output_text"
+
+
+def _is_spoken(message: MessageSnapshot) -> bool:
+    return message.parts[0].kind == "output_audio"
 
 
 def _content_part(output: events.Output) -> Json:
-    assert isinstance(output.item, MessageItem)
+    assert isinstance(output.item, MessageSnapshot)
     text = output.item.parts[0].text
-    if output.item.playback:
+    if _is_spoken(output.item):
         return {"type": "audio", "transcript": text}
     return {"type": "text", "text": text}
 
@@ -187,19 +196,17 @@ def _content_done(output: events.Output) -> list[Json]:
         return [arguments_done] if item.status == "completed" else []
     part_done = {"type": "response.content_part.done", **scope, "part": _content_part(output)}
     text = item.parts[0].text
-    if item.playback is None:
+    if not _is_spoken(item):
         return [stream_done | {"text": text}, part_done]
     audio_done = {"type": "response.output_audio.done", **scope}
     return [audio_done, stream_done | {"transcript": text}, part_done]
 
 
-def _item(item: Item, *, as_heard: bool = False) -> Json:
+def _item(item: ItemSnapshot) -> Json:
     common = {"id": item.id, "object": "realtime.item", "status": item.status}
     match item:
-        case MessageItem():
-            heard = as_heard and item.playback is not None
-            parts = [ContentPart("output_audio", item.heard_text)] if heard else item.parts
-            content = [_part(part) for part in parts]
+        case MessageSnapshot():
+            content = [_part(part) for part in item.parts]
             return common | {"type": "message", "role": item.role, "content": content}
         case CallItem():
             call = {"call_id": item.call_id, "name": item.name, "arguments": item.arguments}
@@ -209,7 +216,7 @@ def _item(item: Item, *, as_heard: bool = False) -> Json:
             return common | {"type": "function_call_output"} | result
 
 
-def _part(part: ContentPart) -> Json:
+def _part(part: PartSnapshot) -> Json:
     if part.kind == "input_image":
         return {"type": part.kind, "image_url": part.text}
     return {"type": part.kind, "transcript" if part.kind.endswith("audio") else "text": part.text}

@@ -6,15 +6,15 @@ import logging
 from antiphon_engine.audio.pcm import Resampler
 from antiphon_server.runtime.admission.errors import Unavailable
 from antiphon_server.runtime.service import Service
-from antiphon_server.session.commands import AppendAudio
+from antiphon_server.session.commands import AppendAudio, AttachPlayer
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded, SessionEvent
 from antiphon_server.session.settings import SessionSettings
+from antiphon_server.transports.media.directory import CallDirectory
+from antiphon_server.transports.media.player import RealtimePlayer
 from antiphon_server.transports.webrtc.channel import EventChannel
-from antiphon_server.transports.webrtc.directory import CallMarker
 from antiphon_server.transports.webrtc.microphone import Microphone, Overrun
 from antiphon_server.transports.webrtc.opus import CLOCK_HZ
-from antiphon_server.transports.webrtc.output_buffer import OutputBuffer
 from antiphon_server.transports.webrtc.peer import Peer
 
 log = logging.getLogger(__name__)
@@ -23,10 +23,11 @@ log = logging.getLogger(__name__)
 _LAST_SOUND_S = 0.3
 
 
-class Call(CallMarker):
+class Call:
     def __init__(
         self,
         service: Service,
+        calls: CallDirectory,
         settings: SessionSettings,
         key_name: str,
         offer: str,
@@ -37,7 +38,7 @@ class Call(CallMarker):
         """Opens a session. Raises `Refused`, and so may `answer`."""
         self._runner = service.open_session(settings, key_name)
         self._runner.attach(self)
-        super().__init__(self._runner)
+        self.id = calls.add(self._runner)
         self.answer: asyncio.Future[str] = asyncio.Future()
         self._service = service
         self._offer = offer
@@ -46,7 +47,7 @@ class Call(CallMarker):
         # The same both ways, and no update can change it.
         self._rate_hz = settings.audio.input.format.rate_hz
         self._microphone = Microphone()
-        self._speaker = OutputBuffer(self._runner, self._rate_hz)
+        self._player = RealtimePlayer(self._rate_hz)
         self._ended: asyncio.Future[SessionEnded] = asyncio.Future()
 
     @property
@@ -54,6 +55,7 @@ class Call(CallMarker):
         return self._microphone.last_packet_at_s
 
     async def run(self) -> None:
+        await self._runner.submit(AttachPlayer())
         left = SessionEnded("caller_left", "The WebRTC connection closed.")
         peer = Peer(self._microphone, self._rate_hz, lambda: self._runner.end(left))
         try:
@@ -66,14 +68,14 @@ class Call(CallMarker):
             await peer.aclose()
 
     def on_event(self, event: SessionEvent) -> None:
-        self._speaker.on_event(event)
+        self._player.on_event(event)
         if isinstance(event, SessionEnded):
             self._ended.set_result(event)
             self._refuse(Unavailable("call_failed", f"The call could not begin. {event.reason}"))
 
     async def wait_for_room(self, *, for_reply: bool) -> None:
         if for_reply:
-            await self._speaker.wait_for_room()
+            await self._player.wait_for_room()
 
     def _refuse(self, refusal: Refused) -> None:
         if not self.answer.done():
@@ -89,11 +91,10 @@ class Call(CallMarker):
             channel = EventChannel(self._service, self._runner, extensions=self._extensions)
             released = channel.connect(link)
         async with asyncio.TaskGroup() as tasks:
-            work = (self._play(peer), self._listen(), self._speaker.report_cuts())
+            work = (self._play(peer), self._listen())
             running = [tasks.create_task(job) for job in work]
             ending = await asyncio.shield(self._ended)
             if ending.cause == "shutdown" and peer.connected.is_set():
-                await self._speaker.wait_for_silence()
                 await asyncio.sleep(_LAST_SOUND_S)
             for task in running:
                 task.cancel()
@@ -120,8 +121,12 @@ class Call(CallMarker):
                 deadline_s,
             )
             self._runner.end(SessionEnded("caller_left", "The WebRTC connection was never made."))
-        else:
-            await self._speaker.play(peer.send)
+            return
+        while True:
+            samples, played = await self._player.next_frame()
+            peer.send(samples)
+            if played:
+                self._runner.report(played)
 
     async def _listen(self) -> None:
         microphone, resampler = self._microphone, Resampler(CLOCK_HZ, self._rate_hz)
