@@ -1,6 +1,6 @@
 """The one plan of a card's memory, which the server, `antiphon doctor` and compose all read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from antiphon_engine.kokoro import gpu_memory as kokoro
 from antiphon_engine.voxtral import gpu_memory as voxtral
@@ -66,10 +66,9 @@ def plan_with_chat(card_mib: int) -> MemoryPlan:
     )
     added_mib = card_mib - _BASE_CARD_MIB
     chat_cache_mib = min(_BASE_CHAT_CACHE_MIB + int(added_mib * _CHAT_SHARE), _MOST_CHAT_CACHE_MIB)
-    others = MemoryPlan(0, 0, kokoro.mib_on(card_mib), chat_cache_mib)
-    room_mib = base.total_mib + added_mib - others.kokoro_mib - others.chat_mib
-    cache_mib = voxtral.cache_mib_within(room_mib, voxtral.WEIGHTS_MIB)
-    return MemoryPlan(cache_mib, kokoro_mib=others.kokoro_mib, chat_cache_mib=chat_cache_mib)
+    plan = replace(base, kokoro_mib=kokoro.mib_on(card_mib), chat_cache_mib=chat_cache_mib)
+    room_mib = base.total_mib + added_mib - plan.kokoro_mib - plan.chat_mib
+    return replace(plan, voxtral_cache_mib=voxtral.cache_mib_within(room_mib, voxtral.WEIGHTS_MIB))
 
 
 def plan_for_server(

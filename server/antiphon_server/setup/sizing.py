@@ -83,7 +83,7 @@ def planned(config: Config, memory: GpuMemory) -> tuple[Config, MemoryPlan]:
 
 
 def _plan(config: Config, memory: GpuMemory, *, with_kokoro: bool | None) -> MemoryPlan:
-    weights_mib, cache_mib = _weights_mib(config), None
+    weights_mib, cache_mib = voxtral_weights_mib(config), None
     cache_bytes, share = map(config.vllm_args.get, (CACHE_ARG, SHARE_ARG))
     if isinstance(cache_bytes, int | float):
         cache_mib = math.ceil(cache_bytes / 2**20)
@@ -94,7 +94,7 @@ def _plan(config: Config, memory: GpuMemory, *, with_kokoro: bool | None) -> Mem
     )
 
 
-def _weights_mib(config: Config) -> int:
+def voxtral_weights_mib(config: Config) -> int:
     """The size of Voxtral's weights on the card. Those on a hub count as the published ones."""
     file = Path(config.model or "").expanduser() / WEIGHTS_FILE
     mib = file.stat().st_size >> 20 if config.model and file.is_file() else gpu_memory.WEIGHTS_MIB

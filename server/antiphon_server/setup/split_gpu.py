@@ -10,10 +10,11 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from antiphon_engine.contract.errors import StartupError
+from antiphon_engine.voxtral.gpu_memory import cache_mib_within
 from antiphon_server.setup.flags import parse_config
 from antiphon_server.setup.gpu import Gpu, card_fault, emptiest_gpu
 from antiphon_server.setup.memory_plan import MemoryPlan, plan_for_server, plan_with_chat
-from antiphon_server.setup.sizing import CACHE_ARG, NO_MEMORY_CHECK, SHARE_ARG
+from antiphon_server.setup.sizing import CACHE_ARG, NO_MEMORY_CHECK, SHARE_ARG, voxtral_weights_mib
 
 CHAT_MODEL = "Qwen/Qwen3-4B-Instruct-2507-FP8"
 # The plan has left a margin already, so only a card that is nearly full lowers the cache.
@@ -50,14 +51,15 @@ def with_share(command: Sequence[str]) -> tuple[list[str], Mapping[str, str]]:
 
 def _voxtral_args(gpu: Gpu, plan: MemoryPlan) -> dict[str, object]:
     """The operator's engine arguments, with the plan's cache unless they limit the memory."""
-    given = dict(parse_config([]).vllm_args)
+    config = parse_config([])
+    given, weights_mib = dict(config.vllm_args), voxtral_weights_mib(config)
     if given.get(CACHE_ARG) or given.get(SHARE_ARG):
         return given
-    cache_mib = plan.voxtral_cache_mib
+    cache_mib = cache_mib_within(plan.voxtral_mib, weights_mib)
     if gpu.memory:
         # A larger chat model, or a desktop, has taken more than the plan allows for.
-        left = plan_for_server(gpu.memory, spare_mib=_SPARE_MIB).voxtral_cache_mib
-        cache_mib = min(cache_mib, left) or cache_mib
+        left = plan_for_server(gpu.memory, weights_mib=weights_mib, spare_mib=_SPARE_MIB)
+        cache_mib = min(cache_mib, left.voxtral_cache_mib)
     cache_bytes = _number("VOXTRAL_KV_BYTES") or cache_mib << 20
     return given | {CACHE_ARG: cache_bytes, SHARE_ARG: NO_MEMORY_CHECK}
 

@@ -206,6 +206,8 @@ def test_the_operators_vllm_arguments_are_kept(tmp_path, monkeypatch):
     plain = vllm_args({})
     assert vllm_args({"kv_cache_dtype": "fp8"}) == plain | {"kv_cache_dtype": "fp8"}
     assert vllm_args({"kv_cache_memory_bytes": GIB}) == plain | {"kv_cache_memory_bytes": GIB}
+    in_8_bits = vllm_args({"quantization": "fp8"})
+    assert in_8_bits["kv_cache_memory_bytes"] > plain["kv_cache_memory_bytes"] + 3 * GIB
 
 
 def test_a_larger_chat_model_costs_the_voice_and_some_cache(tmp_path, monkeypatch):
