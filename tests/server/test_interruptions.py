@@ -12,16 +12,16 @@ from tests.support.scripted_parts import (
     ScriptedVoice,
     detector,
 )
-from tests.support.server import fixture, serving
+from tests.support.server import COMPLETED, fixture, serving
 from tests.support.sim_speech import silence, speech
 
 STARTED = "input_audio_buffer.speech_started"
-ANSWER = "Let me see. The train left the station early in the morning."
+ANSWER = "Let me see. The train left the station early. It is on time."
 
 
 def cascade(heard):
     """It gives no drafts. Its voice says a whole recording for each clause."""
-    voice = ScriptedVoice(*[[fixture("long.wav", ScriptedVoice.rate_hz)]] * 2)
+    voice = ScriptedVoice(*[[fixture("long.wav", ScriptedVoice.rate_hz)]] * 3)
     recogniser = ScriptedRecogniser(*[[Progress(heard, 0)]] * 9)
     return Cascade("test", recogniser, ScriptedModel([ANSWER], ["Yes?"]), voice, detector())
 
@@ -60,13 +60,29 @@ async def test_a_setting_lets_any_speech_interrupt(audio):
     assert (await told_of(audio, "Yeah.", "--interrupt-on", "speech"))[0] == STARTED
 
 
-async def test_only_a_client_with_extensions_learns_of_a_backchannel():
+async def test_only_a_client_with_extensions_learns_of_a_backchannel_at_once():
     audio = join([speech("amber"), silence(1)])
     assert await told_of(audio, "Yeah.") == []
     assert await told_of(audio, "Yeah.", extensions=1) == [
         "input_audio_buffer.overlap_started",
         "input_audio_buffer.overlap_dismissed",
     ]
+
+
+@pytest.mark.long
+async def test_an_assent_reaches_a_client_that_has_stopped_sending_audio():
+    voice = ScriptedVoice([np.ones(ScriptedVoice.rate_hz * 3 // 2, np.int16)])
+    recogniser = ScriptedRecogniser([Progress("Yeah.", 0)])
+    engine = Cascade("test", recogniser, ScriptedModel(["Hello."]), voice, detector())
+    detection = {"type": "server_vad", "create_response": False}
+    async with (
+        serving(engine=engine) as server,
+        server.connect(rate_hz=16_000, turn_detection=detection, extensions=1) as caller,
+    ):
+        await caller.respond()
+        await caller.say(join([speech("amber"), silence(0.6)]))
+        await caller.until("input_audio_buffer.overlap_dismissed")
+        assert (await caller.until(COMPLETED))["transcript"] == "Yeah."
 
 
 async def test_the_rest_of_the_answer_comes_after_a_long_murmur():

@@ -101,6 +101,21 @@ async def test_a_second_transport_shares_the_session_and_may_leave_it():
 
 
 @on_virtual_time
+async def test_a_sidebands_cancel_does_not_queue_behind_audio_that_waits_for_the_engine():
+    async with in_memory({"fault": "stall", "deadline_s": 5000}) as service:
+        runner, speaker = await call(service)
+        audio = commands.AppendAudio(speech(words(1000), 24_000).tobytes())
+        feeding = asyncio.ensure_future(runner.submit(audio))
+        await asyncio.sleep(5)
+        await runner.submit(commands.CreateResponse(ResponseOptions(runner.settings)))
+        await runner.submit(commands.CancelResponse())
+        assert (await speaker.until(events.ResponseDone)).response.status == "cancelled"
+        assert now_s() == pytest.approx(5) and not feeding.done()
+        runner.end(events.SessionEnded("caller_left"))
+        await feeding
+
+
+@on_virtual_time
 async def test_ending_a_session_frees_a_command_that_waits_for_the_engine():
     async with in_memory({"fault": "stall", "deadline_s": 5000}) as service:
         runner, _ = await call(service)

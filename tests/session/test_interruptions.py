@@ -15,75 +15,32 @@ from antiphon_engine.contract.engine import (
     Transcript,
 )
 from antiphon_server.session.inputs import VerdictDeadline
-from antiphon_server.turn_taking.backchannel import takes_the_turn
-from tests.support.bare_session import INFO, INSISTENT, LOUD, BareSession
+from antiphon_server.turn_taking.backchannel import is_backchannel
+from tests.support.bare_session import INFO, INSISTENT, LOUD
+from tests.support.overlaps import STATEMENT, VAD, kinds, pause, replying, say
 
-VAD = {"type": "server_vad"}
-STATEMENT = (("Let me see.", 1000), (" It leaves at noon, from the second platform.", 5000))
 ENGINES = {"drafts": INFO, "no drafts": replace(INFO, gives_drafts=False)}
 on_every_cascade = pytest.mark.parametrize("info", ENGINES.values(), ids=ENGINES)
 
 
-def replying(clauses=STATEMENT, detection=VAD, info=INFO, end=False):
-    bare = BareSession(detection, info=info)
-    bare.send("response.create")
-    bare.speak(*clauses, end=end)
-    bare.events.clear()
-    return bare
-
-
-def pause(bare, text):
-    bare.quiet(6)
-    if bare.context.engine_info.gives_drafts:
-        turn_id = bare.port.opened[-1]
-        bare.engine(Draft(turn_id, text, len(bare.port.audio_of(turn_id))))
-
-
-def say(bare, text, frames=10):
-    bare.sound(frames)
-    pause(bare, text)
-    bare.quiet(20)
-    bare.engine(Transcript(bare.port.committed[-1], text, final=True))
-
-
-def kinds(bare):
-    return [event["type"].rpartition(".")[2] for event in bare.events]
-
-
 @pytest.mark.parametrize(
-    "text", ["Mm-hm.", "Mhmm", "Uh-huh.", "Oh, okay.", "I see.", "Hmm...", "[coughs]", "", "Ja."]
+    "text", ["Mm-hm.", "Mhmm", "Uh-huh.", "Oh, okay.", "I see.", "Hmm...", "Ja.", "Yes, all right."]
 )
-def test_words_that_leave_the_turn(text):
-    assert not takes_the_turn(text)
+def test_an_assent_or_a_hum_is_a_backchannel(text):
+    assert is_backchannel(text)
 
 
-@pytest.mark.parametrize(
-    "text", ["No.", "Stop!", "Wait", "Uh-uh.", "Yeah, but", "What?", "Tuesday.", "7", "Nein."]
-)
-def test_words_that_take_the_turn(text):
-    assert takes_the_turn(text)
-
-
-@pytest.mark.parametrize(
-    ("misheard", "meant"),
-    [("And home.", "And home delivery?"), ("I'm held.", "I'm here."), ("Bye.", "Goodbye.")],
-)
-def test_a_misheard_hum_leaves_the_turn_and_words_like_it_do_not(misheard, meant):
-    assert not takes_the_turn(misheard) and takes_the_turn(meant)
-
-
-def test_the_replys_own_words_are_not_the_callers_unless_they_object():
-    assert not takes_the_turn("leaves at, okay", echoed="It leaves at noon.")
-    assert takes_the_turn("leaves at, Tuesday", echoed="It leaves at noon.")
-    assert takes_the_turn("Wait.", echoed="Please wait here.")
+@pytest.mark.parametrize("text", ["Uh-uh.", "Yeah, but", "Nein.", "And home.", "Yesterday.", "I."])
+def test_any_other_word_is_not(text):
+    assert not is_backchannel(text)
 
 
 @on_every_cascade
-@pytest.mark.parametrize("text", ["Mm-hm.", "Yeah.", "Okay.", ""])
+@pytest.mark.parametrize("text", ["", "[coughs]", "..."])
 @pytest.mark.parametrize(
     "detection", [VAD, VAD | {"interrupt_response": False}, {"type": "semantic_vad"}]
 )
-def test_a_backchannel_or_a_cough_leaves_no_trace(info, text, detection):
+def test_a_sound_with_no_words_leaves_no_trace(info, text, detection):
     bare = replying(detection=detection, info=info, end=True)
     say(bare, text)
     assert kinds(bare) == ["overlap_started", "overlap_dismissed"]
@@ -92,8 +49,10 @@ def test_a_backchannel_or_a_cough_leaves_no_trace(info, text, detection):
 
 
 @on_every_cascade
-@pytest.mark.parametrize("text", ["No.", "Stop.", "Wait."])
-def test_a_command_stops_the_reply_and_is_answered(info, text):
+@pytest.mark.parametrize(
+    "text", ["No.", "Wait.", "Emma.", "Home.", "Miami.", "Me.", "Huh?", "Bye.", "On hold.", "7"]
+)
+def test_a_single_word_stops_the_reply_and_is_answered(info, text):
     bare = replying(info=info)
     say(bare, text)
     assert bare.all("response.done")[0]["response"]["status"] == "cancelled"
@@ -101,6 +60,28 @@ def test_a_command_stops_the_reply_and_is_answered(info, text):
     assert told[:2] == ["overlap_started", "speech_started"]
     assert sorted(told[2:]) == ["committed", "completed", "delta", "speech_stopped"]
     assert bare.port.requests[bare.last_reply_id].history[-1].text == text
+
+
+@pytest.mark.parametrize("quiet_frames", [75, 95], ids=["before its end", "after it"])
+def test_a_word_of_the_question_is_an_answer_on_a_line_with_an_echo(monkeypatch, quiet_frames):
+    monkeypatch.setattr(EchoDetector, "line_echoes", True)
+    monkeypatch.setattr(EchoDetector, "expects_echo", True)
+    bare = replying([("Would you like the small or the large one?", 3000)], end=True)
+    bare.quiet(quiet_frames)
+    say(bare, "Small.")
+    assert bare.port.requests[bare.last_reply_id].history[-1].text == "Small."
+
+
+def test_each_verdict_gives_its_reason():
+    bare = replying(end=True)
+    for text in ("", "Yeah.", "Emma."):
+        say(bare, text)
+    assert [event.reason for event in bare.typed_events if hasattr(event, "reason")] == [
+        "It had no words.",
+        "It was an assent or a hum.",
+        "Its words were more than an assent.",
+    ]
+    assert "reason" not in bare.all("speech_started")[0]
 
 
 def test_the_wait_loses_no_sample_and_no_word():
@@ -178,27 +159,8 @@ def test_the_verdict_does_not_depend_on_how_fast_audio_comes(info):
     assert not bare.session.takes_input
     bare.engine(Draft(first, "Yeah.", len(bare.port.audio_of(first))))
     bare.engine(Transcript(first, "Yeah.", final=True))
-    assert kinds(bare)[:4] == [
-        "overlap_started",
-        "overlap_dismissed",
-        "overlap_started",
-        "speech_started",
-    ]
-
-
-@on_every_cascade
-@pytest.mark.parametrize(
-    ("ending", "at_frame", "is_answer"),
-    [("?", 140, True), ("?", 30, False), (".", 140, False), (".", 180, True)],
-)
-def test_a_yes_is_an_answer_over_a_questions_end_or_the_last_word(
-    info, ending, at_frame, is_answer
-):
-    text = f"There is a table for two by the window at eight, so shall I go and book it{ending}"
-    bare = replying([(text, 6000)], info=info, end=True)
-    bare.quiet(at_frame)
-    say(bare, "Yes.")
-    assert len(bare.port.requests) == 1 + is_answer
+    assert kinds(bare)[:3] == ["overlap_started", "overlap_dismissed", "overlap_started"]
+    assert [event["item_id"] for event in bare.all("speech_started")] == bare.port.opened[1:]
 
 
 @pytest.mark.parametrize("now_s", [6, 60])
@@ -218,14 +180,15 @@ def test_a_murmur_while_the_model_thinks_lets_the_reply_go_on():
 
 @pytest.mark.parametrize("text", ["", "Hmm."])
 def test_after_a_long_murmur_the_rest_is_said_from_where_the_client_stopped(text):
-    bare = replying(end=True)
+    rest = (" It leaves at noon. Go to the second platform.", 5000)
+    bare = replying((STATEMENT[0], rest), end=True)
     item_id = f"item_{bare.last_reply_id}"
     bare.sound(INSISTENT)
     bare.send("response.cancel")
     bare.send("conversation.item.truncate", item_id=item_id, audio_end_ms=1000)
     say(bare, text)
-    assert bare.port.requests[bare.last_reply_id].recite == STATEMENT[1][0].strip()
-    bare.speak(STATEMENT[1])
+    assert bare.port.requests[bare.last_reply_id].recite == rest[0].strip()
+    bare.speak(rest)
     bare.context.now_s = 60
     say(bare, "")
     assert len(bare.port.requests) == 2

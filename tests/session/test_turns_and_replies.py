@@ -232,6 +232,25 @@ def test_an_idle_timeout_has_a_transcript_only_where_they_are_on(transcription, 
     assert len(bare.all("transcription.completed")) == transcripts
 
 
+def test_semantic_vad_has_an_idle_timeout_too():
+    bare = BareSession({"type": "semantic_vad", "idle_timeout_ms": 100})
+    bare.quiet(4)
+    assert len(bare.all("timeout_triggered")) == len(bare.port.requests) == 1
+
+
+def test_a_date_with_a_pause_before_its_year_is_one_turn():
+    bare = BareSession({"type": "semantic_vad"})
+    bare.send("response.create")
+    bare.speak(("What is your date of birth?", 10))
+    bare.context.now_s = 1
+    for text in ("March third.", "March third, nineteen eighty-four."):
+        assert not bare.port.committed
+        bare.sound(10)
+        bare.quiet(22)
+        draft(bare, text)
+    assert len(bare.port.committed) == 1
+
+
 def test_a_model_that_speaks_first_answers_the_waiting_request():
     bare = BareSession()
     bare.sound(3)

@@ -24,7 +24,7 @@ from antiphon_server.session.commands import Abandon, Command, Played
 from antiphon_server.session.context import Context
 from antiphon_server.session.core import Session
 from antiphon_server.session.events import SessionEnded, SessionEvent, TimedEvent
-from antiphon_server.session.inputs import Drain, InputStalled, SessionInput
+from antiphon_server.session.inputs import CallerLeft, Drain, InputStalled, SessionInput
 from antiphon_server.session.judges import Judges
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.config import Timeouts
@@ -159,7 +159,7 @@ class Runner:
                 if transport not in self._transport_tasks:
                     self._transport_tasks[transport] = tasks.create_task(self._serve(transport))
             self._check_idleness()
-            if self._session.is_replying and self._intake.starved_s >= _STALLED_INPUT_S:
+            if not self._session.at_rest and self._intake.starved_s >= _STALLED_INPUT_S:
                 self._session.receive(InputStalled(), self._now_s())
             if self._draining_since_s is not None:
                 self._continue_draining(self._now_s() - self._draining_since_s)
@@ -176,7 +176,9 @@ class Runner:
     async def _wind_up(self, ending: SessionEnded) -> None:
         self._intake.stop()
         # Work that a caller walked away from has not failed, and the metrics must not say so.
-        if ending.cause != "caller_left":
+        if ending.cause == "caller_left":
+            self._receive(CallerLeft())
+        else:
             self._receive(Abandon(Failed("session_closed", "The session ended first.")))
         self._calls.stop()
         self._publish(ending)

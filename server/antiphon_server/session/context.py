@@ -7,7 +7,7 @@ from typing import Protocol
 from antiphon_engine.contract.engine import EngineInfo, ReplyRequest, SessionSetup, Turn, Usage
 from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.conversation import Conversation
-from antiphon_server.session.events import ItemAdded, ItemDone, SessionEvent
+from antiphon_server.session.events import Committed, ItemAdded, ItemDone, SessionEvent
 from antiphon_server.session.input.stage import TurnStage, TurnState
 from antiphon_server.session.items import Item, snapshot
 from antiphon_server.session.judges import Judges
@@ -50,6 +50,12 @@ class Context:
         is_open = self.turn.stage in (TurnStage.OPEN, TurnStage.PAUSED)
         is_detected = is_open and self.settings.audio.input.turn_detection is not None
         return is_detected and not self.input_has_stalled
+
+    def add_turn(self, item: Item, after: str | None = None) -> None:
+        """Put a committed turn's item in the conversation, and tell the client."""
+        self.conversation.insert(item, after)
+        self.emit(Committed(item.id, self.conversation.previous_id(item.id)))
+        self.announce(item)
 
     def announce(self, item: Item) -> None:
         """Tell the client of a finished item that has joined the conversation."""

@@ -27,6 +27,7 @@ from antiphon_server.session.input.buffer import InputBuffer
 from antiphon_server.session.input.decoder import InputDecoder
 from antiphon_server.session.input.transcripts import Transcripts
 from antiphon_server.session.inputs import (
+    CallerLeft,
     Drain,
     InputStalled,
     SessionInput,
@@ -102,6 +103,9 @@ class Session:
                 self._input.on_deadline()
             case InputStalled():
                 self._context.input_has_stalled = True
+                self._input.on_stall()
+            case CallerLeft():
+                self._input.deliver_assents()
             case Drain():
                 self._input.drain(commits_open_turn=received.commits_open_turn)
             case _ if isinstance(received, EngineEvent):

@@ -33,9 +33,11 @@ class OverlapStarted:
 
 @dataclass(frozen=True, slots=True)
 class OverlapDismissed:
-    """The sound was not meant to interrupt, and joins no turn."""
+    """The sound was not meant to interrupt."""
 
     reason: str = ""
+    item_id: str | None = None
+    """The turn that will bring its words once the reply has played, if it had any."""
 
 
 @dataclass(frozen=True, slots=True)

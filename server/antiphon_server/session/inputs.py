@@ -25,6 +25,11 @@ class InputStalled:
 
 
 @dataclass(frozen=True, slots=True)
+class CallerLeft:
+    """The caller has hung up. Words that were heard and held back still join the history."""
+
+
+@dataclass(frozen=True, slots=True)
 class Drain:
     """The server is shutting down, so no new turn may start."""
 
@@ -32,5 +37,5 @@ class Drain:
 
 
 SessionInput: TypeAlias = (
-    Command | EngineEvent | SpeechScores | VerdictDeadline | InputStalled | Drain
+    Command | EngineEvent | SpeechScores | VerdictDeadline | InputStalled | CallerLeft | Drain
 )

@@ -22,6 +22,8 @@ class Sound(Enum):
     ECHO = auto()
     SUSPECTED_ECHO = auto()
     """It resembles the reply, on a line where no echo has been found."""
+    BACKGROUND = auto()
+    """A voice far quieter than the caller's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +48,9 @@ class EndOfTurnJudge(Protocol):
     def restart(self) -> None:
         """Forget the turn, which is over."""
 
+    def screen(self, frame: Pcm, sound: Sound) -> Sound:
+        """Take every frame in order, and say if its voice should neither start nor hold a turn."""
+
     def hear(self, frame: Pcm) -> None:
         """Take a frame of the turn's speech."""
 
@@ -56,6 +61,8 @@ class EndOfTurnJudge(Protocol):
 
 class Outcome(Enum):
     INTERRUPT = auto()
+    DEFER = auto()
+    """The reply goes on, and the turn is delivered once it has played."""
     DISMISS = auto()
     """The reply goes on, and the sound joins no turn."""
 
@@ -99,7 +106,7 @@ class OverlapJudge(Protocol):
     def judge_length(self) -> Verdict | None:
         """Asked after each frame of an unconfirmed turn."""
 
-    def judge_words(self, text: str, place: ReplyPlace, *, over_reply: bool) -> Verdict:
+    def judge_words(self, text: str, *, over_reply: bool) -> Verdict:
         """Asked at each draft of an unconfirmed turn, and at its transcript."""
 
     @property
@@ -108,6 +115,9 @@ class OverlapJudge(Protocol):
 
     def expects_backchannel(self, place: ReplyPlace) -> bool:
         """Whether the recogniser should lean towards a hum or an assent."""
+
+    def is_answer(self, place: ReplyPlace) -> bool:
+        """Whether an assent at this place answers the reply, and so is to be answered itself."""
 
     def was_false_stop(self, text: str, place: ReplyPlace) -> bool:
         """Whether speech that interrupted has proved, by its words, not to be meant."""

@@ -35,6 +35,7 @@ class AudioFormat(Frozen):
 class _Detection(Frozen):
     create_response: bool = True
     interrupt_response: bool = True
+    idle_timeout_ms: int | None = Field(default=None, ge=100, le=3_600_000)
 
 
 class ServerVad(_Detection):
@@ -42,7 +43,6 @@ class ServerVad(_Detection):
     threshold: float = Field(default=0.5, ge=0, le=1)
     prefix_padding_ms: int = Field(default=300, ge=0, le=4000)
     silence_duration_ms: int = Field(default=500, ge=0, le=60_000)
-    idle_timeout_ms: int | None = Field(default=None, ge=100, le=3_600_000)
 
 
 class SemanticVad(_Detection):
@@ -69,6 +69,10 @@ class AudioInput(Frozen):
     transcription: Transcription | None = Transcription()
     noise_reduction: dict[str, Any] | None = None
     turn_detection: TurnDetection | None = ServerVad()
+
+    @property
+    def is_near_field(self) -> bool:
+        return (self.noise_reduction or {}).get("type") == "near_field"
 
 
 class AudioOutput(Frozen):

@@ -1,4 +1,4 @@
-"""Decides when speech over a reply has gone on for too long to be a backchannel."""
+"""Times speech over a reply, which interrupts once it is too long to be a backchannel."""
 
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.audio.spectrum import line_power

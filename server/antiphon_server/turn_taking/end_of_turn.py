@@ -5,9 +5,10 @@ from dataclasses import replace
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.audio.vad import FRAME_MS
 from antiphon_engine.contract.engine import EngineInfo
-from antiphon_server.session.judges import Waits
+from antiphon_server.session.judges import Sound, Waits
 from antiphon_server.session.settings import AudioInput, Eagerness, SemanticVad, ServerVad
 from antiphon_server.turn_taking.cadence import Cadence
+from antiphon_server.turn_taking.near_field import NearField
 from antiphon_server.turn_taking.sentence import last_question, sounds_finished
 
 _PAUSE_MS = 192
@@ -32,6 +33,7 @@ class Endpointer:
     def __init__(self, engine: EngineInfo) -> None:
         self._engine = engine
         self._cadence = Cadence()
+        self._near_field: NearField | None = None
         self.configure(AudioInput())
 
     def configure(self, settings: AudioInput) -> None:
@@ -45,11 +47,20 @@ class Endpointer:
         self._waits = Waits(min(_PAUSE_MS, max(finished_ms, FRAME_MS)), finished_ms, unfinished_ms)
         self._heeds_cadence = isinstance(mode, SemanticVad) and mode.eagerness != "high"
         self._merges_short_turns = bool(hints and hints.from_file and self._engine.reads_windows)
+        self._near_field = (self._near_field or NearField()) if settings.is_near_field else None
 
     def restart(self) -> None:
         self._cadence = Cadence()
 
+    def screen(self, frame: Pcm, sound: Sound) -> Sound:
+        is_voiced = sound is not Sound.SILENCE
+        if self._near_field and self._near_field.is_background(frame, is_voiced=is_voiced):
+            return Sound.BACKGROUND
+        return sound
+
     def hear(self, frame: Pcm) -> None:
+        if self._near_field:
+            self._near_field.learn()
         if self._heeds_cadence:
             self._cadence.hear(frame)
 

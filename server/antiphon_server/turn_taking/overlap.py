@@ -6,19 +6,22 @@ from antiphon_engine.audio.vad import FRAME_MS
 from antiphon_server.session.input.detector import ONSET_FRAMES
 from antiphon_server.session.input.stage import PAUSED_STAGES, UNCONFIRMED_STAGES, TurnStage
 from antiphon_server.session.judges import Outcome, ReplyPlace, Sound, Verdict
-from antiphon_server.turn_taking.backchannel import has_words, takes_the_turn
+from antiphon_server.turn_taking.backchannel import has_words, is_backchannel
 from antiphon_server.turn_taking.barge_in_timer import BargeInTimer
+from antiphon_server.turn_taking.sentence import follows_question, is_last_sentence
 
 # The reply plays on until the words come, so they are asked for sooner than in other turns.
 _PAUSE_MS = 160
-_QUESTION_MARKS = frozenset("?\uff1f\u061f")
+
 
 _NO_REPLY = Verdict(Outcome.INTERRUPT, "No reply was playing.")
 _ANY_SPEECH = Verdict(Outcome.INTERRUPT, "Any speech interrupts.")
 _TOO_LONG = Verdict(Outcome.INTERRUPT, "It was too long for a backchannel.")
 _WORDS = Verdict(Outcome.INTERRUPT, "Its words were more than an assent.")
-_ANSWER = Verdict(Outcome.INTERRUPT, "It answered the reply.")
-_BACKCHANNEL = Verdict(Outcome.DISMISS, "It was a backchannel, an echo or a sound with no words.")
+_REPLY_OVER = Verdict(Outcome.INTERRUPT, "The reply had ended.")
+_ASSENT = Verdict(Outcome.DEFER, "It was an assent or a hum.")
+_NO_WORDS = Verdict(Outcome.DISMISS, "It had no words.")
+_ECHO = Verdict(Outcome.DISMISS, "It was the reply's echo.")
 
 
 class AnySpeechJudge:
@@ -53,7 +56,7 @@ class AnySpeechJudge:
     def judge_length(self) -> Verdict | None:
         return _ANY_SPEECH
 
-    def judge_words(self, text: str, place: ReplyPlace, *, over_reply: bool) -> Verdict:
+    def judge_words(self, text: str, *, over_reply: bool) -> Verdict:
         return _ANY_SPEECH
 
     @property
@@ -62,6 +65,9 @@ class AnySpeechJudge:
 
     def expects_backchannel(self, place: ReplyPlace) -> bool:
         return False
+
+    def is_answer(self, place: ReplyPlace) -> bool:
+        return follows_question(place.played, place.unplayed) or is_last_sentence(place.unplayed)
 
     def was_false_stop(self, text: str, place: ReplyPlace) -> bool:
         return False
@@ -102,21 +108,20 @@ class IntentJudge(AnySpeechJudge):
     def judge_length(self) -> Verdict | None:
         return _TOO_LONG if self._timer.is_reached(line_echoes=self._echo.line_echoes) else None
 
-    def judge_words(self, text: str, place: ReplyPlace, *, over_reply: bool) -> Verdict:
-        echoed = ""
+    def judge_words(self, text: str, *, over_reply: bool) -> Verdict:
         if self._callers_frames < ONSET_FRAMES:
-            echoed = text
-        elif self._echo.line_echoes:
-            echoed = place.played[-80:] + place.unplayed[:30]
-        if takes_the_turn(text, echoed):
-            return _WORDS
-        if has_words(text, echoed) and (_is_asked(place) or not over_reply):
-            return _ANSWER
+            verdict = _ECHO
+        elif not has_words(text):
+            verdict = _NO_WORDS
+        elif is_backchannel(text):
+            verdict = _ASSENT if over_reply else _REPLY_OVER
+        else:
+            verdict = _WORDS
         # One backchannel does not count towards the next. But what an echo has left of a
         # sentence's first word may be too little to read.
         if has_words(text) or not self._echo.line_echoes:
             self._timer.restart()
-        return _BACKCHANNEL
+        return verdict
 
     @property
     def pause_ms(self) -> int:
@@ -124,12 +129,7 @@ class IntentJudge(AnySpeechJudge):
 
     def expects_backchannel(self, place: ReplyPlace) -> bool:
         # An echo blurs the caller's words, and a question makes any answer as likely as a hum.
-        return not (self._echo.line_echoes or _is_asked(place))
+        return not (self._echo.line_echoes or follows_question(place.played, place.unplayed))
 
     def was_false_stop(self, text: str, place: ReplyPlace) -> bool:
-        is_asked = not _QUESTION_MARKS.isdisjoint(place.played[-30:])
-        return not (has_words(text) if is_asked else takes_the_turn(text))
-
-
-def _is_asked(place: ReplyPlace) -> bool:
-    return not _QUESTION_MARKS.isdisjoint(place.played[-30:] + place.unplayed[:20])
+        return not has_words(text) or (is_backchannel(text) and not self.is_answer(place))

@@ -1,4 +1,4 @@
-"""Judges from a transcript whether the speaker has finished a sentence."""
+"""Where sentences end: whether a caller has finished one, and which of a reply's is playing."""
 
 import re
 
@@ -7,6 +7,8 @@ from antiphon_server.turn_taking.dictation import is_dictating
 # Latin, Chinese and Japanese, Devanagari, Arabic and Urdu.
 _QUESTION_MARKS = ("?", "\uff1f", "\u061f")
 _SENTENCE_ENDS = (".", "!", "\u3002", "\uff01", "\u0964", "\u06d4", *_QUESTION_MARKS)
+# A Latin mark ends a sentence only before a space, so that "9.30" does not.
+_SENTENCE_BREAK = re.compile(r"[.!?][\"')\u201d\u2019]*\s+|[\u3002\uff01\uff1f\u0964\u06d4\u061f]")
 _TRAILING_OFF = ("...", "\u2026")
 _CLOSERS = " \n\"')\u201d\u2019\u00bb\u300d"
 # Only the end matters, and a turn may be an hour long.
@@ -34,6 +36,18 @@ _FRAGMENT = re.compile(
     r"(and |but |so )?([a-z]+|(if|when|while|although|though|since|as|after|before)\b[^,]*"
     r"|(the|an?|my|your|his|her|our|their|this|these|those|in|on|at)( [\w-]+){1,2})\."
 )
+
+
+def follows_question(played: str, unplayed: str) -> bool:
+    """Whether a reply has asked something, up to the end of the sentence that is playing."""
+    end = _SENTENCE_BREAK.search(played[-1:] + unplayed + " ")
+    said = played + unplayed[: end.end() if end else None]
+    return any(mark in said for mark in _QUESTION_MARKS)
+
+
+def is_last_sentence(unplayed: str) -> bool:
+    """Whether what is left of a reply is no more than one sentence."""
+    return len(list(filter(str.strip, _SENTENCE_BREAK.split(unplayed.rstrip(_CLOSERS))))) <= 1
 
 
 def last_question(said: str) -> str:

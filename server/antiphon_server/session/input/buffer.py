@@ -10,7 +10,7 @@ from antiphon_server.session.input.detection import TurnDetection
 from antiphon_server.session.input.transcripts import Transcripts
 from antiphon_server.session.input.turns import Turns
 from antiphon_server.session.output.replies import Replies
-from antiphon_server.session.settings import AudioInput, ServerVad
+from antiphon_server.session.settings import AudioInput
 
 # A commit this soon after a detected turn is meant for that turn, and not for the silence since.
 _CROSSING_SAMPLES = 2 * LISTEN_RATE_HZ
@@ -31,7 +31,7 @@ class InputBuffer:
 
     @property
     def at_rest(self) -> bool:
-        return self._turns.current is None
+        return self._turns.current is None and not self._turns.holds_assents
 
     @property
     def pending_bytes(self) -> int:
@@ -60,6 +60,7 @@ class InputBuffer:
         old, self._settings = self._settings, settings
         if self._detection and not settings.turn_detection:
             self._detection.confirm_all("Turn detection was turned off.")
+            self._turns.deliver_assents(may_answer=False)
             self._turns.add_unsorted(self._stop_detection(), self._position)
             self._replies.withdraw_speculation()
         self._context.judges.end_of_turn.configure(settings)
@@ -76,6 +77,7 @@ class InputBuffer:
         turns = self._turns
         if self._detection:
             self._detection.confirm_all("The audio was committed.")
+        turns.deliver_assents(may_answer=False)
         # The client's commit may cross ours on the wire, and an error would end some clients.
         raced = turns.take_server_commit()
         just_ended = raced and self._position - turns.last_end_samples < _CROSSING_SAMPLES
@@ -95,7 +97,13 @@ class InputBuffer:
         """Start no more turns."""
         if commits_open_turn and self._turns.current:
             self.commit(by_server=True)
+        elif commits_open_turn:
+            self.deliver_assents()
         self._turns.refuse_new()
+
+    def deliver_assents(self) -> None:
+        """The session is ending, so what is held cannot wait for the reply to play."""
+        self._turns.deliver_assents(may_answer=False)
 
     def clear(self) -> None:
         self._take_remainder()
@@ -119,6 +127,11 @@ class InputBuffer:
         else:
             # The client's commit may be an hour away. Say so now, and hear what follows anew.
             self._turns.commit(self._position, by_server=True)
+
+    def on_stall(self) -> None:
+        """No audio is coming to pass the time that held assents wait for."""
+        if not (self._replies.speaking or self._replies.busy):
+            self._turns.deliver_assents()
 
     def on_deadline(self) -> None:
         if self._detection:
@@ -147,7 +160,7 @@ class InputBuffer:
 
     def _watch_for_idleness(self, position: int) -> None:
         mode = self._settings.turn_detection
-        timeout_ms = mode.idle_timeout_ms if isinstance(mode, ServerVad) else None
+        timeout_ms = mode.idle_timeout_ms if mode else None
         if timeout_ms is None or self._is_busy():
             self._idle_since = position
             return

@@ -13,7 +13,7 @@ from antiphon_server.session.input.stage import (
 )
 from antiphon_server.session.input.turns import Turns
 from antiphon_server.session.items import MessageItem
-from antiphon_server.session.judges import Outcome, ReplyPlace, Sound, Verdict, Waits
+from antiphon_server.session.judges import Outcome, Sound, Verdict, Waits
 from antiphon_server.session.output.replies import Replies
 from antiphon_server.session.settings import SemanticVad, ServerVad
 
@@ -21,6 +21,8 @@ from antiphon_server.session.settings import SemanticVad, ServerVad
 _OVERLAP_WAIT_MS = 500
 # A caller who has sent no audio during a reply cannot send its echo this long after it.
 _STALE_REPLY_MS = 2000
+# A client's loudspeaker is a little behind the playout clock, so held assents wait this much more.
+_PLAYOUT_LAG_MS = 256
 
 
 class TurnDetection:
@@ -42,6 +44,8 @@ class TurnDetection:
         self._end_of_turn, self._overlap = context.judges.end_of_turn, context.judges.overlap
         self._is_finished: bool | None = None
         """The verdict on the current pause, once there is one."""
+        self._quiet_ms = 0
+        """How long assents have been held with neither side speaking."""
         self._restart_judges()
 
     @property
@@ -88,7 +92,10 @@ class TurnDetection:
         if verdict.outcome is Outcome.INTERRUPT:
             self._turns.confirm(verdict)
         else:
-            self._turns.dismiss(verdict)
+            if verdict.outcome is Outcome.DEFER:
+                self._turns.defer(verdict, self.detector.position)
+            else:
+                self._turns.dismiss(verdict)
             self._restart_judges()
         self._run()
 
@@ -125,11 +132,14 @@ class TurnDetection:
     def _examine(self, frame: Pcm, sound: Sound) -> None:
         stage = self._state.stage
         self._context.playout.pass_caller_audio(FRAME_MS)
-        sound = self._overlap.hear(frame, sound, stage)
+        sound = self._overlap.hear(frame, self._end_of_turn.screen(frame, sound), stage)
         if stage is TurnStage.IDLE:
             start_samples = self.detector.find_onset(sound)
             if start_samples is not None and self._turns.accepts_new:
-                self._begin(start_samples)
+                verdict = self._overlap.judge_onset(over_reply=self._replies.speaking)
+                self._turns.begin(start_samples, verdict)
+            elif self._turns.holds_assents:
+                self._wait_to_deliver_assents()
         else:
             self._follow_turn(frame, sound, stage)
         if self._state.stage in UNCONFIRMED_STAGES and (verdict := self._overlap.judge_length()):
@@ -138,10 +148,12 @@ class TurnDetection:
         if silent_ms and self._state.stage in SPEAKING_STAGES and silent_ms >= self._pause_ms():
             self._pause()
 
-    def _begin(self, start_samples: int) -> None:
-        verdict = self._overlap.judge_onset(over_reply=self._replies.speaking)
-        is_expected = not verdict and self._overlap.expects_backchannel(self._reply_place())
-        self._turns.begin(start_samples, verdict, is_expected)
+    def _wait_to_deliver_assents(self) -> None:
+        is_replying = self._replies.speaking or self._replies.busy
+        self._quiet_ms = 0 if is_replying else self._quiet_ms + FRAME_MS
+        if self._quiet_ms >= _PLAYOUT_LAG_MS:
+            self._quiet_ms = 0
+            self._turns.deliver_assents()
 
     def _follow_turn(self, frame: Pcm, sound: Sound, stage: TurnStage) -> None:
         if sound is Sound.SUSPECTED_ECHO and stage in UNCONFIRMED_STAGES:
@@ -184,11 +196,7 @@ class TurnDetection:
         return self.detector.silent_ms >= wait_ms
 
     def _judge_words(self, text: str) -> Verdict:
-        place = self._reply_place()
-        return self._overlap.judge_words(text, place, over_reply=self._replies.speaking)
-
-    def _reply_place(self) -> ReplyPlace:
-        return self._context.playout.place(self._context.now_s)
+        return self._overlap.judge_words(text, over_reply=self._replies.speaking)
 
     def _last_reply(self) -> str:
         items = self._context.conversation.items

@@ -24,6 +24,7 @@ class Trigger(Enum):
     PAUSE = auto()
     SILENCE = auto()
     CONFIRM = auto()
+    DEFER = auto()
     DISMISS = auto()
     COMMIT = auto()
     CLEAR = auto()
@@ -47,6 +48,7 @@ TRANSITIONS: dict[TurnStage, dict[Trigger, TurnStage]] = {
     },
     TurnStage.UNCONFIRMED_ENDED: {
         Trigger.CONFIRM: TurnStage.ENDED,
+        Trigger.DEFER: TurnStage.IDLE,
         Trigger.DISMISS: TurnStage.IDLE,
         Trigger.CLEAR: TurnStage.IDLE,
     },

@@ -8,7 +8,7 @@ from antiphon_engine.contract.engine import Failed, Transcript, Turn
 from antiphon_engine.contract.turn_audio import TurnInput
 from antiphon_server.session.context import Context
 from antiphon_server.session.events import TranscriptCompleted, TranscriptDelta, TranscriptFailed
-from antiphon_server.session.items import ContentPart
+from antiphon_server.session.items import ContentPart, MessageItem
 from antiphon_server.session.settings import Transcription
 
 
@@ -85,6 +85,12 @@ class Transcripts:
     def feed(self, turn: TurnRecord, item: TurnInput, samples: int = 0) -> None:
         turn.samples += samples
         self._context.engine.feed_turn(turn.id, item)
+
+    def commit_as_item(self, turn: TurnRecord, after: str | None = None) -> None:
+        """Add the turn to the conversation, at its end or after the named item."""
+        part = ContentPart("input_audio")
+        self._context.add_turn(MessageItem(turn.id, "user", [part]), after)
+        self.commit(turn, part)
 
     def commit(self, turn: TurnRecord, part: ContentPart) -> None:
         turn.part, turn.committed_at_s = part, self._context.now_s

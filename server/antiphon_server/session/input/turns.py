@@ -5,10 +5,12 @@ from antiphon_engine.contract.ids import new_id
 from antiphon_engine.contract.turn_audio import Pause, VideoFrames
 from antiphon_server.session import events
 from antiphon_server.session.context import Context
+from antiphon_server.session.input.assents import Assent, HeldAssents
 from antiphon_server.session.input.stage import Trigger, TurnStage
 from antiphon_server.session.input.transcripts import Transcripts, TurnRecord
 from antiphon_server.session.items import ContentPart, MessageItem
 from antiphon_server.session.judges import Verdict
+from antiphon_server.session.limits import MAX_HELD_ASSENTS
 from antiphon_server.session.output.replies import Replies
 
 _SAMPLES_PER_MS = LISTEN_RATE_HZ // 1000
@@ -23,6 +25,9 @@ class Turns:
         self._transcripts = transcripts
         self._replies = replies
         self._turn: TurnRecord | None = None
+        self._overlapped: tuple[MessageItem | None, str] = (None, "")
+        """The reply over which the unconfirmed turn began, and what had been played of it."""
+        self._assents = HeldAssents(context, transcripts, replies)
         self._video: VideoFrames | None = None
         self._accepts_new = True
         self._last_end_samples = 0
@@ -39,6 +44,10 @@ class Turns:
     @property
     def last_end_samples(self) -> int:
         return self._last_end_samples
+
+    @property
+    def holds_assents(self) -> bool:
+        return bool(self._assents)
 
     def refuse_new(self) -> None:
         self._accepts_new = False
@@ -72,9 +81,14 @@ class Turns:
             self._video = None
         self._transcripts.feed(self._record, samples, len(samples))
 
-    def begin(self, start_samples: int, verdict: Verdict | None, expects_backchannel: bool) -> None:
+    def begin(self, start_samples: int, verdict: Verdict | None) -> None:
         """Speech has begun. With no verdict yet, its turn stays unconfirmed."""
         self._state.move(Trigger.SPEECH)
+        context, expects_backchannel = self._context, False
+        if verdict is None:
+            place = context.playout.place(context.now_s)
+            self._overlapped = self._reply_that_says(place.played), place.played
+            expects_backchannel = context.judges.overlap.expects_backchannel(place)
         self._turn = self._transcripts.open(
             new_id("item"), start_samples=start_samples, expects_backchannel=expects_backchannel
         )
@@ -99,10 +113,23 @@ class Turns:
 
     def confirm(self, verdict: Verdict) -> None:
         self._state.move(Trigger.CONFIRM)
+        self._assents.deliver()  # They came first, and this turn's answer serves for them.
         turn = self._record
         self._context.emit(events.SpeechStarted(turn.id, turn.speech_start_ms or 0, verdict.reason))
         self._replies.barge_in()
         self._transcripts.reveal(turn)
+
+    def defer(self, verdict: Verdict, at_samples: int) -> None:
+        turn, self._last_end_samples = self._leave(Trigger.DEFER), at_samples
+        start_ms, end_ms = turn.speech_start_ms or 0, at_samples // _SAMPLES_PER_MS
+        self._assents.hold(Assent(turn, start_ms, end_ms, verdict.reason, *self._overlapped))
+        self._context.emit(events.OverlapDismissed(verdict.reason, turn.id))
+        if len(self._assents) >= MAX_HELD_ASSENTS:
+            self.deliver_assents()
+
+    def deliver_assents(self, *, may_answer: bool = True) -> None:
+        if self._assents.deliver() and may_answer:
+            self._replies.answer_turn()
 
     def dismiss(self, verdict: Verdict) -> None:
         self._transcripts.drop(self._leave(Trigger.DISMISS))
@@ -113,9 +140,7 @@ class Turns:
         if turn.speech_start_ms is not None:
             self._context.emit(events.SpeechStopped(turn.id, at_samples // _SAMPLES_PER_MS))
         self._last_end_samples, self._server_committed_last = at_samples, by_server
-        part = ContentPart("input_audio")
-        self._add_item(MessageItem(turn.id, "user", [part]))
-        self._transcripts.commit(turn, part)
+        self._transcripts.commit_as_item(turn)
 
     def clear(self) -> None:
         if self._turn:
@@ -131,7 +156,7 @@ class Turns:
             new_id("item"), "user", [ContentPart("input_audio", "")], is_silence=True
         )
         context.emit(events.IdleTimeout(item.id, start_ms, start_ms + duration_ms))
-        self._add_item(item)
+        context.add_turn(item)
         wanted = context.settings.wants_transcripts
         context.emit(events.TranscriptCompleted(item.id, "", 0, wanted=wanted))
 
@@ -145,8 +170,10 @@ class Turns:
         turn, self._turn = self._record, None
         return turn
 
-    def _add_item(self, item: MessageItem) -> None:
-        conversation = self._context.conversation
-        conversation.insert(item)
-        self._context.emit(events.Committed(item.id, conversation.previous_id(item.id)))
-        self._context.announce(item)
+    def _reply_that_says(self, played: str) -> MessageItem | None:
+        for item in reversed(self._context.conversation.items):
+            if not (isinstance(item, MessageItem) and item.playback):
+                continue
+            if (item.parts[0].text or "").startswith(played):
+                return item
+        return None
