@@ -19,34 +19,37 @@ VOICES = {
     "john": "en/en_US/john/medium/en_US-john-medium.onnx",
     "cori": "en/en_GB/cori/high/en_GB-cori-high.onnx",
 }
-# Piper spells out the first two unless it is given their sounds.
-BACKCHANNELS = (
-    "[[\u0259mh\u02c8\u0259m]].",
-    "[[\u028ch\u02c8\u028c]].",
-    "Yeah.",
-    "Okay.",
-    "Right.",
-)
 COMMANDS = ("No.", "Stop.", "Wait.")
-# What is lost by ignoring backchannels too readily.
-OTHER_WORDS = ("Pardon?", "Where?", "Friday.", "Three.")
 _SPEECH_RMS = 0.08
 _NOISE_RMS = 0.0003
 
 
 @dataclass(frozen=True)
 class Half:
-    """The halves share no reply, no take of a word, no room and no LibriSpeech speaker."""
+    """The halves share no text, room, recording of a digit or LibriSpeech speaker."""
 
     seed: int
-    paces: tuple[float, ...]
+    pitches: tuple[float, ...]
+    """Each of Piper's voices is shifted by each of these, as by a larger or a smaller speaker."""
+    digit_takes: range
+    backchannels: tuple[str, ...]
+    """Piper spells out a hum unless it is given the sounds."""
+    words: str
+    """Names, places and answers, each of which is said alone."""
     replies: tuple[str, ...]
 
 
 HALVES = {
     "tuning": Half(
         1,
-        (0.9, 1.1),
+        (1.0,),
+        range(5, 6),
+        (
+            "[[\u0259mh\u02c8\u0259m]].",
+            "[[\u028ch\u02c8\u028c]].",
+            *("Yeah.", "Okay.", "Right."),
+        ),
+        "Emma Home Miami Me Huh Bye Pardon Where Friday Small",
         (
             "Your order left our warehouse on Monday, and it should reach you by the end of the "
             "week. The driver will call you an hour before he arrives.",
@@ -58,7 +61,17 @@ HALVES = {
     ),
     "held-out": Half(
         2,
-        (0.85, 1.0, 1.15),
+        (0.9, 1.12),
+        range(2),
+        (
+            "[[m\u02d0h\u02c8m\u02d0]].",
+            "[[\u0259h\u02c8\u0259\u02d0]].",
+            "[[h\u02c8\u0259m\u02d0]].",
+            *("Yes.", "Yep.", "Sure.", "I see.", "All right.", "Got it.", "Oh, yeah.", "Great."),
+        ),
+        "Anna Mia Noah Omar Amy Hugh Ian Maya Owen Hannah Leo Priya Ahmed Yuki "
+        "Rome Ohio Maine Oman Hawaii Omaha Leeds Utah Tokyo York Lima Iowa "
+        "Morning Large Cash Card Monday Never Both Later Mine None Email Here Maybe Hi",
         (
             "I have found three flights to Lisbon on that day. The first leaves early in the "
             "morning, the second around noon, and the last one shortly after dinner.",
@@ -82,15 +95,16 @@ def _voice(name: str) -> piper.PiperVoice:
     return piper.PiperVoice(onnxruntime.InferenceSession(model, options), settings)
 
 
-def say(text: str, voice: str, pace: float, cache: Path) -> Pcm:
+def say(text: str, voice: str, pitch: float, cache: Path) -> Pcm:
     """Piper never says a text the same way twice, so each take is kept."""
-    path = cache / f"{voice}-{pace}-{zlib.crc32(text.encode())}.npy"
+    path = cache / f"{voice}-{pitch}-{zlib.crc32(text.encode())}.npy"
     if not path.exists():
         speaker = _voice(voice)
-        chunks = speaker.synthesize(text, piper.SynthesisConfig(length_scale=pace))
+        chunks = speaker.synthesize(text, piper.SynthesisConfig(length_scale=pitch))
         samples = pcm.join([pcm.from_float(0.8 * chunk.audio_float_array) for chunk in chunks])
         cache.mkdir(parents=True, exist_ok=True)
-        np.save(path, pcm.resample(samples, speaker.config.sample_rate, LISTEN_RATE_HZ))
+        played_hz = round(speaker.config.sample_rate * pitch)
+        np.save(path, pcm.resample(samples, played_hz, LISTEN_RATE_HZ))
     take: Pcm = np.load(path)
     return take
 

@@ -1,24 +1,25 @@
-"""What interrupts a reply: its own echo, sentences, backchannels and commands.
+"""Speech over a reply: what stops the reply wrongly, and which words are lost.
 
-    python -m benchmarks.interruptions LibriSpeech/test-other [--half HALF] [--only TEXT] [FLAGS]
+    python -m benchmarks.interruptions LibriSpeech/test-other DIGITS [--half HALF] [--only TEXT]
 
-The folder is the one that benchmarks.accuracy takes, and the flags are those of `antiphon serve`.
-Each trial is a new call with one reply. It drives a real session and recogniser on the audio's
-clock, so a busy machine changes nothing, and the times leave out the recogniser's own.
+The first folder is the one that benchmarks.accuracy takes, and DIGITS is the `recordings` folder of
+the Free Spoken Digit Dataset. Other flags are those of `antiphon serve`. Each trial is a new call
+with one reply. It drives a real session and recogniser on the audio's clock, so a busy machine
+changes nothing, and the times leave out the recogniser's own.
 """
 
 import argparse
 import asyncio
+import re
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle, product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.audio.vad import FRAME_MS, FRAME_SAMPLES, VadStream, VoiceDetector
@@ -30,18 +31,11 @@ from antiphon_server.session import events
 from antiphon_server.session.commands import AppendAudio
 from antiphon_server.session.context import Context
 from antiphon_server.session.core import Session
-from antiphon_server.session.inputs import SpeechScores
+from antiphon_server.session.inputs import InputStalled, SessionInput, SpeechScores
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.judges import build_judges
-from benchmarks import call_audio
-from benchmarks.call_audio import (
-    BACKCHANNELS,
-    COMMANDS,
-    HALVES,
-    OTHER_WORDS,
-    VOICES,
-    at_speaking_level,
-)
+from benchmarks import call_audio, spoken_digits
+from benchmarks.call_audio import COMMANDS, HALVES, VOICES, at_speaking_level
 from benchmarks.turn_detection import clips
 from tests.support.server import serving
 
@@ -56,30 +50,58 @@ INPUT = {
 }
 
 
+class Said(NamedTuple):
+    samples: Pcm
+    spellings: tuple[str, ...] = ()
+    """For a single word, the ways in which a right transcript may have it."""
+
+
 @dataclass(frozen=True)
 class Call:
     text: str
     reply: Pcm
     frames: Pcm
-    """What the microphone gives from the moment that the reply is sent."""
+    """What the microphone gives from the moment that the reply is sent.
+
+    Its echo goes on even if the reply is stopped, which is harder than a real call.
+    """
     speech_start_ms: int
+
+
+class Result(NamedTuple):
+    stopped_at_ms: int | None
+    """From the start of the caller's speech."""
+    transcript: str = ""
+    """Of the turns that the caller's speech falls in."""
 
 
 class Calls:
     def __init__(self, half: str, cache: Path) -> None:
-        self._half, self._cache = HALVES[half], cache
-        voices = cycle(("ljspeech", "john"))
+        self.half, self._cache = HALVES[half], cache
+        self._speakers = list(product(VOICES, self.half.pitches))
         self._replies = [
             (text, at_speaking_level(call_audio.say(text, voice, 1.0, cache)))
-            for text, voice in zip(self._half.replies, voices, strict=False)
+            for text, voice in zip(self.half.replies, cycle(("ljspeech", "john")), strict=False)
         ]
 
-    def words(self, texts: tuple[str, ...]) -> list[Pcm]:
-        takes = product(texts, VOICES, self._half.paces)
-        return [call_audio.say(text, voice, pace, self._cache) for text, voice, pace in takes]
+    def in_every_voice(self, texts: tuple[str, ...]) -> list[Said]:
+        takes = product(texts, self._speakers)
+        return [Said(call_audio.say(text, *speaker, self._cache)) for text, speaker in takes]
+
+    def words(self) -> list[Said]:
+        return [
+            Said(call_audio.say(f"{word}.", *speaker, self._cache), (word.lower(),))
+            for word, speaker in zip(self.half.words.split(), cycle(self._speakers), strict=False)
+        ]
+
+    def digits(self, folder: Path) -> list[Said]:
+        return [
+            Said(said.samples, (str(said.digit), spoken_digits.WORDS[said.digit]))
+            for said in spoken_digits.read_recordings(folder, self.half.digit_takes)
+        ]
 
     def over_replies(self, sounds: list[Pcm | None], *, has_echo: bool) -> Iterator[Call]:
-        rng = np.random.default_rng(self._half.seed)
+        rng = np.random.default_rng(self.half.seed)
         for sound, (text, reply) in zip(sounds, cycle(self._replies), strict=False):
             start, length, mix = 0, len(reply) + LISTEN_RATE_HZ, []
             if sound is not None:
@@ -101,59 +123,91 @@ async def from_first_word(samples: Pcm, detector: VoiceDetector) -> Pcm:
     return samples[max(0, first - LEAD_IN_FRAMES) * FRAME_SAMPLES :]
 
 
-async def interrupted_at_ms(
-    call: Call, scores: list[float], service: Service, *, screens: bool
-) -> int | None:
-    told: list[events.SessionEvent] = []
-    engine, progressed, now_s = service.engine, asyncio.Event(), 0.0
-    meter = UsageMeter(service.metrics, "benchmark", LISTEN_RATE_HZ)
+class Trial:
+    """One call, on a session of its own."""
 
-    async def on_engine_event(event: contract.EngineEvent) -> None:
-        assert not isinstance(event, contract.Failed), event
-        port.note(event)
-        session.receive(event, now_s)
-        progressed.set()
+    def __init__(self, call: Call, service: Service) -> None:
+        self._call, self._service = call, service
+        self._told: list[events.SessionEvent] = []
+        self._progressed = asyncio.Event()
+        self._now_ms = 0
 
-    async with engine.open_session(on_engine_event) as listener, asyncio.TaskGroup() as tasks:
-        port = EngineCalls(listener, tasks, on_engine_event, meter)
+    async def run(self, scores: list[float], *, wants_words: bool) -> Result:
+        service, call = self._service, self._call
+        meter = UsageMeter(service.metrics, "benchmark", LISTEN_RATE_HZ)
         settings = SessionSettings.model_validate({"audio": {"input": INPUT}})
-        info = replace(engine.info, output_rate_hz=LISTEN_RATE_HZ)
-        judges = build_judges(info, "intent" if screens else "speech")
-        session = Session(Context("sess_1", settings, info, port, told.append, judges))
-        session.receive(contract.ReplyStarted("resp_1"), now_s)
-        session.receive(contract.ReplyText("resp_1", call.text), now_s)
-        session.receive(contract.ReplyAudio("resp_1", call.reply), now_s)
-        session.receive(contract.ReplyEnded("resp_1"), now_s)
-        try:
-            for count, (frame, score) in enumerate(zip(call.frames, scores, strict=True), 1):
-                now_s = count * FRAME_MS / 1000
-                session.receive(AppendAudio(frame.tobytes()), now_s)
-                session.receive(SpeechScores([score]), now_s)
-                while not session.takes_input:
-                    progressed.clear()
-                    await progressed.wait()
-                if any(isinstance(event, events.SpeechStarted) for event in told):
-                    return count * FRAME_MS - call.speech_start_ms
-            return None
-        finally:
-            port.stop()
+        info = replace(service.engine.info, output_rate_hz=LISTEN_RATE_HZ)
+        judges = build_judges(info, service.config.interrupt_on)
+        async with service.engine.open_session(self._on_event) as engine, asyncio.TaskGroup() as g:
+            self._port = port = EngineCalls(engine, g, self._on_event, meter)
+            self._session = Session(
+                Context("sess", settings, info, port, self._told.append, judges)
+            )
+            self._receive(contract.ReplyStarted("resp"))
+            self._receive(contract.ReplyText("resp", call.text))
+            self._receive(contract.ReplyAudio("resp", call.reply))
+            self._receive(contract.ReplyEnded("resp"))
+            try:
+                return await self._talk(scores, wants_words)
+            finally:
+                port.stop()
+
+    async def _talk(self, scores: list[float], wants_words: bool) -> Result:
+        stopped_at_ms = None
+        for frame, score in zip(self._call.frames, scores, strict=True):
+            await self._say(frame, score)
+            if stopped_at_ms is None and any(
+                isinstance(event, events.SpeechStarted) for event in self._told
+            ):
+                stopped_at_ms = self._now_ms - self._call.speech_start_ms
+                if not wants_words:
+                    break
+        if not wants_words:
+            return Result(stopped_at_ms)
+        for _ in range(1000 // FRAME_MS):
+            await self._say(np.zeros(FRAME_SAMPLES, np.int16), 0)
+        self._now_ms += 1000 * len(self._call.reply) // LISTEN_RATE_HZ
+        self._receive(InputStalled())
+        while not self._session.at_rest:
+            await self._wait()
+        return Result(stopped_at_ms, self._transcript())
+
+    def _transcript(self) -> str:
+        start_ms, starts, turn_ids, texts = self._call.speech_start_ms, {}, set(), []
+        for event in self._told:
+            match event:
+                case events.SpeechStarted(turn_id, at_ms):
+                    starts[turn_id] = at_ms
+                case events.SpeechStopped(turn_id, at_ms):
+                    if starts[turn_id] < start_ms + 300 and start_ms < at_ms:
+                        turn_ids.add(turn_id)
+                case events.TranscriptCompleted(turn_id, text) if turn_id in turn_ids:
+                    texts.append(text)
+        return " ".join(texts)
+
+    async def _say(self, frame: Pcm, score: float) -> None:
+        self._now_ms += FRAME_MS
+        self._receive(AppendAudio(frame.tobytes()))
+        self._receive(SpeechScores([score]))
+        while not self._session.takes_input:
+            await self._wait()
+
+    async def _wait(self) -> None:
+        self._progressed.clear()
+        await self._progressed.wait()
+
+    def _receive(self, received: SessionInput) -> None:
+        self._session.receive(received, self._now_ms / 1000)
+
+    async def _on_event(self, event: contract.EngineEvent) -> None:
+        assert not isinstance(event, contract.Failed), event
+        self._port.note(event)
+        self._receive(event)
+        self._progressed.set()
 
 
-def added_cpu_ms_per_s(calls: list[Call], scores: list[list[float]], *, plays: bool) -> float:
-    began_s = time.thread_time()
-    for call, call_scores in zip(calls, scores, strict=True):
-        echo = EchoDetector(LISTEN_RATE_HZ)
-        for chunk in np.array_split(call.reply, len(call.reply) * 5 // LISTEN_RATE_HZ):
-            if plays:
-                echo.play(chunk)
-        for frame, score in zip(call.frames, call_scores, strict=True):
-            echo.hears_echo(frame, is_speech=score >= 0.35)
-    audio_s = sum(call.frames.size for call in calls) / LISTEN_RATE_HZ
-    return (time.thread_time() - began_s) * 1000 / audio_s
-
-
-def summary(name: str, calls: list[Call], times_ms: list[int | None]) -> str:
-    stops_ms = [time_ms for time_ms in times_ms if time_ms is not None]
+def stops(name: str, calls: list[Call], results: list[Result]) -> str:
+    stops_ms = [result.stopped_at_ms for result in results if result.stopped_at_ms is not None]
     share = f"{len(stops_ms)} of {len(calls)}"
     if name == "Echo alone":
         minutes = sum(len(call.reply) for call in calls) / LISTEN_RATE_HZ / 60
@@ -163,53 +217,56 @@ def summary(name: str, calls: list[Call], times_ms: list[int | None]) -> str:
     return f"{share}; median {np.median(stops_ms):.0f} ms" if stops_ms else share
 
 
-async def measure(folder: Path, half: str, only: str, cache: Path, flags: list[str]) -> None:
-    recordings = map(read_audio, clips(folder, half))
-    detector, source = VoiceDetector(), Calls(half, cache)
-    sentences, backchannels, commands, other_words = [
-        await asyncio.gather(*(from_first_word(sound, detector) for sound in sounds))
-        for sounds in (recordings, *map(source.words, (BACKCHANNELS, COMMANDS, OTHER_WORDS)))
-    ]
-    rows = {
-        "Echo alone": ([None] * ECHO_CALLS, True),
-        "Sentences": (sentences * 3, False),
-        "Sentences, with echo": (sentences * 3, True),
-        "Backchannels": (backchannels, False),
-        "Backchannels, with echo": (backchannels, True),
-        "No, stop, wait": (commands, False),
-        "No, stop, wait, with echo": (commands, True),
-        "Other single words": (other_words, False),
-    }
-    print("| Replies interrupted by | `--interrupt-on speech` | `intent` |\n|---|---|---|")
+def losses(said: list[Said], results: list[Result]) -> list[str]:
+    """How many words left no transcript, and how many left one with other words."""
+    heard = [set(re.findall(r"\w+", result.transcript.lower())) for result in results]
+    pairs = list(zip(said, heard, strict=True))
+    wrong = sum(bool(words) and words.isdisjoint(word.spellings) for word, words in pairs)
+    return [str(heard.count(set())), str(wrong)]
+
+
+async def measure(options: argparse.Namespace, flags: list[str]) -> None:
+    detector, source = VoiceDetector(), Calls(options.half, options.cache)
+    rows: dict[str, list[Said]] = {"Echo alone": []}
+    for name, said in {
+        "Digits": source.digits(options.digits),
+        "Names, places and answers": source.words(),
+        "Backchannels": source.in_every_voice(source.half.backchannels),
+        "No, stop, wait": source.in_every_voice(COMMANDS),
+        "Sentences": [Said(read_audio(path)) for path in clips(options.folder, options.half)],
+    }.items():
+        rows |= {f"{name}, no echo": said, f"{name}, with echo": said}
+    print("| Over a reply | Stopped it | No transcript | Misheard |\n|---|---|---|---|")
     async with serving("--engine", "local", "--transcribe-only", *flags) as server:
-        for name, (sounds, has_echo) in rows.items():
-            if only not in name:
+        for name, said in rows.items():
+            if not re.search(options.only, name):
                 continue
-            calls = list(source.over_replies(sounds, has_echo=has_echo))
+            sounds: list[Pcm | None] = [await from_first_word(s.samples, detector) for s in said]
+            has_echo, wants_words = not name.endswith("no echo"), bool(said and said[0].spellings)
+            calls = list(source.over_replies(sounds or [None] * ECHO_CALLS, has_echo=has_echo))
             scoring = (detector.score(VadStream(), call.frames.ravel()) for call in calls)
-            scores, cells = await asyncio.gather(*scoring), []
-            for screens in (False, True):
-                times_ms = [
-                    await interrupted_at_ms(*trial, server.service, screens=screens)
-                    for trial in zip(calls, scores, strict=True)
-                ]
-                cells.append(summary(name, calls, times_ms))
-            print(f"| {' | '.join([name, *cells])} |", flush=True)
-            if name == "Echo alone":
-                busy, idle = (added_cpu_ms_per_s(calls, scores, plays=on) for on in (True, False))
-                print(f"| Added CPU a second | | {busy:.1f} ms; {idle:.2f} ms with no reply |")
+            results = [
+                await Trial(call, server.service).run(scores, wants_words=wants_words)
+                for call, scores in zip(calls, await asyncio.gather(*scoring), strict=True)
+            ]
+            words = losses(said, results) if wants_words else ["", ""]
+            print(f"| {' | '.join([name, stops(name, calls, results), *words])} |", flush=True)
+            if options.verbose:
+                for index, result in enumerate(results):
+                    print(index, *(said[index].spellings[:1] if said else ()), result)
     detector.close()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("digits", type=Path)
     parser.add_argument("--half", choices=HALVES, default="held-out")
-    parser.add_argument("--only", default="", help="the rows whose name holds this text")
+    parser.add_argument("--only", default="", help="the rows whose name matches this pattern")
+    parser.add_argument("--verbose", action="store_true", help="print each trial's result")
     takes = Path(tempfile.gettempdir(), "antiphon-takes")
     parser.add_argument("--cache", type=Path, default=takes, help="where Piper's takes are kept")
-    options, flags = parser.parse_known_args()
-    asyncio.run(measure(options.folder, options.half, options.only, options.cache, flags))
+    asyncio.run(measure(*parser.parse_known_args()))
 
 
 if __name__ == "__main__":
