@@ -35,3 +35,20 @@ async def test_the_first_keys_file_opens():
         for key, kind in first_events.items():
             async with server.open_socket(headers={"Authorization": f"Bearer {key}"}) as socket:
                 assert json.loads(await socket.recv())["type"] == kind
+
+
+async def test_a_version_1_agent_opens():
+    async with serving("--agents", str(STORED / "agents-v1")) as server:
+        async with server.connect(model="clinic") as caller:
+            settings = server.service.find_session(caller.events[0]["session"]["id"]).settings
+    assert settings.instructions == (
+        "You book appointments at Riverside Clinic.\nThe caller's number is 007.\n"
+    )
+    assert (settings.max_output_tokens, settings.audio.output.voice) == (200, "marin")
+    assert settings.audio.input.transcription.keywords == ["Nguyen"]
+    assert settings.audio.input.turn_detection.silence_duration_ms == 700
+    assert settings.tools[0].parameters["properties"] == {"floor": {"type": "integer"}}
+    agent = settings.agent
+    assert agent.description == "Books appointments at the clinic."
+    assert agent.greeting == "Hello, this is Riverside Clinic."
+    assert (agent.pronunciations, agent.key_names) == ((("Nguyen", "win"),), {"default", "website"})

@@ -12,6 +12,7 @@ from antiphon_engine.contract.ids import new_id
 from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.contract.tracing import session_trace_var
 from antiphon_engine.host.supervisor import ModelHosts
+from antiphon_server.agents.directory import AgentDirectory
 from antiphon_server.runtime.admission.admission import KEY_REVOKED, Admission, Place
 from antiphon_server.runtime.admission.errors import Unavailable
 from antiphon_server.runtime.admission.load_board import LoadBoard, LocalLoadBoard
@@ -62,6 +63,7 @@ class Service:
         """Each is called with the new keys whenever they are replaced."""
         self._key_source = KeySource(config) if keys is None else None
         keys = self._key_source.load() if self._key_source else keys or {}
+        self.agents = AgentDirectory(config.agents)
         self._detector = VoiceDetector()
         self.engine = engine or build_engine(config, Shared(self._detector, hosts or ModelHosts()))
         board = board or LocalLoadBoard()
@@ -98,6 +100,7 @@ class Service:
         """Load and warm the engine. Raises `StartupError`."""
         if self._key_source:
             self._following_keys = asyncio.create_task(self._follow_keys(self._key_source))
+        self.agents.start()
         await self.engine.start()
 
     def open(self) -> None:
@@ -159,6 +162,7 @@ class Service:
     async def aclose(self) -> None:
         if self._following_keys:
             self._following_keys.cancel()
+        await self.agents.aclose()
         self.admission.loop_lag.stop()
         self.end_sessions()
         if self._tasks:

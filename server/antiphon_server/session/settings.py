@@ -1,10 +1,11 @@
 """A session's settings, in the shape of OpenAI's session object. Unknown fields are ignored."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 from antiphon_engine.audio.pcm import G711_RATE_HZ, Encoding
+from antiphon_server.session.agent import Agent
 from antiphon_server.session.limits import (
     MAX_IMAGE_CHARS,
     MAX_NAME_CHARS,
@@ -133,6 +134,8 @@ class SessionSettings(Frozen):
     reasoning: dict[str, Any] | None = None
     prompt: object = None
     ref_audio: str | None = Field(default=None, max_length=MAX_IMAGE_CHARS)
+    # No field, so that nothing a client sends can set it, and no dump holds it.
+    _agent: Agent | None = PrivateAttr(default=None)
 
     @field_validator("prompt")
     @classmethod
@@ -146,6 +149,16 @@ class SessionSettings(Frozen):
         if ref_audio is not None and not ref_audio.startswith("data:"):
             raise ValueError("must be a data: URI, because the server fetches no URL or path")
         return ref_audio
+
+    @property
+    def agent(self) -> Agent | None:
+        """The agent that these settings come from. Its instructions and tools are private."""
+        return self._agent
+
+    def for_agent(self, agent: Agent | None) -> Self:
+        settings = self.model_copy()
+        settings._agent = agent
+        return settings
 
     @property
     def wants_transcripts(self) -> bool:

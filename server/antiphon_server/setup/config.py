@@ -209,6 +209,9 @@ class Config:
         Literal["spoken", "written"],
         _replying("spoken|written", "written: the voice reads numbers and marks itself", str.lower),
     ] = "spoken"
+    agents: Annotated[
+        str | None, _replying("FOLDER", "a YAML file for each agent, read again when it changes")
+    ] = None
     pronunciations: Annotated[
         str | None, _replying("FILE", "a TOML file of written words, and how each is said")
     ] = None

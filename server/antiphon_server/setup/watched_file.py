@@ -47,17 +47,23 @@ class WatchedFile(Generic[T]):
         """The file cannot be used as it stands, so the last good value holds."""
         self._parse = parse
         self._may_be_cut_short = may_be_cut_short
+        self._used = _Snapshot(fault="it has not been read")
+        self._sees_writers = True
+        self._value: T | None = None
 
     def load(self) -> T:
         """The first value. Raises `ValueError`."""
         self._used = _read(self.path)
         # Some network disks always report a writer, and then the report means nothing.
         self._sees_writers = not self._used.has_writer
-        self._value = self._parsed(self._used)
-        return self._value
+        self._value = value = self._parsed(self._used)
+        return value
 
     async def follow(self, apply: Callable[[T], object]) -> None:
-        """Give `apply` the value after each good edit, until this is cancelled."""
+        """Give `apply` the value after each good edit, until this is cancelled.
+
+        Without a `load` before it, the file as it stands counts as the first edit.
+        """
         now_s = asyncio.get_running_loop().time
         latest, since_s = self._used, now_s()
         while True:
@@ -75,14 +81,15 @@ class WatchedFile(Generic[T]):
             if not (edit.fault or edit.content.decode("utf-8-sig", "ignore").strip()):
                 raise ValueError("it is empty")
             value = await asyncio.to_thread(self._parsed, edit)
-            if age_s < _SETTLE_CUT_SHORT_S and self._may_be_cut_short(self._value, value):
+            is_fresh = age_s < _SETTLE_CUT_SHORT_S
+            if is_fresh and self._value is not None and self._may_be_cut_short(self._value, value):
                 return
             apply(value)
         except Exception as error:
             self.is_broken, is_expected = True, isinstance(error, ValueError)
             cause = error if is_expected else type(error).__name__
-            message = "Cannot use %s: %s. Its last good content still holds."
-            log.error(message, self.path, cause, exc_info=not is_expected)
+            outcome = "" if self._value is None else " Its last good content still holds."
+            log.error("Cannot use %s: %s.%s", self.path, cause, outcome, exc_info=not is_expected)
         else:
             self.is_broken, self._value = False, value
         self._used = edit

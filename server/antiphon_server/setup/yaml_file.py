@@ -30,6 +30,7 @@ _TEXT_FIELDS = frozenset(
 _EXPECTED_FIELDS = "Expected fields here, each written as `name: value`."
 _WORDING = {
     "dict_type": _EXPECTED_FIELDS,
+    "model_type": _EXPECTED_FIELDS,
     "list_type": "Expected a list here, with each item after a dash.",
     "string_type": "Expected text here. Quote text that holds ': ' or starts with [ or {{.",
     "missing": "This needs `{field}:`.",
@@ -50,6 +51,12 @@ class Mistake(Exception):
 class Scalar(str):
     line = 0
     is_quoted = False
+    keeps_lines = False
+    """It is a `|` block, whose lines are those of the file."""
+
+    def line_at(self, index: int) -> int:
+        """The line of a character, or the text's first where that is not known."""
+        return self.line + 1 + self.count("\n", 0, index) if self.keeps_lines else self.line
 
 
 class Items(list["Value"]):
@@ -70,6 +77,11 @@ def read_yaml(path: Path) -> Value:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise Mistake(0, f"The file cannot be read: {error.strerror}.") from None
+    return parse_yaml(data)
+
+
+def parse_yaml(data: bytes) -> Value:
+    """Raises `Mistake`."""
     if len(data) > MAX_FILE_BYTES:
         raise Mistake(0, f"The file holds at most {MAX_FILE_BYTES // MIB} MiB.")
     try:
@@ -139,6 +151,7 @@ def _scalar(node: yaml.Node) -> Scalar:
     except UnicodeDecodeError:
         raise Mistake(line, "This text holds half of a surrogate pair.") from None
     scalar.line, scalar.is_quoted = line, bool(node.style)
+    scalar.keeps_lines = node.style == "|"
     return scalar
 
 
@@ -153,10 +166,13 @@ def _pairs(keys: list[yaml.Node], values: Items) -> Pairs:
     return pairs
 
 
-def validated(kind: type[_T], value: Value) -> _T:
-    """The value as that type. Raises `Mistake`, at the line of the part that is wrong."""
+def validated(kind: type[_T], value: Value, as_json: object = None) -> _T:
+    """The value as that type. Raises `Mistake`, at the line of the part that is wrong.
+
+    `as_json` is checked in its place, for a type that expects what `json_object` makes of it.
+    """
     try:
-        return TypeAdapter(kind).validate_python(value)
+        return TypeAdapter(kind).validate_python(value if as_json is None else as_json)
     except ValidationError as error:
         problem = error.errors()[0]
     step: str | int = ""
@@ -168,6 +184,14 @@ def validated(kind: type[_T], value: Value) -> _T:
     wording = _WORDING.get(problem["type"], "")
     message = wording.format(field=step, **problem.get("ctx", {})) or f"{problem['msg']}."
     raise Mistake(value.line, message)
+
+
+def require_version(root: Value, version: int, kind: str) -> None:
+    """Comes first, because a later version may have fields that this one would call mistakes."""
+    written = fields_of(root)[Scalar("version")]
+    if (word := validated(str, written)) not in (f"{version}", f"{version}.0"):
+        message = f"This release reads {kind} of version {version}, not {word!r}."
+        raise Mistake(written.line, f"{message} A later version needs a later Antiphon.")
 
 
 def is_null(value: object) -> bool:

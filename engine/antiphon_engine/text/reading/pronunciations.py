@@ -96,10 +96,16 @@ def _problems(document: dict[str, Any]) -> Iterable[tuple[str, str]]:
     for written, said in words.items():
         if isinstance(said, dict):
             yield written, f"Put quotes round the written word {written!r:.80} if it has a dot."
-        if not written.strip() or len(written) > _MAX_WRITTEN_CHARS:
-            yield written, f"A written word must have 1 to {_MAX_WRITTEN_CHARS} characters."
-        if not isinstance(said, str) or not said.strip() or len(said) > _MAX_SAID_CHARS:
-            yield written, f"{written!r} needs 1 to {_MAX_SAID_CHARS} characters to say, in quotes."
+        if fault := entry_fault(written, said):
+            yield written, fault
+
+
+def entry_fault(written: str, said: object) -> str | None:
+    if not written.strip() or len(written) > _MAX_WRITTEN_CHARS:
+        return f"A written word must have 1 to {_MAX_WRITTEN_CHARS} characters."
+    if not isinstance(said, str) or not said.strip() or len(said) > _MAX_SAID_CHARS:
+        return f"{written!r} needs 1 to {_MAX_SAID_CHARS} characters to say, in quotes."
+    return None
 
 
 def _line_of(key: str, text: str) -> int:

@@ -49,7 +49,8 @@ async def _converse(
     else:
         transcription = query.get("intent") == "transcription"
         model = query.get("model") or query.get("deployment")
-        settings = initial_settings(service, model, transcription=transcription)
+        agent = service.agents.choose(model, key_name)
+        settings = initial_settings(service, model, transcription=transcription, agent=agent)
         _warn_of_beta(socket, key_name)
         for update in filter(None, (dialect.default_session, grant and grant.session)):
             settings = merge_settings(settings, update)

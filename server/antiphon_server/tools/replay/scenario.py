@@ -24,6 +24,7 @@ from antiphon_server.setup.yaml_file import (
     json_object,
     read_yaml,
     require_known,
+    require_version,
     validated,
 )
 from antiphon_server.tools.replay.player import (
@@ -100,7 +101,9 @@ class _Reply(_Words, frozen=True):
 def load_scenario(path: Path) -> Scenario:
     """Raises `Mistake`."""
     root = read_yaml(path)
-    _check_version(root)
+    if not (isinstance(root, Pairs) and Scalar("version") in root):
+        raise Mistake(root.line, f"A scenario begins with `version: {VERSION}`.")
+    require_version(root, VERSION, "scenarios")
     file = validated(_File, root)
     script = [_step(value, path.parent) for value in cast(list[Value], file.steps)]
     _check_order(script)
@@ -108,16 +111,6 @@ def load_scenario(path: Path) -> Scenario:
     if session is None:
         return Scenario(path, script, file.timeout)
     return Scenario(path, script, file.timeout, json_object(session, _SESSION_FIELDS), session.line)
-
-
-def _check_version(root: Value) -> None:
-    """First, because a later version may have fields that this one would call mistakes."""
-    version = root.get(Scalar("version")) if isinstance(root, Pairs) else None
-    if version is None:
-        raise Mistake(root.line, f"A scenario begins with `version: {VERSION}`.")
-    if (word := validated(str, version)) not in ("1", "1.0"):
-        message = f"This release reads scenarios of version {VERSION}, not {word!r}."
-        raise Mistake(version.line, f"{message} A later version needs a later Antiphon.")
 
 
 def _check_order(script: list[ScenarioStep]) -> None:

@@ -1,8 +1,11 @@
 """The `session` object: merging a client's update into the settings, and echoing them whole."""
 
+from collections.abc import Mapping
+
 import orjson
 
 from antiphon_server.runtime.service import Service
+from antiphon_server.session.agent import Agent
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.limits import MAX_SETTINGS_BYTES, MIB
 from antiphon_server.session.settings import AudioFormat, SessionSettings
@@ -36,6 +39,8 @@ _BETA_FIELDS = {
 }
 # OpenAI runs these without turn detection, so their clients commit and never say so.
 _MANUAL_TURN_MODELS = ("gpt-realtime-whisper", "gpt-live-transcribe")
+# All that a client may set in an agent's session, where the agent's file has not.
+_CLIENTS_FIELDS = ("audio", "include", "output_modalities")
 
 
 def merge_settings(
@@ -49,6 +54,8 @@ def merge_settings(
         if update.get(old) is not None or (old == "turn_detection" and old in update):
             message = f"Unknown parameter: '{param}.{old}'. The GA API calls it '{param}.{new}'."
             raise Refused("unknown_parameter", message, f"{param}.{old}")
+    if settings.agent:
+        update = _clients_part(update, settings.agent)
     fields = _merge(settings.model_dump(), update)
     merged = validate(SessionSettings, fields, param)
     if _implies_manual_turns(settings, merged, update):
@@ -57,7 +64,24 @@ def merge_settings(
     if len(orjson.dumps(merged.model_dump())) > MAX_SETTINGS_BYTES:
         message = f"A session's settings hold at most {MAX_SETTINGS_BYTES // MIB} MiB."
         raise Refused("session_too_large", message, param)
-    return merged
+    return merged.for_agent(settings.agent)
+
+
+def _clients_part(update: Json, agent: Agent) -> Json:
+    """The rest is left out and not refused, because stock clients always send their own."""
+    allowed = {name: update[name] for name in _CLIENTS_FIELDS if name in update}
+    return _without(allowed, _merge(dict(agent.session), {"audio": {"output": {"voice": ""}}}))
+
+
+def _without(update: Json, settled: Mapping[str, object]) -> Json:
+    kept = {}
+    for name, value in update.items():
+        own = settled.get(name)
+        if name not in settled or name == "format":
+            kept[name] = value
+        elif isinstance(own, dict) and isinstance(value, dict):
+            kept[name] = _without(value, own)
+    return kept
 
 
 def _merge(current: Json, update: Json) -> Json:
@@ -95,6 +119,10 @@ def render_session(session_id: str, settings: SessionSettings) -> Json:
     if transcription := settings.audio.input.transcription:
         # Pipecat fails on a field that it does not know here, even a null one.
         audio["input"]["transcription"] = transcription.model_dump(exclude_none=True)
+    if settings.agent:
+        session |= {"instructions": "", "tools": [], "tool_choice": "auto"}
+        for name in ("prompt", "keywords"):
+            (audio["input"]["transcription"] or {}).pop(name, None)
     if settings.type == "realtime":
         return {"id": session_id, "object": "realtime.session", **session}
     return {
@@ -107,9 +135,19 @@ def render_session(session_id: str, settings: SessionSettings) -> Json:
 
 
 def initial_settings(
-    service: Service, model: str | None = None, *, transcription: bool = False
+    service: Service,
+    model: str | None = None,
+    *,
+    transcription: bool = False,
+    agent: Agent | None = None,
 ) -> SessionSettings:
-    """Any `model` from a session's URL is taken, and stands for the models that are running."""
+    """Any `model` from a session's URL is taken, and stands for the models that are running.
+
+    An `agent`, from `AgentDirectory.choose`, takes the place of `model` and `transcription`.
+    """
+    if agent:
+        named = {**agent.session, "model": agent.name}
+        return merge_settings(initial_settings(service), named).for_agent(agent)
     listening_model = service.engine.info.models[0].name[-200:] if service.started else "antiphon"
     model = model or listening_model
     defaults = SessionSettings(type="transcription" if transcription else "realtime")

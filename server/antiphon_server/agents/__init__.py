@@ -1,0 +1,1 @@
+"""Agents that the operator keeps on the server, a YAML file for each."""

@@ -1,0 +1,28 @@
+"""An agent: what the operator has settled about a session. docs/agents.md describes its file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Agent:
+    """One version of an agent's file. A session keeps the version that it began with.
+
+    A session's own copy, `SessionSettings.agent`, has its variables filled in.
+    """
+
+    name: str
+    description: str = ""
+    session: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The fields of OpenAI's session object that the file sets. No client can change them."""
+    greeting: str = ""
+    pronunciations: tuple[tuple[str, str], ...] = ()
+    """Written words, and how each is said."""
+    key_names: frozenset[str] | None = None
+    """The keys that may use it. None stands for all."""
+    variables: Mapping[str, str | None] = field(default_factory=dict, repr=False)
+    """Each one's value, or None while it needs one."""
+
+    def allows(self, key_name: str) -> bool:
+        return self.key_names is None or key_name in self.key_names
