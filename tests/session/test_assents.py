@@ -6,6 +6,7 @@ import pytest
 
 from antiphon_engine.contract.engine import Failed, ReplyEnded, ToolCall
 from antiphon_server.session.commands import Abandon
+from antiphon_server.session.events import SpeechStopped
 from antiphon_server.session.inputs import CallerLeft, Drain, InputStalled
 from antiphon_server.session.limits import MAX_HELD_ASSENTS
 from tests.support.bare_session import INFO
@@ -163,3 +164,13 @@ def test_only_so_many_are_held():
     for _ in range(MAX_HELD_ASSENTS):
         say(bare, "Yes.")
     assert len(transcripts(bare)) == MAX_HELD_ASSENTS and not bare.all("speech_started")
+
+
+@pytest.mark.parametrize("text", ["Yes.", "Emma."], ids=["held", "at once"])
+def test_an_observer_learns_where_the_speech_ended_before_its_silence(text):
+    bare = replying(NEWS, end=True)
+    say(bare, text, frames=10)
+    play_out(bare)
+    (stopped,) = (event for event in bare.typed_events if isinstance(event, SpeechStopped))
+    assert (stopped.speech_end_ms, stopped.audio_end_ms) == (320, 832)
+    assert "speech_end_ms" not in bare.all("speech_stopped")[0]

@@ -44,6 +44,8 @@ class OverlapDismissed:
 class SpeechStopped:
     item_id: str
     audio_end_ms: int
+    speech_end_ms: int | None = None
+    """Where the speech ended, before the silence that was waited for. None if a commit cut it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,9 +14,8 @@ from antiphon_server.session.output.replies import Replies
 @dataclass(frozen=True, slots=True)
 class Assent:
     turn: TurnRecord
-    start_ms: int
-    end_ms: int
-    reason: str
+    started: events.SpeechStarted
+    stopped: events.SpeechStopped
     reply: MessageItem | None
     """The message that was playing when it began."""
     played: str
@@ -44,8 +43,8 @@ class HeldAssents:
             turn, reply = assent.turn, assent.reply
             # Clients stop playing at `speech_started`.
             if not self._replies.speaking:
-                self._context.emit(events.SpeechStarted(turn.id, assent.start_ms, assent.reason))
-                self._context.emit(events.SpeechStopped(turn.id, assent.end_ms))
+                self._context.emit(assent.started)
+                self._context.emit(assent.stopped)
             if reply is None or not self._context.conversation.find(reply.id):
                 after = None
             elif self._is_answer(assent.played, reply):

@@ -93,7 +93,7 @@ class TurnDetection:
             self._turns.confirm(verdict)
         else:
             if verdict.outcome is Outcome.DEFER:
-                self._turns.defer(verdict, self.detector.position)
+                self._turns.defer(verdict, self.detector.position, self.detector.speech_end_ms)
             else:
                 self._turns.dismiss(verdict)
             self._restart_judges()
@@ -174,7 +174,7 @@ class TurnDetection:
         silent_ms, trailing_ms = self.detector.silent_ms, self._waits().trailing_ms
         extra_ms = 0 if trailing_ms is None else max(0, silent_ms - trailing_ms)
         end_samples = self.detector.position - extra_ms // FRAME_MS * FRAME_SAMPLES
-        self._turns.commit(end_samples, by_server=True)
+        self._turns.commit(end_samples, by_server=True, speech_end_ms=self.detector.speech_end_ms)
         self._replies.answer_turn()
         self._restart_judges()
 

@@ -52,6 +52,10 @@ class SpeechDetector:
         return self._silent_ms
 
     @property
+    def speech_end_ms(self) -> int:
+        return self._position * 1000 // LISTEN_RATE_HZ - self._silent_ms
+
+    @property
     def held_samples(self) -> int:
         return (len(self._held) + len(self._frames)) * FRAME_SAMPLES + len(self._partial_frame)
 

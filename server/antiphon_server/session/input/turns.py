@@ -119,10 +119,11 @@ class Turns:
         self._replies.barge_in()
         self._transcripts.reveal(turn)
 
-    def defer(self, verdict: Verdict, at_samples: int) -> None:
+    def defer(self, verdict: Verdict, at_samples: int, speech_end_ms: int) -> None:
         turn, self._last_end_samples = self._leave(Trigger.DEFER), at_samples
-        start_ms, end_ms = turn.speech_start_ms or 0, at_samples // _SAMPLES_PER_MS
-        self._assents.hold(Assent(turn, start_ms, end_ms, verdict.reason, *self._overlapped))
+        started = events.SpeechStarted(turn.id, turn.speech_start_ms or 0, verdict.reason)
+        stopped = events.SpeechStopped(turn.id, at_samples // _SAMPLES_PER_MS, speech_end_ms)
+        self._assents.hold(Assent(turn, started, stopped, *self._overlapped))
         self._context.emit(events.OverlapDismissed(verdict.reason, turn.id))
         if len(self._assents) >= MAX_HELD_ASSENTS:
             self.deliver_assents()
@@ -135,10 +136,11 @@ class Turns:
         self._transcripts.drop(self._leave(Trigger.DISMISS))
         self._context.emit(events.OverlapDismissed(verdict.reason))
 
-    def commit(self, at_samples: int, *, by_server: bool) -> None:
+    def commit(self, at_samples: int, *, by_server: bool, speech_end_ms: int | None = None) -> None:
         turn = self._leave(Trigger.COMMIT)
         if turn.speech_start_ms is not None:
-            self._context.emit(events.SpeechStopped(turn.id, at_samples // _SAMPLES_PER_MS))
+            end_ms = at_samples // _SAMPLES_PER_MS
+            self._context.emit(events.SpeechStopped(turn.id, end_ms, speech_end_ms))
         self._last_end_samples, self._server_committed_last = at_samples, by_server
         self._transcripts.commit_as_item(turn)
 

@@ -77,8 +77,8 @@ def _describe(event: events.SessionEvent) -> tuple[str, Json] | None:
             return "input_audio_buffer.overlap_started", _fields(event)
         case events.OverlapDismissed():
             return "input_audio_buffer.overlap_dismissed", {}
-        case events.SpeechStopped():
-            return "input_audio_buffer.speech_stopped", _fields(event)
+        case events.SpeechStopped(item_id, end_ms):
+            return "input_audio_buffer.speech_stopped", {"item_id": item_id, "audio_end_ms": end_ms}
         case events.IdleTimeout():
             return "input_audio_buffer.timeout_triggered", _fields(event)
         case events.Committed():
