@@ -169,6 +169,8 @@ class ReplyRequest:
     recite: str = ""
     """Text to say as it stands, with no language model. A duplex model is never given any."""
     reasoning_effort: str | None = None
+    pronunciations: tuple[tuple[str, str], ...] = ()
+    """Written words and how each is said. They go before the engine's own."""
 
 
 @dataclass(frozen=True, slots=True)

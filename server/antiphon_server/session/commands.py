@@ -81,6 +81,21 @@ class ReplyWhenFree:
 
 
 @dataclass(frozen=True, slots=True)
+class Say:
+    """Say a text as it stands, as a reply in the conversation, once the floor is free.
+
+    An interruption drops it. So does an engine that cannot read text.
+    """
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Greet:
+    """The caller can hear now, so say the agent's greeting, if there is one yet to say."""
+
+
+@dataclass(frozen=True, slots=True)
 class CancelResponse:
     response_id: str | None = None
 
@@ -131,6 +146,8 @@ Request: TypeAlias = (
     | TruncateItem
     | CreateResponse
     | ReplyWhenFree
+    | Say
+    | Greet
     | CancelResponse
     | ClearOutput
     | AttachPlayer

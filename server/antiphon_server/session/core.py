@@ -159,6 +159,10 @@ class Session:
                 self._create_response(command)
             case commands.ReplyWhenFree():
                 self._replies.create_when_free()
+            case commands.Say(text):
+                self._replies.say(text)
+            case commands.Greet():
+                self._replies.greet()
             case commands.CancelResponse(response_id):
                 self._replies.cancel(response_id)
             case commands.ClearOutput():

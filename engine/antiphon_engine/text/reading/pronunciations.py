@@ -33,6 +33,19 @@ class Pronunciations:
     def __len__(self) -> int:
         return len(self._said)
 
+    def overlaid(self, entries: Iterable[tuple[str, str]]) -> "Pronunciations":
+        """These and the entries, which win where both have a word."""
+        both = Pronunciations(dict(entries))
+        # An entry in lower case also stands for the word with capitals.
+        kept = {
+            written: said
+            for written, said in self._said.items()
+            if tuple(token.lower() for token in written) not in both._said
+        }
+        both._said = kept | both._said
+        both._most_tokens = max(both._most_tokens, self._most_tokens)
+        return both
+
     def edits(self, text: str) -> Iterator[Edit]:
         """The longest entry at each place. One in lower case also matches capitals."""
         found = list(_TOKEN.finditer(text)) if self._said else []

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 from antiphon_engine.contract.engine import Message, ReplyRequest, VoiceInfo
 from antiphon_engine.contract.priority import Priority
@@ -15,6 +15,7 @@ from antiphon_engine.text.reading.rewriting import Rewriting
 _DEFAULT_LOCALE = "en-US"
 _CONTEXT_CHARS = 120
 _CONTEXT_MESSAGES = 8
+_MAX_OVERLAYS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,7 @@ class Reader:
         self._locales = tuple(locales)
         self._voices: tuple[VoiceInfo, ...] = ()
         self._pronunciations = pronunciations
+        self._overlaid = lru_cache(_MAX_OVERLAYS)(pronunciations.overlaid)
         self._threads = ModelThreads("reader", 1)
         self._background_threads = ModelThreads("reader", 1)
 
@@ -66,7 +68,7 @@ class Reader:
     def _warm_up(self) -> None:
         self._locale_of("Ready.", self._first_locale)
         for locale in self._locales or (_DEFAULT_LOCALE, "de"):
-            self._utterance("3 kg, 12:30.", "", "", locale)
+            self._utterance("3 kg, 12:30.", "", "", locale, self._pronunciations)
 
     @property
     def _first_locale(self) -> str:
@@ -80,11 +82,13 @@ class Reader:
     def _read(self, reply: ReplyReading, written: str, _unwanted: object) -> Utterance:
         before, name = reply.before, reply.request.voice
         reply.before = (before + written)[-_CONTEXT_CHARS:]
+        own = reply.request.pronunciations
+        words = self._overlaid(own) if own else self._pronunciations
         # Every session has the default voice's name, so that name is no choice.
         if name != self._default_voice:
             for voice in self._voices:
                 if voice.name == name:
-                    return self._utterance(written, before, name, voice.locale)
+                    return self._utterance(written, before, name, voice.locale, words)
         if reply.locale is None:
             reply.locale = self._locale_of_conversation(reply.request)
         # A clause in another script speaks for itself. Others are judged with what led to them.
@@ -95,9 +99,9 @@ class Reader:
         for voice in self._voices:
             is_meant = voice.alias == name and name != self._default_voice
             if is_meant and _language(voice.locale) == _language(reply.locale):
-                return self._utterance(written, before, voice.name, voice.locale)
+                return self._utterance(written, before, voice.name, voice.locale, words)
         name = next((voice.name for voice in self._voices if voice.locale == reply.locale), name)
-        return self._utterance(written, before, name, reply.locale)
+        return self._utterance(written, before, name, reply.locale, words)
 
     def _locale_of_conversation(self, request: ReplyRequest) -> str:
         """A first clause is often too short to judge, so it starts in the language of the call."""
@@ -117,10 +121,12 @@ class Reader:
         language = language_of(text, _language(current), first_of, default, by_caller=by_caller)
         return first_of.get(language, language)
 
-    def _utterance(self, written: str, before: str, voice: str, locale: str) -> Utterance:
+    def _utterance(
+        self, written: str, before: str, voice: str, locale: str, words: Pronunciations
+    ) -> Utterance:
         if self._as_written:
             clause = Rewriting(written)
-            clause.edit(self._pronunciations.edits(written))
+            clause.edit(words.edits(written))
             ends = None if clause.text == written else clause.spoken_ends()
             return Utterance(clause.text.strip(), voice, ends)
         from antiphon_engine.text.reading.spoken_form import spoken_form
@@ -130,7 +136,7 @@ class Reader:
             locale,
             before,
             other_scripts=not self._locales,
-            pronunciations=self._pronunciations,
+            pronunciations=words,
         )
         return Utterance(text, voice, ends)
 

@@ -1,5 +1,8 @@
 """Which replies run, when they start, and how they end."""
 
+from collections import deque
+from dataclasses import replace
+
 from antiphon_engine.contract.engine import (
     Failed,
     FunctionResult,
@@ -29,6 +32,7 @@ from antiphon_server.session.response import CancelReason, ResponseOptions, Resp
 
 # Some clients never answer a call, and their idle timeouts must not stop for good.
 _MAX_TOOL_WAIT_S = 60
+_MAX_WAITING_RECITALS = 4
 
 
 class Replies:
@@ -47,6 +51,10 @@ class Replies:
         self._live: dict[str, Reply] = {}
         self._next: Reply | None = None
         """It becomes the main reply when the present one ends."""
+        self._recitals: deque[str] = deque(maxlen=_MAX_WAITING_RECITALS)
+        """Texts to say, which go before the next reply."""
+        self._has_greeted = False
+        self._greeting_answers_request = False
         self._running_calls_at_s: dict[str, float] = {}
         self._last_announced: Reply | None = None
         self._interruption: Interruption | None = None
@@ -83,7 +91,7 @@ class Replies:
             return  # The model began its answer before the client could ask for it.
         elif main and main.gives_way:
             self._cancel(main, "client_cancelled")
-        elif main and main.misses_result and not self._next:
+        elif main and (main.misses_result or main.options.recite) and not self._next:
             self._next = reply
             return
         elif main:
@@ -102,6 +110,17 @@ class Replies:
                 self._context, new_id("resp"), self._default_options(), Origin.SERVER
             )
 
+    def say(self, text: str) -> None:
+        context = self._context
+        if text.strip() and context.engine_info.reads_text and context.settings.type == "realtime":
+            self._recitals.append(text)
+
+    def greet(self) -> None:
+        if (agent := self._context.settings.agent) and not self._has_greeted:
+            self._has_greeted = True
+            self.say(agent.greeting)
+            self._greeting_answers_request = bool(self._recitals)
+
     def on_result(self, call_id: str) -> None:
         """A tool's result has joined the conversation."""
         self._running_calls_at_s.pop(call_id, None)
@@ -115,6 +134,9 @@ class Replies:
 
     def advance(self) -> None:
         """Ask the engine for each reply that has nothing left to wait for."""
+        if self._recitals and not self._main():
+            options = replace(self._default_options(), recite=self._recitals.popleft())
+            self._add(new_id("resp"), options, Origin.SERVER)
         if self._next and not self._main():
             self._live[self._next.id], self._next = self._next, None
         if not self.busy:
@@ -123,13 +145,16 @@ class Replies:
         answer_waits = awaits_text or (awaits_floor and self._context.settings.spoken)
         if self._turn_unanswered and not answer_waits:
             self._answer_turn()
-        for reply in self._live.values():
+        for reply in list(self._live.values()):
             if reply.stage is not Stage.WAITING:
                 continue
             if awaits_floor and reply.options.settings.spoken:
                 # A turn may be long, and clients give up on a request that gets no response.
                 if reply.origin is Origin.CLIENT:
                     self._announce(reply)
+            elif self._would_greet_again(reply):
+                self._greeting_answers_request = False
+                self._finish(reply, "completed", Usage())
             elif not awaits_text:
                 self._ask(reply)
 
@@ -178,6 +203,7 @@ class Replies:
 
     def fail_all(self, failure: Failed) -> None:
         self._turn_unanswered = False
+        self._recitals.clear()
         for reply in list(self._live.values()):
             self.on_failure(reply.id, failure)
         if queued := self._take_next():
@@ -241,6 +267,16 @@ class Replies:
         self._live[reply.id] = reply
         return reply
 
+    def _would_greet_again(self, reply: Reply) -> bool:
+        """Many clients begin by asking for a reply, so that the model speaks first."""
+        is_plain_request = reply.origin is Origin.CLIENT and reply.input is None
+        return (
+            self._greeting_answers_request
+            and is_plain_request
+            and not (reply.options.out_of_band or self._transcripts.awaited)
+            and all(isinstance(e, Message) and e.role == "assistant" for e in self._history())
+        )
+
     def _has_replied(self) -> bool:
         return bool(self._live) or not self._playbacks.is_empty
 
@@ -265,7 +301,8 @@ class Replies:
 
     def _ask(self, reply: Reply) -> None:
         if reply.origin is Origin.SERVER and not reply.resumes:
-            reply.options = self._default_options()  # They may have changed while it waited.
+            # They may have changed while it waited.
+            reply.options = replace(reply.options, settings=self._context.settings)
         reply.ask()
         history = self._history() if reply.input is None else history_of(reply.input)
         request = reply_request(reply.options, history)
@@ -277,6 +314,10 @@ class Replies:
         """A main reply that has yet to start is the answer. One under way must end first."""
         main = self._main()
         self._turn_unanswered = main is not None and not main.sees_later_items
+        if main and main.options.recite and _invites_answer(self._history()):
+            # Once the recital is in the history, the turn would look as if it had its answer.
+            self._turn_unanswered = False
+            self.create_when_free()
         if main:
             return
         cut = self._interruption
@@ -332,7 +373,8 @@ class Replies:
         # Clients also cancel on `speech_started`, when there is nothing left to cancel.
         if reason == "client_cancelled" and self.busy:
             self._interruption = None
-        self._turn_unanswered = False
+        self._turn_unanswered = self._greeting_answers_request = False
+        self._recitals.clear()
         if main := self._main():
             self._cancel(main, reason)
         if reason == "client_cancelled" and (reply := self._take_next()):

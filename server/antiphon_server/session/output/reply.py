@@ -78,7 +78,7 @@ class Reply:
     @property
     def sees_later_items(self) -> bool:
         """Its request is not made yet, and will hold whatever joins the conversation first."""
-        return self.stage is Stage.WAITING and self.input is None
+        return self.stage is Stage.WAITING and self.input is None and not self.options.recite
 
     @property
     def _format(self) -> AudioFormat:
@@ -93,10 +93,11 @@ class Reply:
         """A client's new request takes this reply's place, where it would otherwise be refused."""
         is_unknown = self.origin is Origin.SERVER and not self.is_announced
         is_held = self.is_announced and self.stage is Stage.WAITING
-        return is_unknown or is_held or (self.misses_result and not self._has_output)
+        is_stale = self.misses_result and not self._has_output
+        return not self.options.recite and (is_unknown or is_held or is_stale)
 
     def ask(self) -> None:
-        if self.sees_later_items:
+        if self.input is None:
             self._follows_id = self._context.conversation.last_id
         self.stage = Stage.ASKED
 

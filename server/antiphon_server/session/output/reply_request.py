@@ -27,5 +27,6 @@ def reply_request(options: ResponseOptions, history: tuple[HistoryEntry, ...]) -
         parallel_tool_calls=settings.parallel_tool_calls,
         out_of_band=options.out_of_band,
         recite=options.recite,
+        pronunciations=settings.agent.pronunciations if settings.agent else (),
         reasoning_effort=effort if effort in _EFFORTS else None,
     )
