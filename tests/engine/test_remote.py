@@ -170,6 +170,19 @@ async def test_a_trial_that_fails_at_the_start_is_made_again_before_the_first_re
         assert text_of(await collect(chat.generate(question("Hi")))) == "[think]Hmm.[/THINK]Yes"
 
 
+@pytest.mark.parametrize(
+    ("trial", "warning"),
+    [(Reply("On and", endless=True), "did not finish"), (Reply("No", status=400), "refused a")],
+)
+async def test_a_trial_that_shows_nothing_is_reported_and_replies_go_on(
+    backend, caplog, trial, warning
+):
+    backend.trial_reply = trial
+    async with chat_at(backend) as chat:
+        assert text_of(await collect(chat.generate(question("Hi")))).startswith("Hello")
+    assert warning in caplog.text and len(backend.trial_requests) == 1
+
+
 async def test_an_effort_that_the_server_refuses_is_left_out_from_then_on(backend):
     backend.replies.append(Reply("Unrecognized argument: reasoning_effort", status=400))
     async with chat_at(backend) as chat:

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 THINKING_TIMEOUT_S = 55.0
 TRIAL_PROMPT = "Reply with the one word OK."
 _TRIAL_TOKENS = 1024
-_TRIAL_TIMEOUT_S = 20.0
+_TRIAL_S = 20.0
 _MAX_LINE_BYTES = 4 << 20
 _OWN_FIELDS = {"model", "messages", "stream", "n", "tools", "tool_choice"}
 _BAD_REQUEST = (400, 413, 422)
@@ -136,16 +136,18 @@ class RemoteChat:
     async def _trial_reply(self, effort: str | None) -> str:
         request = ReplyRequest(history=(Message("user", TRIAL_PROMPT),), reasoning_effort=effort)
         trial = self._complete(self._body(request), _TRIAL_TOKENS, LIVE)
+        now_s = asyncio.get_running_loop().time
+        # A slow trial is cut short and does not fail, or no reply could follow it.
+        due_s = now_s() + _TRIAL_S
         texts, has_ended = [], False
         try:
-            async with asyncio.timeout(_TRIAL_TIMEOUT_S), aclosing(trial) as outputs:
+            async with aclosing(trial) as outputs:
                 async for output in outputs:
                     if isinstance(output, Generated):
                         texts.append(output.text)
                     has_ended = isinstance(output, Finished) and not output.hit_limit
-        except TimeoutError:
-            if not texts:
-                raise self._api.fault("gave no output within its deadline", "timeout") from None
+                    if now_s() > due_s:
+                        break
         except HttpRefusal as refusal:
             refusal.detail = refusal.reason  # The trial holds nobody's words.
             if refusal.status not in _BAD_REQUEST:
