@@ -60,7 +60,7 @@ class Speakers:
         evidence = self._evidence.get((channel, other), 0)
         is_louder = span.is_louder(channel, other, _CLEARLY_LOUDER_DB)
         is_fainter = span.is_louder(other, channel, _CLEARLY_LOUDER_DB)
-        is_own = is_louder or not span.likeness(channel, other).is_related
+        is_own = is_louder or not span.is_related(channel, other)
         if is_own and evidence >= _MOST:
             return
         if is_own and span.has_speech(channel):

@@ -123,7 +123,7 @@ def _stated_length_s(container: InputContainer, file: BinaryIO | Pipe, mp3_frame
 def _frames(container: InputContainer, stated_s: float) -> Iterator[av.AudioFrame]:
     """The stated length is that of the longest track, which may be the picture."""
     sound, end_s = container.streams.audio[0], 0.0
-    for packet in container.demux():
+    for packet in container.demux() if stated_s else container.demux(sound):
         if (ticks := packet.dts if packet.pts is None else packet.pts) is not None:
             end_s = max(end_s, float((ticks + (packet.duration or 0)) * packet.time_base))
         if packet.stream is not sound:
@@ -177,6 +177,8 @@ def _opened(file: BinaryIO | Pipe) -> Iterator[InputContainer]:
         ) as container:
             if not container.streams.audio:
                 raise AudioFileError("The file has no audio track.")
+            if container.streams.audio[0].codec_context is None:
+                raise AudioFileError("The file is damaged, or its audio is in an unknown encoding.")
             yield container
     except av.FFmpegError as error:
         raise AudioFileError(f"The file is damaged or is not audio: {error.strerror}.") from error

@@ -17,7 +17,7 @@ SPAN_SAMPLES = STEP_SAMPLES + 2 * MARGIN_SAMPLES
 
 # What a telephone carries, in 16 bands.
 _LOW_HZ, _HIGH_HZ, _BANDS = 250, 3250, 16
-# Between unrelated voices, the peak of the whitened cross-correlation stays under half of this.
+# Of the whitened cross-correlation, which is 1 for a copy and near 0 for unrelated voices.
 _RELATED_PEAK = 0.15
 _SAME_CORRELATION = 0.75
 _AUDIBLE_PEAK = 1 / 2000
@@ -75,6 +75,11 @@ class Span:
             runs = (list(run) for is_on, run in groupby(scores, lambda s: s > 0.5) if is_on)
             self._has_speech[channel] = any(len(run) >= _SPEECH_FRAMES for run in runs)
         return self._has_speech[channel]
+
+    def is_related(self, channel: int, other: int) -> bool:
+        """As `likeness` says, but most stereo is settled without the search for a delay."""
+        is_same = self._correlation(channel, other, 0) >= _SAME_CORRELATION
+        return is_same or self.likeness(channel, other).is_related
 
     def likeness(self, channel: int, other: int) -> Likeness:
         if (channel, other) not in self._compared:
