@@ -80,6 +80,21 @@ async def test_words_then_two_calls_whose_results_come_in_any_order(backend, cal
     assert results == [("call_a", "warm"), ("call_b", "noon")]
 
 
+async def test_two_results_that_each_ask_for_a_response_both_reach_the_model(backend, caller):
+    calls = [Call("weather", PARIS, "call_a"), Call("clock", "", "call_b")]
+    backend.replies.append(Reply(calls=calls))
+    await caller.respond()
+    backend.default_reply = lambda request: Reply(
+        " and ".join(m["content"] for m in request["messages"] if m["role"] == "tool")
+    )
+    for call_id, output in (("call_a", "Warm"), ("call_b", "noon.")):
+        await give_result(caller, call_id, output)
+        await caller.send("response.create")
+    await caller.until("response.done")
+    [said] = (await caller.until("response.done"))["response"]["output"]
+    assert said["content"][0]["transcript"] == "Warm and noon."
+
+
 async def test_tool_choice_reaches_the_model_from_the_session_or_the_response(backend, caller):
     await caller.respond()
     await caller.update(tool_choice="required", parallel_tool_calls=False)

@@ -4,15 +4,17 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
+from antiphon_engine.text.spacing import UNSPACED
+
 # Scripts written without spaces are compared character by character.
-_UNSPACED = re.compile("([\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff])")
+_WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
 _APOSTROPHES = str.maketrans("", "", "'\u2019")
 
 
 def words_of(text: str) -> list[str]:
     plain = unicodedata.normalize("NFKC", text).casefold().translate(_APOSTROPHES)
     spaced = "".join(" " if unicodedata.category(c)[0] in "PZC" else c for c in plain)
-    return _UNSPACED.sub(r" \1 ", spaced).split()
+    return _WORD.findall(spaced)
 
 
 @dataclass(frozen=True, slots=True)
