@@ -57,7 +57,12 @@ async def test_a_turn_continues_the_callers_trace_into_the_back_ends(collector, 
         assert not span.has_failed and "antiphon.cancelled" not in span.attributes
     [model] = collector.named("language model")
     assert model.attributes["gen_ai.request.model"] == MODEL
-    assert model.attributes["gen_ai.usage.output_tokens"] == response["usage"]["output_tokens"]
+    assert model.attributes["gen_ai.operation.name"] == "chat"
+    assert model.attributes["gen_ai.provider.name"] == "openai"
+    assert {span.name for span in collector.spans if span.is_client} == {"language model", "voice"}
+    for kind in ("input_tokens", "output_tokens"):
+        counts = [span.attributes.get(f"gen_ai.usage.{kind}", 0) for span in collector.spans]
+        assert sum(counts) == model.attributes[f"gen_ai.usage.{kind}"] == response["usage"][kind]
     assert (
         turn.attributes["antiphon.first_audio_ms"]
         >= model.attributes["antiphon.first_output_ms"]

@@ -57,6 +57,7 @@ def _read(span, service):
     return SimpleNamespace(
         name=span.name,
         service=service,
+        is_client=span.kind == span.SPAN_KIND_CLIENT,
         trace_id=span.trace_id.hex(),
         id=span.span_id.hex(),
         parent_id=span.parent_span_id.hex(),

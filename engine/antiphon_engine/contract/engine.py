@@ -23,6 +23,10 @@ class VoiceInfo:
     """One of OpenAI's names. It picks this voice for replies in this voice's language."""
 
 
+Control: TypeAlias = Literal["hints", "temperature", "reasoning", "voice", "speed", "reply_length"]
+"""Something that a session may set. Hints are a turn's language, prompt, keywords and sampling."""
+
+
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
     name: str
@@ -31,6 +35,10 @@ class ModelInfo:
     """Given only where the running engine enforces it."""
     voices: tuple[VoiceInfo, ...] = ()
     """Those that a session may name, with the default first. Empty where they are not known."""
+    ignores: frozenset[Control] = frozenset()
+    """What a model in its role could act on, and this one cannot."""
+    provider: str | None = None
+    """For a model behind another server's API, the name of that API in traces."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +179,7 @@ class ReplyRequest:
     reasoning_effort: str | None = None
     pronunciations: tuple[tuple[str, str], ...] = ()
     """Written words and how each is said. They go before the engine's own."""
+    temperature: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

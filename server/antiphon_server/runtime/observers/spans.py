@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from antiphon_engine.contract.engine import EngineInfo, Usage
+from antiphon_engine.contract.engine import EngineInfo, ModelInfo, Usage
 from antiphon_engine.contract.errors import BackendError
 from antiphon_engine.contract.parts import Finished
 from antiphon_engine.contract.tracing import PartName
@@ -25,6 +25,13 @@ from antiphon_server.session.response import Response
 from antiphon_server.session.settings import SessionSettings
 
 _LAST_EXPORT_S = 3.0
+# The GenAI conventions have no name for transcribing or speaking, and allow one's own.
+_OPERATIONS = {
+    "listening": "transcribe",
+    "language model": "chat",
+    "voice": "synthesize_speech",
+    "response": "invoke_agent",
+}
 _W3C = TraceContextTextMapPropagator()
 
 
@@ -51,6 +58,7 @@ class _TurnSpan:
     open_steps: int = 0
     last_step_ended_ns: int | None = None
     committed_at_s: float | None = None
+    has_counted_tokens: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +81,7 @@ class _Step:
             self.note_usage(output.usage)
 
     def note_usage(self, usage: Usage) -> None:
+        self.turn.has_counted_tokens = True
         self.span.set_attribute("gen_ai.usage.input_tokens", usage.input_tokens)
         self.span.set_attribute("gen_ai.usage.output_tokens", usage.output_tokens)
 
@@ -101,7 +110,7 @@ class SessionSpans:
         self._tracer = tracer
         self._session_id = session_id
         self._settings = settings
-        self._models = {model.role: model.name for model in reversed(engine.models)}
+        self._models = {model.role: model for model in reversed(engine.models)}
         self._caller = _W3C.extract(caller, Context())
         self._listening: dict[str, _Step] = {}
         self._responses: dict[str, _Step] = {}
@@ -151,7 +160,7 @@ class SessionSpans:
             case events.Cleared():
                 self._drop_uncommitted()
             case events.ResponseCreated():
-                step = self._begin("response", self._turn_to_answer())
+                step = self._begin("response", self._turn_to_answer(), self._models.get("duplex"))
                 step.span.set_attribute("gen_ai.response.id", event.response.id)
                 self._responses[event.response.id] = step
             case events.ResponseDone():
@@ -199,7 +208,9 @@ class SessionSpans:
     def _end_response(self, response: Response) -> None:
         step = self._responses.pop(response.id)
         step.span.set_attribute("antiphon.status", response.status)
-        step.note_usage(response.usage or Usage())
+        # A sum over spans must count each token once.
+        if not step.turn.has_counted_tokens:
+            step.note_usage(response.usage or Usage())
         if response.failure:
             step.fail(response.failure.code)
         self._end(step)
@@ -224,11 +235,18 @@ class SessionSpans:
         attributes = {"session.id": self._session_id}
         return _TurnSpan(self._tracer.start_span("turn", self._caller, SpanKind.SERVER, attributes))
 
-    def _begin(self, name: str, turn: _TurnSpan, model: str | None = None) -> _Step:
-        attributes = {"session.id": self._session_id}
+    def _begin(self, name: str, turn: _TurnSpan, model: ModelInfo | None = None) -> _Step:
+        provider = model.provider if model else None
+        attributes = {
+            "session.id": self._session_id,
+            "gen_ai.conversation.id": self._session_id,
+            "gen_ai.operation.name": _OPERATIONS[name],
+            "gen_ai.provider.name": provider or "antiphon",
+        }
         if model:
-            attributes["gen_ai.request.model"] = model
-        span = self._tracer.start_span(name, set_span_in_context(turn.span), attributes=attributes)
+            attributes["gen_ai.request.model"] = model.name
+        kind = SpanKind.CLIENT if provider else SpanKind.INTERNAL
+        span = self._tracer.start_span(name, set_span_in_context(turn.span), kind, attributes)
         turn.open_steps += 1
         return _Step(span, turn, self._headers_of(set_span_in_context(span)), time.monotonic())
 
