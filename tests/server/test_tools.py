@@ -1,10 +1,7 @@
 """Function calling through `--llm-url`."""
 
-import logging
-
 import pytest
 
-from antiphon_engine.sim.chat import SimChat
 from tests.support.backends import Backend, Call, Reply
 from tests.support.server import serving
 
@@ -115,14 +112,3 @@ async def test_a_call_that_is_cut_off_is_never_offered_for_running(backend, call
     assert not caller.all("response.function_call_arguments.done")
     assert (await caller.respond())["status"] == "completed"
     assert not any("tool_calls" in message for message in backend.chat_requests[1]["messages"])
-
-
-async def test_a_model_without_tools_still_replies_and_the_log_says_so_once(monkeypatch, caplog):
-    monkeypatch.setattr(SimChat, "calls_tools", False)
-    with caplog.at_level(logging.WARNING):
-        async with serving() as server:
-            for _ in range(2):
-                async with server.connect() as caller:
-                    await caller.update(tools=[WEATHER])
-                    assert (await caller.respond())["output"][0]["type"] == "message"
-    assert caplog.text.count("cannot call tools") == 1

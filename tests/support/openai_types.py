@@ -12,6 +12,7 @@ EXTENSIONS = {
     "playback.acknowledged",
     "response.listen",
     "session.closed",
+    "session.fields_ignored",
     "session.heartbeat_ack",
     "session.resumed",
 }

@@ -1,9 +1,8 @@
 """The cascade as an `Engine`."""
 
 import asyncio
-import logging
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
@@ -30,8 +29,6 @@ from antiphon_engine.contract.parts import CascadePart, LanguageModel, Recognise
 from antiphon_engine.contract.priority import BACKGROUND, LIVE, Priority
 from antiphon_engine.contract.turn_audio import TurnAudio
 from antiphon_engine.text.reading.reader import Reader
-
-logger = logging.getLogger(__name__)
 
 _RATE_WITHOUT_VOICE_HZ = 24_000
 # One turn finishing and one starting. A caller who commits faster waits, and takes no one's slot.
@@ -68,7 +65,6 @@ class Cascade:
         self._simulated = simulated
         self._listener = Listener(recogniser, detector, deadlines or Deadlines())
         self._is_started = False
-        self._has_noted_tools = False
 
     @property
     def info(self) -> EngineInfo:
@@ -139,35 +135,21 @@ class Cascade:
                 priority,
                 self._voice_shares,
             )
-        session = _CascadeSession(listener, speaker, priority, emit, self._note_tools)
+        session = _CascadeSession(listener, speaker, priority, emit)
         try:
             yield session
         finally:
             await session.aclose()
 
-    def _note_tools(self) -> None:
-        if self._model and not self._model.calls_tools and not self._has_noted_tools:
-            self._has_noted_tools = True
-            logger.warning(
-                "%s cannot call tools, so it replies without them. Use --llm-url for one that can.",
-                self._model.info.name,
-            )
-
 
 class _CascadeSession:
     def __init__(
-        self,
-        listener: Listener,
-        speaker: Speaker | None,
-        priority: Priority,
-        emit: Emit,
-        note_tools: Callable[[], None],
+        self, listener: Listener, speaker: Speaker | None, priority: Priority, emit: Emit
     ) -> None:
         self._listener = listener
         self._speaker = speaker
         self._priority = priority
         self._emit = emit
-        self._note_tools = note_tools
         self._turn_slots = asyncio.Semaphore(_TURNS_AT_ONCE)
         self._memory = RecogniserContext()
         self._only_slot = asyncio.Semaphore(1)
@@ -211,8 +193,6 @@ class _CascadeSession:
         if request.spoken and self._speaker.voice is None:
             message = "This server has no voice. Ask for text, or start it with --tts-url."
             return await self._emit(Failed("no_voice", message, reply_id=reply_id))
-        if request.tools:
-            self._note_tools()
         reply = self._adopt(request) or self._begin(self._speaker, request)
         self._replies[reply_id] = reply
         try:

@@ -10,6 +10,7 @@ import orjson
 
 from antiphon_engine import http_client
 from antiphon_engine.contract.engine import (
+    Control,
     Emit,
     Engine,
     EngineInfo,
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 DEFAULT_MAX_SESSIONS = 4
 HEALTH_INTERVAL_S = 2.0
 HTTP_TIMEOUT_S = 10.0
+_IGNORED = frozenset[Control]({"temperature", "reasoning", "voice", "speed", "reply_length"})
 
 
 class MiniCpmEngine:
@@ -56,7 +58,9 @@ class MiniCpmEngine:
 
     @property
     def info(self) -> EngineInfo:
-        model = ModelInfo(self._model.name, "duplex", self._model.max_model_len)
+        model = ModelInfo(
+            self._model.name, "duplex", self._model.max_model_len, ignores=_IGNORED, provider="vllm"
+        )
         return EngineInfo(
             name="minicpm",
             models=(model, *self._transcriber.info.models),

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections import deque
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from functools import partial
@@ -30,7 +31,12 @@ _MAX_LINE_BYTES = 4 << 20
 _OWN_FIELDS = {"model", "messages", "stream", "n", "tools", "tool_choice"}
 _BAD_REQUEST = (400, 413, 422)
 _CAP_FIELDS = ("max_tokens", "max_completion_tokens")
-_ABOUT_EFFORT = re.compile(r"reasoning|effort|think", re.IGNORECASE)
+# A session's wishes that a reply can do without, and how a server's refusal names each.
+_OPTIONAL_FIELDS = {
+    "reasoning_effort": re.compile(r"reasoning|effort|think", re.IGNORECASE),
+    "temperature": re.compile(r"temperature", re.IGNORECASE),
+}
+_MAX_REFUSED_VALUES = 64
 # How vLLM, OpenAI, llama.cpp, SGLang and others say that a prompt does not fit.
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum model length|max_model_len"
@@ -67,13 +73,13 @@ class RemoteChat:
         self._extra = extra = dict(extra_body or {})
         self._cap_field = next((name for name in _CAP_FIELDS if name in extra), "max_tokens")
         self._extra_cap: int | None = extra.pop(self._cap_field, None)
-        self._refused_efforts: set[str] = set()
+        self._refused: deque[tuple[str, object]] = deque(maxlen=_MAX_REFUSED_VALUES)
         self._opener_of_effort: dict[str | None, str] = {}
         self._has_noted_thinking = False
 
     @property
     def info(self) -> ModelInfo:
-        return ModelInfo(self._model, "language", self._limit)
+        return ModelInfo(self._model, "language", self._limit, provider="openai")
 
     async def start(self) -> None:
         if clash := ", ".join(sorted(_OWN_FIELDS & self._extra.keys())):
@@ -185,8 +191,10 @@ class RemoteChat:
             body["stream_options"]["continuous_usage_stats"] = True
         if request.tools:
             body |= _tool_fields(request, takes_name=self._server != "llamacpp")
-        if request.reasoning_effort and request.reasoning_effort not in self._refused_efforts:
-            body["reasoning_effort"] = request.reasoning_effort
+        for name in _OPTIONAL_FIELDS:
+            value = getattr(request, name)
+            if value is not None and (name, value) not in self._refused:
+                body[name] = value
         return body
 
     async def _complete(
@@ -215,13 +223,17 @@ class RemoteChat:
                     # OpenAI's newer models refuse the field that every other server knows.
                     self._cap_field = "max_completion_tokens"
                     cap = {self._cap_field: cap["max_tokens"]}
-                elif "reasoning_effort" in body and _ABOUT_EFFORT.search(refusal.reason):
-                    effort = body.pop("reasoning_effort")
-                    self._refused_efforts.add(effort)
-                    message = "--llm-url refused the reasoning effort %r, so it is left out."
-                    logger.warning(message, effort)
-                else:
+                elif not self._leave_out_refused_field(body, refusal.reason):
                     raise
+
+    def _leave_out_refused_field(self, body: dict[str, Any], reason: str) -> bool:
+        for name, mention in _OPTIONAL_FIELDS.items():
+            if name in body and mention.search(reason):
+                value = body.pop(name)
+                self._refused.append((name, value))
+                logger.warning("--llm-url refused the %s %r, so it is left out.", name, value)
+                return True
+        return False
 
     def _with_extra(self, body: dict[str, Any]) -> dict[str, Any]:
         """What a session asks for wins, but the operator's null takes any field out."""

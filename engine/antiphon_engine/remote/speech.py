@@ -50,7 +50,7 @@ class RemoteSpeech:
 
     @property
     def info(self) -> ModelInfo:
-        return ModelInfo(self._model, "voice")
+        return ModelInfo(self._model, "voice", provider="openai")
 
     async def start(self) -> None:
         await self._api.open()

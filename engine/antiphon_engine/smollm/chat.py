@@ -59,7 +59,9 @@ class LocalChat:
 
     @property
     def info(self) -> ModelInfo:
-        return ModelInfo(self._name, "language", self._limit)
+        return ModelInfo(
+            self._name, "language", self._limit, ignores=frozenset({"temperature", "reasoning"})
+        )
 
     async def start(self) -> None:
         folder = await detached(lambda: store.converted(self._name, "chat", convert_llama))

@@ -3,11 +3,15 @@
 import asyncio
 
 from antiphon_engine.audio.framing import TOKEN_SAMPLES, VOXTRAL_DEFAULT_FRAMING, Framing
-from antiphon_engine.contract.engine import ModelInfo
+from antiphon_engine.contract.engine import Control, ModelInfo
 from antiphon_engine.contract.errors import StartupError
+
+_IGNORED = frozenset[Control]({"hints"})
 
 
 class VoxtralRecogniser:
+    provider: str | None = None
+
     def __init__(
         self, model: str, max_model_len: int, delay_ms: int | None, healthy: asyncio.Event
     ) -> None:
@@ -19,7 +23,9 @@ class VoxtralRecogniser:
 
     @property
     def info(self) -> ModelInfo:
-        return ModelInfo(self._model, "listening", self._max_model_len)
+        return ModelInfo(
+            self._model, "listening", self._max_model_len, ignores=_IGNORED, provider=self.provider
+        )
 
     @property
     def max_segment_samples(self) -> int:

@@ -86,6 +86,7 @@ class ServedVoxtral(VoxtralRecogniser):
     """A `Recogniser`. Each segment has its own socket, because a reused one can carry a stale
     commit into the next recognition."""
 
+    provider = "vllm"
     # What stock vLLM carries in real time, whatever the GPU: its host code is the limit.
     max_streams = 8
     max_conversations = None

@@ -21,7 +21,7 @@ from antiphon_server.setup.yaml_file import (
 
 # Where null means "off". Elsewhere it stands for a field that was left empty.
 _MAY_BE_OFF = ("turn_detection", "transcription", "noise_reduction", "idle_timeout_ms")
-_FREE_FORM = ("parameters", "tracing", "reasoning", "noise_reduction")
+_FREE_FORM = ("parameters", "tracing")
 
 
 def read_session(value: Value) -> dict[str, Any]:

@@ -181,6 +181,9 @@ class Runner:
         else:
             self._receive(Abandon(Failed("session_closed", "The session ended first.")))
         self._calls.stop()
+        if ignored := self._session.ignored:
+            named = "; ".join(f"{path} ({reason})" for path, reason in ignored.items())
+            log.info("These fields had no effect: %s", named)
         self._publish(ending)
         if delivering := self._transport_tasks.values():
             _, late = await asyncio.wait(delivering, timeout=_LAST_EVENTS_S)

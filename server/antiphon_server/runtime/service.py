@@ -22,6 +22,7 @@ from antiphon_server.runtime.observers.tracing import caller_trace_var, tracing_
 from antiphon_server.runtime.observers.usage import UsageMeter
 from antiphon_server.runtime.runner import SHUTDOWN, Runner
 from antiphon_server.session.events import SessionEnded, SessionEvent, SessionUpdated
+from antiphon_server.session.ignored import in_effect
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.judges import build_judges
@@ -115,7 +116,7 @@ class Service:
         """Admit a caller, who must `attach` a transport before awaiting. Raises `Refused`."""
         place = self.admission.admit(key_name, priority, is_stream=_is_stream(settings))
         try:
-            runner = self._start_session(settings, place)
+            runner = self._start_session(in_effect(settings, self.engine.info), place)
         except BaseException:
             self.admission.release(place)
             raise

@@ -1,7 +1,7 @@
 """What a caller can ask of a session. `Session.receive` carries these out."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from antiphon_engine.audio.pcm import Pcm
@@ -47,6 +47,8 @@ class CreateItem:
     """The audio of the item's one part that needs a transcript."""
     samples: tuple[Pcm, ...] = ()
     """The pieces that `Session.decode_recording` gave for it."""
+    ignored: Mapping[str, str] = field(default_factory=dict)
+    """As in `SessionSettings`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """A session's rules behind one synchronous entrance, so a race is tested by ordering inputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import assert_never
 
 from antiphon_engine.audio import pcm
@@ -23,6 +24,7 @@ from antiphon_server.session import commands, events
 from antiphon_server.session.context import Context
 from antiphon_server.session.conversation import require_calls
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.ignored import MAX_IGNORED_FIELDS, in_effect
 from antiphon_server.session.input.buffer import InputBuffer
 from antiphon_server.session.input.decoder import InputDecoder
 from antiphon_server.session.input.transcripts import Transcripts
@@ -61,6 +63,9 @@ class Session:
         self._replies = Replies(context, self._transcripts, self._playbacks)
         self._input = InputBuffer(context, self._transcripts, self._replies)
         self._setup: SessionSetup | None = None
+        self.ignored: dict[str, str] = {}
+        """Every field so far that had no effect, with the reason."""
+        self._name_ignored(context.settings.ignored)
         self._configure_engine()
 
     @property
@@ -145,6 +150,7 @@ class Session:
                 self._input.drain(commits_open_turn=True)
             case commands.CreateItem(item, previous_item_id, samples=samples):
                 self._create_item(item, previous_item_id, samples)
+                self._name_ignored(command.ignored)
             case commands.RetrieveItem(item_id):
                 item = conversation.require(item_id, "item_retrieve_invalid_item_id")
                 self._context.emit(events.ItemRetrieved(snapshot_as_heard(item)))
@@ -202,10 +208,21 @@ class Session:
 
     def _update(self, settings: SessionSettings) -> Pcm:
         self._check_tools(settings, "session.tools")
-        self._context.settings = settings
+        self._context.settings = settings = self._in_effect(settings)
         self._configure_engine()
         self._context.emit(events.SessionUpdated(self._context.session_id, settings))
         return self._input.reconfigure(settings.audio.input)
+
+    def _in_effect(self, settings: SessionSettings) -> SessionSettings:
+        settings = in_effect(settings, self._context.engine_info)
+        self._name_ignored(settings.ignored)
+        return settings
+
+    def _name_ignored(self, reasons: Mapping[str, str]) -> None:
+        new = [pair for pair in reasons.items() if pair[0] not in self.ignored]
+        if new := new[: MAX_IGNORED_FIELDS - len(self.ignored)]:
+            self.ignored.update(new)
+            self._context.emit(events.FieldsIgnored(tuple(new)))
 
     def _create_item(self, item: Item, after: str | None, samples: Sequence[Pcm]) -> None:
         conversation = self._context.conversation
@@ -243,7 +260,8 @@ class Session:
         self._check_tools(command.options.settings, "response.tools")
         self._check_items(items, "response.input")
         require_calls(items, "response.input[{}].call_id")
-        self._replies.create(command.options, None if command.input is None else items)
+        options = replace(command.options, settings=self._in_effect(command.options.settings))
+        self._replies.create(options, None if command.input is None else items)
 
     def _on_failure(self, failure: Failed) -> None:
         if failure.turn_id:

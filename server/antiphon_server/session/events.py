@@ -17,6 +17,14 @@ class SessionUpdated:
 
 
 @dataclass(frozen=True, slots=True)
+class FieldsIgnored:
+    """Fields that have no effect, each named once in a session."""
+
+    reasons: tuple[tuple[str, str], ...]
+    """Each field's path, and why it is ignored."""
+
+
+@dataclass(frozen=True, slots=True)
 class SpeechStarted:
     item_id: str
     audio_start_ms: int
@@ -230,6 +238,7 @@ class SessionEnded:
 
 SessionEvent: TypeAlias = (
     SessionUpdated
+    | FieldsIgnored
     | SessionEnded
     | SpeechStarted
     | OverlapStarted

@@ -1,4 +1,4 @@
-"""A session's settings, in the shape of OpenAI's session object. Unknown fields are ignored."""
+"""A session's settings, in the shape of OpenAI's session object."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -60,20 +60,25 @@ class Transcription(Frozen):
     languages: list[Name] | None = None
     prompt: Text | None = None
     keywords: list[Name] | None = None
+    temperature: float | None = Field(default=None, ge=0, le=1)
     # Antiphon's own. They are None until set, so that they are echoed only to those who know them.
     from_file: bool | None = None
     word_times: bool | None = None
 
 
+class NoiseReduction(Frozen):
+    type: Name | None = None
+
+
 class AudioInput(Frozen):
     format: AudioFormat = AudioFormat()
     transcription: Transcription | None = Transcription()
-    noise_reduction: dict[str, Any] | None = None
+    noise_reduction: NoiseReduction | None = None
     turn_detection: TurnDetection | None = ServerVad()
 
     @property
     def is_near_field(self) -> bool:
-        return (self.noise_reduction or {}).get("type") == "near_field"
+        return self.noise_reduction is not None and self.noise_reduction.type == "near_field"
 
 
 class AudioOutput(Frozen):
@@ -118,6 +123,10 @@ class RetentionRatio(Frozen):
     retention_ratio: float = Field(ge=0, le=1)
 
 
+class Reasoning(Frozen):
+    effort: Name | None = None
+
+
 class SessionSettings(Frozen):
     type: Literal["realtime", "transcription"] = "realtime"
     model: Name = ""
@@ -131,9 +140,12 @@ class SessionSettings(Frozen):
     truncation: Literal["auto", "disabled"] | RetentionRatio = "auto"
     include: list[Literal["item.input_audio_transcription.logprobs"]] | None = None
     tracing: Literal["auto"] | dict[str, Any] | None = None
-    reasoning: dict[str, Any] | None = None
+    reasoning: Reasoning | None = None
+    temperature: float | None = Field(default=None, ge=0, le=2)
     prompt: object = None
     ref_audio: str | None = Field(default=None, max_length=MAX_IMAGE_CHARS)
+    ignored: dict[str, str] = Field(default={}, exclude=True)
+    """The path of each field that was sent and has no effect, with the reason."""
     # No field, so that nothing a client sends can set it, and no dump holds it.
     _agent: Agent | None = PrivateAttr(default=None)
 

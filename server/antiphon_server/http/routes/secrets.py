@@ -9,6 +9,7 @@ from pydantic import Field
 from antiphon_engine.contract.ids import new_id
 from antiphon_server.http.client_secrets import Grant
 from antiphon_server.http.routes.common import AccessDep, KeyDep, ServiceDep, read_body
+from antiphon_server.session.ignored import in_effect
 from antiphon_server.session.settings import Frozen
 from antiphon_server.transports.common.parsing import Json, parse_object, validate
 from antiphon_server.transports.realtime.session_object import (
@@ -39,6 +40,8 @@ async def create_client_secret(
     expires_at_s = int(time.time()) + (wanted.expires_after or _Expiry()).seconds
     grant = Grant(expires_at_s, wanted.session or {})
     settings = merge_settings(initial_settings(service), grant.session)
+    if service.started:
+        settings = in_effect(settings, service.engine.info)
     return {
         "value": (await access.secrets_of(key)).issue(grant),
         "expires_at": expires_at_s,

@@ -19,7 +19,7 @@ from antiphon_server.http.routes.common import (
 )
 from antiphon_server.runtime.racing import race
 from antiphon_server.session.errors import Refused
-from antiphon_server.transports.common.parsing import Json, parse_object, validate
+from antiphon_server.transports.common.parsing import Json, parse_object
 from antiphon_server.transports.speech.encoding import Encoder
 from antiphon_server.transports.speech.transport import SpeechRequest, speak
 
@@ -33,7 +33,7 @@ _NO_TOKENS = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 @router.post("/v1/audio/speech")
 async def create_speech(request: Request, service: ServiceDep, key: KeyDep) -> Response:
     body = await read_body(request, service.config.timeouts.http_s)
-    wanted = validate(SpeechRequest, await parse_object(body.decode(errors="replace")))
+    wanted = SpeechRequest.parse(await parse_object(body.decode(errors="replace")))
     audio = speak(service, request.app.state.speech_allowance, wanted, key.name)
     return _Answer(audio, wanted, service.config.timeouts.http_s)
 

@@ -75,6 +75,7 @@ class Transcripts:
             from_file=bool(hints.from_file),
             wants_words=bool(hints.word_times),
             keywords=tuple(hints.keywords or ()),
+            temperature=hints.temperature or 0.0,
             expects_backchannel=expects_backchannel,
         )
         turn = TurnRecord(request, content_index, start_samples)

@@ -3,14 +3,12 @@
 from antiphon_engine.contract.engine import HistoryEntry, NamedTool, ReplyRequest, Tool
 from antiphon_server.session.response import ResponseOptions
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 def reply_request(options: ResponseOptions, history: tuple[HistoryEntry, ...]) -> ReplyRequest:
     settings = options.settings
     choice, max_tokens = settings.tool_choice, settings.max_output_tokens
-    effort = (settings.reasoning or {}).get("effort")
     return ReplyRequest(
         instructions=settings.instructions,
         history=history,
@@ -28,5 +26,6 @@ def reply_request(options: ResponseOptions, history: tuple[HistoryEntry, ...]) -
         out_of_band=options.out_of_band,
         recite=options.recite,
         pronunciations=settings.agent.pronunciations if settings.agent else (),
-        reasoning_effort=effort if effort in _EFFORTS else None,
+        reasoning_effort=settings.reasoning.effort if settings.reasoning else None,
+        temperature=settings.temperature,
     )

@@ -91,6 +91,8 @@ def _typed(event: Event) -> events.SessionEvent | None:
             return events.SpeechStarted(item_id, event["audio_start_ms"])
         case "speech_stopped":
             return events.SpeechStopped(item_id, event["audio_end_ms"])
+        case "fields_ignored":
+            return events.FieldsIgnored(tuple(event["fields"].items()))
         case "committed":
             return events.Committed(item_id, None)
         case "delta":

@@ -1,12 +1,13 @@
-"""Live's `session` object, and the settings that it stands for. Unknown fields are ignored."""
+"""Live's `session` object, and the settings that it stands for."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator
 
 from antiphon_engine.contract.engine import EngineInfo
 from antiphon_engine.contract.ids import new_id
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.ignored import in_effect, naming, unknown_fields
 from antiphon_server.session.items import ContentKind, ContentPart, MessageItem
 from antiphon_server.session.limits import MAX_HISTORY_ITEMS, MAX_TEXT_CHARS, MAX_TOOLS
 from antiphon_server.session.settings import (
@@ -19,6 +20,7 @@ from antiphon_server.session.settings import (
     MaxOutputTokens,
     Name,
     NamedFunction,
+    Reasoning,
     SemanticVad,
     SessionSettings,
     Text,
@@ -83,7 +85,7 @@ class Backend(Frozen):
     ] = "auto"
     parallel_tool_calls: bool | None = None
     max_output_tokens: MaxOutputTokens | None = None
-    reasoning: dict[str, Any] | None = None
+    reasoning: Reasoning | None = None
 
 
 class _Delegation(Frozen):
@@ -108,6 +110,7 @@ class LiveConfig(Frozen):
     store: object = None
     triggers: object = None
     client: object = None
+    ignored: dict[str, str] = Field(default={}, exclude=True)
 
     @field_validator("store", "triggers", "client")
     @classmethod
@@ -117,7 +120,8 @@ class LiveConfig(Frozen):
 
     @classmethod
     def parse(cls, session: object) -> Self:
-        return validate(cls, _without_nulls(session), "session")
+        config = validate(cls, _without_nulls(session), "session")
+        return config.model_copy(update={"ignored": unknown_fields(session, config)})
 
     @property
     def backend(self) -> Backend | None:
@@ -128,7 +132,7 @@ class LiveConfig(Frozen):
     def updated(self, session: object) -> Self:
         """Only the backend can change, and what the update leaves out stays."""
         update = self.parse(session)
-        if fixed := sorted(update.model_fields_set - {"delegation", "triggers"}):
+        if fixed := sorted(update.model_fields_set - {"delegation", "triggers", "ignored"}):
             param = f"session.{fixed[0]}"
             raise Refused("immutable_parameter", f"'{param}' is fixed at the start.", param)
         old, new = self.backend, update.backend
@@ -138,9 +142,8 @@ class LiveConfig(Frozen):
         if old is None or new is None:
             return self
         merged = old.model_copy(update={name: getattr(new, name) for name in new.model_fields_set})
-        return self.model_copy(
-            update={"delegation": _Delegation(type="responses", responses=merged)}
-        )
+        delegation = _Delegation(type="responses", responses=merged)
+        return self.model_copy(update={"delegation": delegation, "ignored": update.ignored})
 
     def to_settings(
         self, defaults: SessionSettings, engine: EngineInfo, added_instructions: str = ""
@@ -164,7 +167,7 @@ class LiveConfig(Frozen):
         said = defaults.audio.output.model_copy(update={"format": linear})
         if self.audio.output and "voice" in self.audio.output.model_fields_set:
             said = said.model_copy(update={"voice": self.audio.output.voice})
-        return SessionSettings(
+        settings = SessionSettings(
             model=self.model or defaults.model,
             instructions=instructions,
             audio=Audio(input=heard, output=said),
@@ -175,11 +178,12 @@ class LiveConfig(Frozen):
             reasoning=backend.reasoning,
             ref_audio=defaults.ref_audio,
         )
+        return in_effect(naming(settings, self.ignored), engine)
 
     def render(self, session_id: str, settings: SessionSettings) -> Json:
         delegation: Json = {"type": "client"}
         if self.backend:
-            responses = self.backend.model_dump(exclude_none=True)
+            responses = self.backend.model_dump(exclude_none=True, exclude=set(settings.ignored))
             delegation = {"type": "responses", "responses": responses}
         audio_format = {"type": self.audio.format.type, "rate": self.audio.format.rate_hz}
         return {

@@ -134,6 +134,8 @@ class DuplexDialect(Dialect):
                 metadata = event["response"]["metadata"] | {"model_listen": True}
                 response = event["response"] | {"metadata": metadata}
                 return [event | {"session_id": self._session_id, "epoch": 0, "response": response}]
+            case "session.fields_ignored":
+                return []  # vLLM-Omni's clients expect `session.created` first, and nothing new.
             case "conversation.item.added":
                 return [event, event | {"type": "conversation.item.created"}]
             case "playback.acknowledged":

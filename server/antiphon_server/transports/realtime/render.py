@@ -25,7 +25,12 @@ from antiphon_server.transports.realtime.session_object import render_format, re
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 # Stock clients break on events that they do not know.
-EXTENSION_EVENTS = (events.ModelListened, events.OverlapStarted, events.OverlapDismissed)
+EXTENSION_EVENTS = (
+    events.ModelListened,
+    events.OverlapStarted,
+    events.OverlapDismissed,
+    events.FieldsIgnored,
+)
 _CALLERS_FAULTS = ("context_length_exceeded", "session_expired", "unsupported", "invalid")
 
 
@@ -70,6 +75,8 @@ def _describe(event: events.SessionEvent) -> tuple[str, Json] | None:
             return f"{_TRANSCRIPTION}.failed", fields | {"error": _error(failure)}
         case events.SessionUpdated(session_id, settings):
             return "session.updated", {"session": render_session(session_id, settings)}
+        case events.FieldsIgnored(reasons):
+            return "session.fields_ignored", {"fields": dict(reasons)}
         case events.SpeechStarted(item_id, start_ms):
             fields = {"item_id": item_id, "audio_start_ms": start_ms}
             return "input_audio_buffer.speech_started", fields

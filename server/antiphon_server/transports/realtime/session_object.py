@@ -7,6 +7,7 @@ import orjson
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.agent import Agent
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.ignored import naming, unknown_fields
 from antiphon_server.session.limits import MAX_SETTINGS_BYTES, MIB
 from antiphon_server.session.settings import AudioFormat, SessionSettings
 from antiphon_server.transports.common.parsing import Json, missing, validate
@@ -37,6 +38,11 @@ _BETA_FIELDS = {
     "turn_detection": "audio.input.turn_detection",
     "voice": "audio.output.voice",
 }
+# Beta fields that mean just what their GA fields do. Some clients still send them.
+_MOVED_FIELDS = {
+    "speed": ("output", "speed"),
+    "input_audio_noise_reduction": ("input", "noise_reduction"),
+}
 # OpenAI runs these without turn detection, so their clients commit and never say so.
 _MANUAL_TURN_MODELS = ("gpt-realtime-whisper", "gpt-live-transcribe")
 # All that a client may set in an agent's session, where the agent's file has not.
@@ -54,9 +60,14 @@ def merge_settings(
         if update.get(old) is not None or (old == "turn_detection" and old in update):
             message = f"Unknown parameter: '{param}.{old}'. The GA API calls it '{param}.{new}'."
             raise Refused("unknown_parameter", message, f"{param}.{old}")
+    for old, (side, new) in _MOVED_FIELDS.items():
+        if update.get(old) is not None:
+            rest = {key: value for key, value in update.items() if key != old}
+            update = _merge({"audio": {side: {new: update[old]}}}, rest)
     if settings.agent:
         update = _clients_part(update, settings.agent)
     fields = _merge(settings.model_dump(), update)
+    fields["ignored"] = settings.ignored
     merged = validate(SessionSettings, fields, param)
     if _implies_manual_turns(settings, merged, update):
         fields["audio"]["input"]["turn_detection"] = None
@@ -64,7 +75,7 @@ def merge_settings(
     if len(orjson.dumps(merged.model_dump())) > MAX_SETTINGS_BYTES:
         message = f"A session's settings hold at most {MAX_SETTINGS_BYTES // MIB} MiB."
         raise Refused("session_too_large", message, param)
-    return merged.for_agent(settings.agent)
+    return naming(merged, unknown_fields(update, merged)).for_agent(settings.agent)
 
 
 def _clients_part(update: Json, agent: Agent) -> Json:
@@ -113,6 +124,8 @@ def render_format(audio_format: AudioFormat) -> Json:
 
 def render_session(session_id: str, settings: SessionSettings) -> Json:
     session = settings.model_dump(exclude={"ref_audio"})
+    if settings.temperature is None:
+        del session["temperature"]  # The GA object has no such field.
     audio = session["audio"]
     audio["input"]["format"] = render_format(settings.audio.input.format)
     audio["output"]["format"] = render_format(settings.audio.output.format)

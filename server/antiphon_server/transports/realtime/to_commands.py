@@ -2,6 +2,7 @@
 
 from antiphon_server.session import commands
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.ignored import unknown_fields
 from antiphon_server.session.items import Item
 from antiphon_server.session.response import ResponseOptions
 from antiphon_server.session.settings import SessionSettings
@@ -26,7 +27,10 @@ def to_command(event: Json, settings: SessionSettings, extensions: bool) -> comm
         case "conversation.item.create":
             create = validate(shapes.ItemCreate, event)
             item, recording = to_item(create.item, "item")
-            return commands.CreateItem(item, create.previous_item_id, recording)
+            ignored = unknown_fields(event["item"], create.item, "item.")
+            if not recording and _has_audio(create.item):
+                ignored["item.content.audio"] = "the part's transcript stands for its audio"
+            return commands.CreateItem(item, create.previous_item_id, recording, ignored=ignored)
         case "conversation.item.retrieve":
             return commands.RetrieveItem(validate(shapes.NamesItem, event).item_id)
         case "conversation.item.delete":
@@ -51,6 +55,10 @@ def to_command(event: Json, settings: SessionSettings, extensions: bool) -> comm
         case unknown:
             message = f"Invalid 'type': {str(unknown)[:80]!r} is not an event of the GA API."
             raise Refused("invalid_value", message, "type")
+
+
+def _has_audio(new: shapes.NewItem) -> bool:
+    return isinstance(new, shapes.MessageInput) and any(part.audio for part in new.content)
 
 
 def _create_response(

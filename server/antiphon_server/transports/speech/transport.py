@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -13,8 +13,10 @@ from antiphon_server.runtime.service import Service
 from antiphon_server.session import events
 from antiphon_server.session.commands import CreateResponse
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.ignored import unknown_fields
 from antiphon_server.session.response import Response, ResponseOptions
 from antiphon_server.session.settings import Audio, AudioOutput, Frozen, Name, SessionSettings
+from antiphon_server.transports.common.parsing import Json, validate
 from antiphon_server.transports.speech.encoding import RATE_HZ, FormatName
 
 MAX_INPUT_CHARS = 4096
@@ -32,13 +34,22 @@ class SpeechRequest(Frozen):
     speed: Annotated[float, Field(ge=0.25, le=4)] | None = None
     response_format: FormatName | None = None
     stream_format: Literal["audio", "sse"] | None = None
+    model: object = None
+    """Any name stands for the voice that is running."""
+    ignored: dict[str, str] = Field(default={}, exclude=True)
+
+    @classmethod
+    def parse(cls, body: Json) -> Self:
+        request = validate(cls, body)
+        return request.model_copy(update={"ignored": unknown_fields(body, request)})
 
     def to_settings(self, default_voice: str | None) -> SessionSettings:
         named = self.voice.id if isinstance(self.voice, _CustomVoice) else self.voice
         output = AudioOutput()
         # A copy is not validated, and this route allows a higher speed than a conversation does.
         chosen = {"voice": named or default_voice or output.voice, "speed": self.speed or 1.0}
-        return SessionSettings(audio=Audio(output=output.model_copy(update=chosen)))
+        audio = Audio(output=output.model_copy(update=chosen))
+        return SessionSettings(audio=audio, ignored=self.ignored)
 
 
 async def speak(

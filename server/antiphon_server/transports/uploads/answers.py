@@ -31,7 +31,7 @@ def whole(transcript: MergedTranscript, options: Options) -> Response:
             body["segments"] = [formats.speaker_segment_json(*pair) for pair in enumerate(segments)]
         case "verbose_json":
             # OpenAI's types require these three, which describe Whisper's own decoding loop.
-            decoding = {"seek": 0, "tokens": [], "temperature": 0.0}
+            decoding = {"seek": 0, "tokens": [], "temperature": options.temperature or 0.0}
             body |= timed
             body["language"] = options.language or next(iter(transcript.languages), "unknown")
             body["segments"] = [

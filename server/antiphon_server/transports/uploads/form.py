@@ -5,12 +5,14 @@ import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import BinaryIO, Literal
 
+from pydantic import Field
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from antiphon_server.session import limits
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.ignored import unknown_fields
 from antiphon_server.session.settings import Transcription
 from antiphon_server.transports.common.errors import HttpRefused
 from antiphon_server.transports.common.parsing import Json, missing, validate
@@ -29,6 +31,7 @@ class Options(Transcription):
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt", "diarized_json"] = "json"
     stream: bool = False
     timestamp_granularities: tuple[str, ...] = ()
+    ignored: dict[str, str] = Field(default={}, exclude=True)
 
     @property
     def is_timed(self) -> bool:
@@ -107,4 +110,4 @@ def _options(form: FormData) -> Options:
     if "word" in options.timestamp_granularities and not options.is_timed:
         message = "For 'word' timestamps, set 'response_format' to 'verbose_json'."
         raise Refused("unsupported_parameter", message, "timestamp_granularities")
-    return options
+    return options.model_copy(update={"ignored": unknown_fields(fields, options)})

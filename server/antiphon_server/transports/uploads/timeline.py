@@ -125,6 +125,9 @@ class Timeline:
             case events.TranscriptFailed(item_id, failure):
                 where = f"The speech at {self._start_s + self._turn(item_id).start_s:.1f} s"
                 raise Refused(failure.code, f"{where} was not transcribed. {failure.message}")
+            case events.FieldsIgnored(reasons):
+                for path, reason in reasons:
+                    self.warnings[f"'{path.rpartition('.')[2]}' had no effect: {reason}."] = None
             case events.SessionEnded(reason=reason):
                 raise Refused("session_closed", f"The transcription was cut short. {reason}")
             case Failed():

@@ -9,6 +9,7 @@ from antiphon_server.runtime.admission.upload_queue import POLL_S, Ticket, Uploa
 from antiphon_server.runtime.service import Service
 from antiphon_server.session import limits
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.ignored import naming
 from antiphon_server.transports.uploads import decoding
 from antiphon_server.transports.uploads.form import Options
 from antiphon_server.transports.uploads.merging import MergedTranscript
@@ -55,7 +56,7 @@ class Upload:
         """The caller closes it. Raises `Unavailable`."""
 
         async def open_runner() -> RecordingRunner:
-            settings = session_settings(options)
+            settings = naming(session_settings(options), options.ignored)
             return self._service.open_session(settings, self._ticket.key_name, BACKGROUND)
 
         recording = Recording(self.transcript, await open_runner(), open_runner)
