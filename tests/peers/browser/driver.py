@@ -17,12 +17,13 @@ import soundfile
 
 from tests.support.paths import peer_env
 from tests.support.server import DEADLINE_S
-from tests.support.sim_speech import speech
+from tests.support.sim_speech import silence, speech
 
 RATE_HZ = 24_000
 INSECURE_HOST = "antiphon.test"
+STOP = "document.getElementById('start').click()"
 OPEN_DEVICES = "instruments.tracks.filter((track) => track.readyState === 'live').length"
-_INSTRUMENTS = (Path(__file__).parent / "instruments.js").read_text()
+INSTRUMENTS = (Path(__file__).parent / "instruments.js").read_text()
 
 
 def audio_file(samples, rate_hz=RATE_HZ, form="WAV"):
@@ -40,7 +41,6 @@ async def chromium(microphone_wav=None):
     path = shutil.which(os.environ.get("CHROMIUM", "chromium"))
     assert path, "chromium is not on PATH: run `make test-peers`, or set CHROMIUM"
     flags = [
-        "--allow-loopback-in-peer-connection",
         "--disable-gpu",
         "--disable-quic",
         "--no-proxy-server",
@@ -125,6 +125,14 @@ class Visitor:
         audio = base64.b64encode(samples.tobytes()).decode()
         await self.page.evaluate("args => instruments.say(...args)", [audio, RATE_HZ])
 
+    async def push_and_say(self, said):
+        await self.button("Hold to talk").hover()
+        await self.page.mouse.down()
+        await self.say(said)
+        # On a busy machine the sound falls behind the release, and its end would be a second turn.
+        await self.say(silence(0.5, RATE_HZ))
+        await self.page.mouse.up()
+
     async def drop(self, name, content):
         transfer = await self.page.evaluate_handle(
             """([name, base64]) => {
@@ -145,6 +153,10 @@ class Visitor:
         """The words of a caption, once it is complete."""
         caption = self.captions(role).nth(index).and_(self.page.locator("[aria-busy=false]"))
         return await caption.locator("p").text_content()
+
+    async def unplayed(self):
+        """The words that are dimmed, because they have yet to be played."""
+        return await self.page.evaluate("[...CSS.highlights.get('unplayed')].join(' ')")
 
     async def delay_s(self, role, index=0):
         note = self.captions(role).nth(index).locator(".notes", has_text=" in ")
@@ -176,7 +188,7 @@ async def visiting(browser, url, *, record=False, device=False, webrtc=False, **
     async with await browser.new_context(**options) as context:
         context.set_default_timeout(DEADLINE_S * 1000)
         script = [
-            _INSTRUMENTS,
+            INSTRUMENTS,
             "" if device or webrtc else "instruments.replaceMicrophone();",
             "instruments.watchCalls();" if webrtc else "",
             "instruments.recordLoudspeaker();" if record else "",

@@ -24,6 +24,11 @@ class Proxy:
         for writer in self._writers:
             writer.transport.abort()
 
+    def go_down(self):
+        """Cuts what is open, and holds up new connections until `flowing` is set."""
+        self.flowing.clear()
+        self.cut()
+
     async def relay(self, reader, writer):
         up_reader, up_writer = await asyncio.open_connection("127.0.0.1", self.upstream_port)
         self._writers |= {writer, up_writer}

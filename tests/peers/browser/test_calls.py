@@ -7,6 +7,7 @@ import asyncio
 
 import pytest
 
+from antiphon_server.transports.webrtc import aiortc_internals
 from tests.peers.browser.driver import OPEN_DEVICES, RATE_HZ, audio_file, visiting
 from tests.peers.browser.proxy import proxying
 from tests.support.polling import until
@@ -30,15 +31,6 @@ async def sounded(visitor):
 
 async def sessions_reach(server, count):
     await until(lambda: asyncio.sleep(0, server.service.open_sessions == count), DEADLINE_S)
-
-
-async def push_and_say(visitor, said):
-    await visitor.button("Hold to talk").hover()
-    await visitor.page.mouse.down()
-    await visitor.say(said)
-    # On a busy machine the sound falls behind the release, and its end would be a second turn.
-    await visitor.say(silence(0.5, RATE_HZ))
-    await visitor.page.mouse.up()
 
 
 async def test_a_call_is_answered_aloud_interrupted_and_ended(browser):
@@ -79,7 +71,7 @@ async def test_push_to_talk_sends_only_what_is_said_while_held(browser):
         await visitor.start("Ready")
         await visitor.say(words(3))
         await visitor.say(silence(0.5, RATE_HZ))
-        await push_and_say(visitor, words(4, start=10))
+        await visitor.push_and_say(words(4, start=10))
         heard = await visitor.caption("user")
         assert shares_a_word(heard, words(4, start=10))
         assert not shares_a_word(heard, words(3))
@@ -109,7 +101,7 @@ async def test_a_call_takes_the_camera_and_a_shutdown_lets_its_reply_finish(brow
         await visitor.button("Camera").click()
         video = visitor.page.get_by_label("What the camera sends")
         await until(lambda: video.evaluate("(video) => video.videoWidth"), DEADLINE_S)
-        await push_and_say(visitor, words(4))
+        await visitor.push_and_say(words(4))
         assert "image" in await visitor.caption("assistant")
         await server.service.drain()
         await visitor.notice("The server ended the conversation")
@@ -122,7 +114,7 @@ async def test_a_call_that_ends_in_mid_reply_strikes_the_rest(browser):
         await visitor.page.get_by_label("Instructions").fill("sim:words=600")
         await visitor.page.get_by_label("Push to talk").check()
         await visitor.start("Ready")
-        await push_and_say(visitor, words(4))
+        await visitor.push_and_say(words(4))
         await sounded(visitor)
         await visitor.say(silence(1.5, RATE_HZ))
         call_id = (await visitor.until("session.created"))["session"]["id"].replace("sess", "rtc")
@@ -150,6 +142,18 @@ async def test_a_call_that_is_refused_or_cannot_connect_is_explained(browser):
             }"""
         )
         await visitor.button("Start").click()
-        assert "UDP" in await visitor.notice("The call could not connect")
+        assert "--webrtc-address" in await visitor.notice("The call could not connect")
         assert await visitor.page.evaluate(OPEN_DEVICES) == 0
+        await sessions_reach(server, 0)
+
+
+async def test_a_closed_tab_frees_its_place_at_once(browser, monkeypatch):
+    monkeypatch.setattr(aiortc_internals, "_CONSENT_INTERVAL_S", 600)
+    async with (
+        serving("--api-key", "secret") as server,
+        visiting(browser, server.url, webrtc=True) as visitor,
+    ):
+        await visitor.use_key("secret")
+        await visitor.start()
+        await visitor.page.close()
         await sessions_reach(server, 0)

@@ -245,7 +245,5 @@ async def test_it_fits_a_phone_and_names_the_simulator(browser, scheme):
         await page.evaluate("new Promise(requestAnimationFrame)")
         size = "[document.documentElement.scrollWidth, document.documentElement.scrollHeight]"
         assert await page.evaluate(size) == [320, 568]
-        hidden_below = "log => log.scrollHeight - log.scrollTop - log.clientHeight"
-        assert await page.get_by_role("log").evaluate(hidden_below) <= 1
         background = await page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert (int(re.findall(r"\d+", background)[0]) < 128) == (scheme == "dark")

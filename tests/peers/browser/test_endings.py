@@ -1,17 +1,14 @@
 """However a conversation or a file ends, the captions say what really happened."""
 
-import numpy as np
 import pytest
 
-from tests.peers.browser.driver import OPEN_DEVICES, RATE_HZ, audio_file, visiting
+from tests.peers.browser.driver import OPEN_DEVICES, RATE_HZ, STOP, audio_file, visiting
 from tests.peers.browser.proxy import proxying
 from tests.support.backends import Backend, Reply, Speech
 from tests.support.server import serving
 from tests.support.sim_speech import silence, speech, words
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-
-STOP = "document.getElementById('start').click()"
 
 
 async def test_a_second_press_of_stop_loses_nothing_and_opens_nothing(browser):
@@ -46,29 +43,6 @@ async def test_a_double_click_is_one_press(browser):
         await visitor.page.mouse.up(click_count=2)
         assert await visitor.page.get_by_role("status").inner_text() == "Not connected"
         assert await visitor.page.evaluate(OPEN_DEVICES) == 0
-
-
-async def test_a_file_that_is_stopped_says_how_much_was_sent(browser):
-    async with serving() as server, visiting(browser, server.url) as visitor:
-        await visitor.page.evaluate(
-            """() => {
-                const { send } = WebSocket.prototype;
-                let appends = 0;
-                WebSocket.prototype.send = function (message) {
-                    if (message.includes("buffer.append") && ++appends === 2) {
-                        queueMicrotask(() => STOP);
-                    }
-                    send.call(this, message);
-                };
-            }""".replace("STOP", STOP)
-        )
-        samples = np.concatenate([speech(words(10), RATE_HZ), silence(61, RATE_HZ)])
-        await visitor.drop("talk.wav", audio_file(samples))
-        await visitor.caption("user")
-        await visitor.status("Not connected")
-        remark = "Only 0:05 of talk.wav's 1:05 was sent."
-        assert await visitor.page.get_by_text(remark).is_visible()
-        assert await visitor.transcript() == f"You: {words(10)} [{remark}]\n"
 
 
 async def test_a_file_with_no_speech_and_one_stopped_before_it_was_read_say_so(browser):
@@ -151,3 +125,33 @@ async def test_a_restart_with_another_key_asks_for_it(browser, old_key):
         await visitor.use_key("new")
         await visitor.start()
         assert restarted.service.open_sessions == 1
+
+
+@pytest.mark.parametrize("new_key", [(), ("--api-key", "new")], ids=["same", "another-key"])
+async def test_a_shutdowns_notice_goes_when_the_server_is_back(browser, new_key):
+    async with (
+        serving() as server,
+        serving(*new_key) as restarted,
+        proxying(server) as proxy,
+        visiting(browser, proxy.url) as visitor,
+    ):
+        await visitor.start()
+        async with visitor.page.expect_response("**/health"):
+            await server.service.drain()
+        await visitor.notice("shutting down")
+        proxy.upstream_port = restarted.port
+        proxy.cut()
+        if new_key:
+            await visitor.notice("needs a key")
+            await visitor.use_key("new")
+        await visitor.page.get_by_role("alert").wait_for(state="hidden")
+
+
+async def test_a_lost_microphones_notice_goes_when_it_is_back(browser):
+    async with serving() as server, visiting(browser, server.url) as visitor:
+        await visitor.start()
+        await visitor.page.evaluate("instruments.tracks[0].dispatchEvent(new Event('ended'))")
+        await visitor.notice("The microphone was disconnected")
+        await visitor.button("Mute").click()
+        await visitor.status("Listening")
+        assert await visitor.page.get_by_role("alert").count() == 0

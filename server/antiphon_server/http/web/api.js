@@ -19,6 +19,12 @@ export class Api {
     };
   }
 
+  /** Whether the server would take a conversation, if it had room. */
+  async isHealthy() {
+    const response = await fetch("health", { signal: AbortSignal.timeout(DEADLINE_MS) }).catch(() => null);
+    return Boolean(response?.ok);
+  }
+
   /** A socket's credential is a subprotocol, which cannot hold every key, but can hold a secret. */
   async socketAddress() {
     const url = new URL("v1/realtime?extensions=1", document.baseURI);
@@ -32,13 +38,13 @@ export class Api {
   }
 
   async placeCall(offer) {
-    const { body, headers } = await this.#request("POST", "v1/realtime/calls", offer);
+    const { body, headers } = await this.#request("POST", "v1/realtime/calls?extensions=1", { sdp: offer });
     return { id: headers.get("Location").split("/").at(-1), answer: body };
   }
 
-  /** If this fails, the server ends the call by its own deadline. */
+  /** The request outlives the tab. If it fails, the server ends the call by its own deadline. */
   hangUp(id) {
-    this.#request("POST", `v1/realtime/calls/${id}/hangup`).catch(() => {});
+    this.#request("POST", `v1/realtime/calls/${id}/hangup`, { keepalive: true }).catch(() => {});
   }
 
   // A browser does not say why a socket was refused, so the reason is asked for over HTTP.
@@ -47,13 +53,13 @@ export class Api {
     return SHUT_OUT.includes(problem.code) ? problem : null;
   }
 
-  async #request(method, path, sdp) {
+  async #request(method, path, { sdp, keepalive } = {}) {
     // A header is bytes, and the server compares the key's UTF-8.
     const key = String.fromCharCode(...new TextEncoder().encode(this.key));
     const headers = { ...(key && { Authorization: `Bearer ${key}` }), ...(sdp && { "Content-Type": "application/sdp" }) };
     let response, body;
     try {
-      response = await fetch(path, { method, headers, body: sdp, signal: AbortSignal.timeout(DEADLINE_MS) });
+      response = await fetch(path, { method, headers, body: sdp, keepalive, signal: AbortSignal.timeout(DEADLINE_MS) });
       body = await (sdp && response.ok ? response.text() : response.json());
     } catch {
       throw unreachable();

@@ -11,7 +11,7 @@ import { Problem } from "./problems.js";
 import { Settings } from "./settings.js";
 import * as view from "./view.js";
 
-const PASSING_PROBLEMS = ["server_starting", "unreachable"];
+const UNHEALTHY = ["server_starting", "server_shutting_down", "engine_unavailable"];
 const PROBE_INTERVAL_MS = 2000;
 
 export class App {
@@ -28,7 +28,7 @@ export class App {
   #run = new AbortController();
   #starting = false;
   #busyWithFile = false;
-  #probeTimer;
+  #watchTimer;
   #awaitingKey = null;
 
   get isLive() {
@@ -39,19 +39,15 @@ export class App {
     return this.#settings.values.pushToTalk;
   }
 
-  /** Learns what the engine can do, and keeps asking while the server is loading. */
+  /** Learns what the engine can do. */
   async probe() {
-    clearTimeout(this.#probeTimer);
     try {
       const engine = await this.#api.engine();
       this.#settings.showEngine(engine);
       view.showEngine(engine);
-      view.clearProblem("key_needed", ...PASSING_PROBLEMS);
+      view.clearProblem("key_needed");
     } catch (problem) {
-      if (PASSING_PROBLEMS.includes(problem.code)) {
-        clearTimeout(this.#probeTimer);
-        this.#probeTimer = setTimeout(() => this.probe().catch(view.showProblem), PROBE_INTERVAL_MS);
-      }
+      if ([...UNHEALTHY, "unreachable"].includes(problem.code)) this.#watchServer(problem.code);
       throw problem;
     }
   }
@@ -120,6 +116,7 @@ export class App {
     };
     if (this.#camera.isOn) return turnOff();
     await this.#camera.open(turnOff);
+    view.clearProblem("camera");
     if (signal.aborted) turnOff();
     this.#render();
   }
@@ -127,6 +124,7 @@ export class App {
   async #connect({ withMicrophone, retry }) {
     const { signal } = (this.#run = new AbortController());
     this.#starting = true;
+    clearTimeout(this.#watchTimer);
     this.#settings.show(false);
     view.clearProblem();
     this.#render();
@@ -141,9 +139,11 @@ export class App {
       this.conversation = new Conversation(route, this.#settings.values, this.captions, {
         onChange: () => this.#render(),
         onProblem: view.showProblem,
-        onClosed: () => {
+        onClosed: (problem) => {
           this.conversation = null;
           this.stop();
+          // After any other ending the server may be well, and the notice must then stay.
+          if (problem) this.#watchServer(problem.code, { isAway: UNHEALTHY.includes(problem.code) });
         },
       });
       if (this.#microphone) this.conversation.useMicrophone(this.#microphone);
@@ -156,6 +156,19 @@ export class App {
     } finally {
       this.#render();
     }
+  }
+
+  // Once a server that is away has come back, takes down the notice with this `code`. The server
+  // may by then have another key or other models.
+  #watchServer(code, { isAway = true } = {}) {
+    clearTimeout(this.#watchTimer);
+    const timer = (this.#watchTimer = setTimeout(async () => {
+      const isHealthy = await this.#api.isHealthy();
+      if (timer !== this.#watchTimer || this.isLive) return;
+      if (!isHealthy) return this.#watchServer(code);
+      if (isAway) view.clearProblem(code);
+      await this.probe().catch(view.showProblem);
+    }, PROBE_INTERVAL_MS));
   }
 
   async #openMicrophone(signal) {
@@ -174,6 +187,7 @@ export class App {
     );
     if (signal.aborted || this.#microphone) return microphone.close();
     this.#microphone = microphone;
+    view.clearProblem("microphone");
     this.conversation?.useMicrophone(microphone);
   }
 

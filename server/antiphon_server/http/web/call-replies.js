@@ -2,19 +2,37 @@
 
 import { Reply } from "./reply.js";
 
-// The page never sees a call's audio, so it places words by a usual pace, and by how far ahead of
-// their sound the server sends them. That matters only if the server is lost in mid-reply.
-const USUAL_MS_PER_CHAR = 70;
-const TEXT_LEAD_MS = 3000;
+const TICK_MS = 100;
+// The last packet and the last event travel apart, so a reply this near its end counts as played.
+const END_SLACK_MS = 200;
 
+/** The page never sees a call's audio, so it follows the server's buffer by the clock. */
 class CallReply extends Reply {
-  startedAtMs = null;
   playing = false;
   /** The server has yet to say which words were heard. */
   inDoubt = false;
+  lostSound = false;
+  // When all the audio that has come will have been played. Null until it starts.
+  #endsAtMs = null;
 
-  playedMs(nowMs) {
-    return nowMs - (this.startedAtMs ?? nowMs);
+  /** Its sound has not ended, or has not begun. */
+  get active() {
+    return this.playing || !this.status;
+  }
+
+  queue(durationMs) {
+    this.audioMs += durationMs;
+    if (this.playing) this.#endsAtMs = Math.max(this.#endsAtMs, performance.now()) + durationMs;
+  }
+
+  start() {
+    this.playing = true;
+    this.#endsAtMs = performance.now() + this.audioMs;
+    this.sounded(performance.now());
+  }
+
+  playedMs(atMs) {
+    return this.#endsAtMs === null ? 0 : this.audioMs - Math.max(0, this.#endsAtMs - atMs);
   }
 }
 
@@ -23,6 +41,7 @@ export class CallReplies {
   #captions;
   #onChange;
   #replies = [];
+  #ticker = setInterval(() => this.#tick(), TICK_MS);
 
   constructor(call, captions, onChange) {
     this.#call = call;
@@ -35,7 +54,7 @@ export class CallReplies {
   }
 
   get active() {
-    return this.#replies.some(({ status, playing }) => playing || !status);
+    return this.#replies.some(({ active }) => active);
   }
 
   begin(id, askedAtMs) {
@@ -52,23 +71,27 @@ export class CallReplies {
       case "response.content_part.added":
         reply.itemId = itemId;
         break;
-      case "response.output_audio_transcript.delta": {
-        const latestMs = reply.playedMs(performance.now()) + TEXT_LEAD_MS;
-        reply.addText(event.delta, Math.min(reply.lengthChars * USUAL_MS_PER_CHAR, latestMs));
+      case "response.output_audio_transcript.delta":
+        reply.addText(event.delta);
         break;
-      }
+      case "output_audio_buffer.queued":
+        reply.queue(event.duration_ms);
+        break;
       case "response.done":
         reply.finish(event.response);
-        if (reply.itemId && reply.status !== "completed") this.#askWhatWasHeard(reply);
+        this.#settle(reply);
         break;
       case "output_audio_buffer.started":
-        reply.playing = true;
-        reply.startedAtMs = performance.now();
-        reply.sounded(reply.startedAtMs);
+        reply.start();
         break;
       case "output_audio_buffer.stopped":
+        reply.playing = false;
+        if (reply.status === "completed") reply.showPlayed(Infinity);
+        this.#settle(reply);
+        break;
       case "output_audio_buffer.cleared":
         reply.playing = false;
+        this.#settle(reply);
         break;
       case "conversation.item.truncated":
         reply.caption.note("interrupted");
@@ -86,11 +109,32 @@ export class CallReplies {
   interrupt() {}
 
   close() {
+    clearInterval(this.#ticker);
     for (const reply of this.#replies) {
+      const playedMs = reply.playedMs(this.#call.lastSoundAtMs);
       // A server that shuts down plays a finished reply to its end, after its last event.
-      const wasCut = reply.playing && !this.#call.endedByServer;
-      if (wasCut || reply.inDoubt || !reply.status) reply.abandon(reply.playedMs(this.#call.lastSoundAtMs));
+      const playedOut = reply.status === "completed" && playedMs > reply.audioMs - END_SLACK_MS;
+      if (reply.playing && playedOut) reply.showPlayed(Infinity);
+      else if (reply.active || reply.inDoubt || reply.caption.hasUnplayed) reply.abandon(playedMs);
     }
+  }
+
+  #tick() {
+    const { state, lastSoundAtMs } = this.#call;
+    for (const reply of this.#replies.filter(({ playing }) => playing)) {
+      if (state !== "resuming") {
+        reply.showPlayed(reply.playedMs(performance.now()));
+        continue;
+      }
+      reply.strike(reply.playedMs(lastSoundAtMs));
+      if (!reply.lostSound) reply.caption.addFault("The connection dropped, so part of this was not heard.");
+      reply.lostSound = true;
+    }
+  }
+
+  // A reply that did not complete has words without audio. One that failed still plays what it has.
+  #settle(reply) {
+    if (reply.itemId && !reply.active && reply.status !== "completed") this.#askWhatWasHeard(reply);
   }
 
   #askWhatWasHeard(reply) {

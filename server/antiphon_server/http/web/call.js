@@ -1,17 +1,20 @@
 // A session's WebRTC connection, in the place of a `Link`. Sound travels on tracks, and events on a
 // data channel. It outlasts a short loss of the network, and cannot be resumed after a long one.
 
+import { DUCKED_GAIN } from "./player.js";
 import { Problem } from "./problems.js";
 
 // The server gives up on a caller after the same time.
 const CONNECT_DEADLINE_MS = 15_000;
+const LOOPBACK = /^(127\.|::1$)/;
 
 export class Call {
   /** "connecting", "open", "resuming" or "closed". */
   state = "connecting";
-  /** When sound last came, on the clock of `performance.now()`. Known once the call is closed. */
+  /** When sound last came, on the clock of `performance.now()`. Known once the call has dropped or closed. */
   lastSoundAtMs = null;
-  endedByServer = false;
+  /** Sound that is sent during a drop is lost. */
+  resends = false;
   #api;
   #listener;
   #connection = new RTCPeerConnection();
@@ -28,10 +31,8 @@ export class Call {
     this.#api = api;
     this.#listener = listener;
     this.#channel.onmessage = ({ data }) => this.#receive(JSON.parse(data));
-    this.#channel.onclose = () => {
-      this.endedByServer = this.state === "open";
+    this.#channel.onclose = () =>
       this.close(new Problem("The server ended the conversation", "Press Start to begin a new one.", "call_ended"));
-    };
     this.#connection.onconnectionstatechange = () => this.#onConnectionState();
     this.#loudspeaker.srcObject = new MediaStream([this.#audio.receiver.track]);
     this.#loudspeaker.onplay = listener.onState;
@@ -46,6 +47,15 @@ export class Call {
 
   unblock() {
     if (this.state !== "closed") this.#loudspeaker.play().catch(this.#listener.onState);
+  }
+
+  /** Packets flow both ways or neither, so the last that came stands for the last that was taken. */
+  get deliveredUpToMs() {
+    return this.lastSoundAtMs;
+  }
+
+  duck(ducked) {
+    this.#loudspeaker.volume = ducked ? DUCKED_GAIN : 1;
   }
 
   silence() {
@@ -71,8 +81,8 @@ export class Call {
 
   close(problem) {
     if (this.state === "closed") return;
-    // Without a connection to close, the server would keep the caller's place.
-    if (this.state === "connecting" && this.#id) this.#api.hangUp(this.#id);
+    // Closing tells the server only if packets flow, and only if the tab lives to send one.
+    if (this.#id && problem?.code !== "call_ended") this.#api.hangUp(this.#id);
     if (this.state !== "resuming") this.#noteLastSound();
     this.state = "closed";
     clearTimeout(this.#deadline);
@@ -88,7 +98,7 @@ export class Call {
     const { id, answer } = await this.#api.placeCall(this.#connection.localDescription.sdp);
     if (this.state === "closed") return this.#api.hangUp(id);
     this.#id = id;
-    this.#deadline = setTimeout(() => this.close(noPath()), CONNECT_DEADLINE_MS);
+    this.#deadline = setTimeout(() => this.close(noPath(answer)), CONNECT_DEADLINE_MS);
     await this.#connection.setRemoteDescription({ type: "answer", sdp: answer });
   }
 
@@ -113,8 +123,8 @@ export class Call {
   #onConnectionState() {
     const { connectionState } = this.#connection;
     if (connectionState === "failed") {
-      const lost = new Problem("The call was lost", "Check the server and the network. Then press Start.");
-      this.close(this.state === "connecting" ? noPath() : lost);
+      const lost = new Problem("The call was lost", "Check the server and the network. Then press Start.", "call_lost");
+      this.close(this.state === "connecting" ? noPath(this.#connection.remoteDescription.sdp) : lost);
     } else if (connectionState === "disconnected" && this.state === "open") {
       this.#noteLastSound();
       this.#enter("resuming");
@@ -135,7 +145,11 @@ export class Call {
   }
 }
 
-function noPath() {
-  const advice = "WebRTC needs UDP to reach the server: see --webrtc-address and --webrtc-ports. Or turn WebRTC off.";
-  return new Problem("The call could not connect", advice);
+function noPath(answer) {
+  const [, address] = answer.match(/^a=candidate:.* (\S+) \d+ typ /m);
+  const advice = LOOPBACK.test(address)
+    ? `The server named ${address}, which no other machine can reach, nor can Firefox. Start it with ` +
+      "--host 0.0.0.0, and with --webrtc-address (ANTIPHON_WEBRTC_ADDRESS) set to its machine's address."
+    : `WebRTC needs UDP to reach the server at ${address}: see --webrtc-address and --webrtc-ports.`;
+  return new Problem("The call could not connect", `${advice} Or turn WebRTC off.`);
 }

@@ -2,6 +2,7 @@
 
 import { Call } from "./call.js";
 import { CallReplies } from "./call-replies.js";
+import { Delivery } from "./delivery.js";
 import { Link } from "./link.js";
 import { encode, RATE_HZ, samplesToMs } from "./pcm.js";
 import { serverProblem } from "./problems.js";
@@ -33,6 +34,7 @@ export class Conversation {
   #microphone = null;
   #turns;
   #replies;
+  #delivery;
   #listener;
   #settings;
   #sentSamples = 0;
@@ -45,13 +47,16 @@ export class Conversation {
 
   /**
    * Over the socket at `address`, or with none, over WebRTC through `api`.
-   * `listener` has `onChange()`, `onProblem(problem)` and `onClosed()`.
+   * `listener` has `onChange()`, `onProblem(problem)` and `onClosed(problem or undefined)`.
    */
   constructor({ address, api }, settings, captions, listener) {
     this.#listener = listener;
     const linkListener = {
       onEvent: (event) => this.#onEvent(event),
-      onState: listener.onChange,
+      onState: () => {
+        this.#delivery.update();
+        listener.onChange();
+      },
       onClosed: (problem) => this.#onClosed(problem),
     };
     this.isCall = !address;
@@ -59,6 +64,7 @@ export class Conversation {
     this.#replies = new (this.isCall ? CallReplies : Replies)(this.#link, captions, listener.onChange);
     this.#lagSamples = this.isCall ? CALL_LAG_SAMPLES : 0;
     this.#turns = new Turns(captions);
+    this.#delivery = new Delivery(this.#link, captions);
     this.configure(settings);
   }
 
@@ -70,6 +76,10 @@ export class Conversation {
     return this.#replies.active;
   }
 
+  get transcribingFile() {
+    return this.#turns.transcribingFile;
+  }
+
   get player() {
     return this.#replies.player;
   }
@@ -78,7 +88,7 @@ export class Conversation {
     const before = this.#settings;
     this.#settings = settings;
     if (settings.transcribeOnly && before && !before.transcribeOnly) this.interrupt();
-    if (this.fileProgress !== null) return;
+    if (this.fileProgress !== null) return this.#sendSettings();
     if (before?.pushToTalk && !settings.pushToTalk) this.#commit();
     this.#sendSettings();
     this.#gateMicrophone();
@@ -99,6 +109,7 @@ export class Conversation {
     const { pushToTalk } = this.#settings;
     if (pushToTalk && !this.held && this.#tailSamples <= 0) return;
     this.#append(samples, takeFrame());
+    this.#delivery.hear(samples);
     this.#ownsTurn = pushToTalk;
     if (pushToTalk && !this.held) {
       this.#tailSamples -= samples.length;
@@ -143,7 +154,8 @@ export class Conversation {
     this.#link.send("input_audio_buffer.clear");
     // Every earlier turn has its id after this, so the next new one is the file's.
     await this.#link.sync();
-    const caption = this.ending ? null : this.#turns.expectFile(name);
+    const file = { name, wasCut: false };
+    const caption = this.ending ? null : this.#turns.expectFile(file);
     let sent = 0;
     for (let chunk = 0; sent < samples.length && !this.ending; chunk++) {
       this.#append(samples.subarray(sent, sent + FILE_CHUNK_SAMPLES));
@@ -155,7 +167,8 @@ export class Conversation {
         await this.#link.sync();
       }
     }
-    if (sent < samples.length) caption?.addFault(`Only ${clock(sent)} of ${name}'s ${clock(samples.length)} was sent.`);
+    file.wasCut = sent < samples.length;
+    if (file.wasCut) caption?.addFault(`Only ${clock(sent)} of ${name}'s ${clock(samples.length)} was sent.`);
     this.#commit();
     this.fileProgress = null;
     this.#sendSettings();
@@ -165,6 +178,11 @@ export class Conversation {
   /** Falls silent at once, and closes when the last words have their captions. Resolves then. */
   end() {
     return (this.#ended ??= this.#end());
+  }
+
+  /** Closes at once, for a page that is going away. */
+  leave() {
+    this.#link.close();
   }
 
   async #end() {
@@ -184,13 +202,11 @@ export class Conversation {
 
   // Leaves no turn open and no reply on its way.
   async #endOpenTurn() {
-    // A call is not told of speech over a reply until the server has judged it.
-    const mayOverlap = this.isCall && this.replying;
     this.interrupt();
     if (this.isCall) await pause(samplesToMs(this.#lagSamples));
     this.#commit({ answer: false });
     await this.#link.sync();
-    if (this.#turns.speaking || mayOverlap) this.#link.send("input_audio_buffer.commit");
+    if (this.#turns.speaking) this.#link.send("input_audio_buffer.commit");
     this.interrupt();
   }
 
@@ -227,7 +243,15 @@ export class Conversation {
   #onEvent(event) {
     this.#reportedError = event.type === "error";
     switch (event.type) {
+      case "input_audio_buffer.overlap_started":
+        this.player.duck(true);
+        break;
+      case "input_audio_buffer.overlap_dismissed":
+      case "input_audio_buffer.cleared":
+        this.player.duck(false);
+        break;
       case "input_audio_buffer.speech_started":
+        this.player.duck(false);
         this.#replies.interrupt();
         break;
       case "input_audio_buffer.speech_stopped": {
@@ -259,9 +283,10 @@ export class Conversation {
     this.ending = true;
     this.#turns.close();
     this.#replies.close();
+    this.#delivery.update();
     // An error that came last is the cause, and says more than the ending after it.
     if (problem && !(this.#reportedError && ENDINGS.includes(problem.code))) this.#listener.onProblem(problem);
-    this.#listener.onClosed();
+    this.#listener.onClosed(problem);
   }
 }
 

@@ -17,6 +17,10 @@ const CLOSE_TO_RESUME = 4000;
 export class Link {
   /** "connecting", "open", "resuming" or "closed". */
   state = "connecting";
+  /** The server has all that was sent before this time, on the clock of `performance.now()`. */
+  deliveredUpToMs = 0;
+  /** What is sent during a drop arrives after it. */
+  resends = true;
   #address;
   #listener;
   #socket = null;
@@ -59,7 +63,7 @@ export class Link {
     if (this.state === "closed") return Promise.resolve();
     if (!this.#heartbeats.length && this.state === "open") this.#waitingSinceMs = performance.now();
     return new Promise((resolve) => {
-      this.#heartbeats.push({ count: this.#confirmed + this.#unconfirmed.length + 1, resolve });
+      this.#heartbeats.push({ count: this.#confirmed + this.#unconfirmed.length + 1, sentAtMs: performance.now(), resolve });
       this.send("session.heartbeat");
     });
   }
@@ -109,7 +113,8 @@ export class Link {
     this.#waitingSinceMs = performance.now();
     this.#lastSeq = event.server_event_seq ?? this.#lastSeq;
     if (event.type === "session.heartbeat_ack") {
-      const { count, resolve } = this.#heartbeats.shift();
+      const { count, sentAtMs, resolve } = this.#heartbeats.shift();
+      this.deliveredUpToMs = sentAtMs;
       this.#confirm(count);
       resolve();
     } else if (event.type === "session.created" || event.type === "session.resumed") {

@@ -3,7 +3,7 @@
 import { App } from "./app.js";
 import { byId } from "./dom.js";
 import { insecureOrigin, Problem } from "./problems.js";
-import { clearProblem, showProblem } from "./view.js";
+import { clearProblem, isEnabled, showProblem } from "./view.js";
 
 const TEXT_FIELDS = "textarea, input:not([type=checkbox])";
 
@@ -22,21 +22,22 @@ function on(target, type, handler) {
 }
 
 function hold(held) {
-  if (!held || !byId("talk").disabled) app.conversation?.hold(held);
+  if (!held || isEnabled("talk")) app.conversation?.hold(held);
+}
+
+function onPress(id, handler) {
+  on(byId(id), "click", () => isEnabled(id) && handler());
 }
 
 function bindButtons() {
   // The second click of a double click, or a held key, would undo the first.
   on(byId("start"), "click", ({ detail }) => detail < 2 && (app.isLive ? app.stop() : app.start()));
   on(byId("start"), "keydown", (event) => event.repeat && event.key === "Enter" && event.preventDefault());
-  on(byId("interrupt"), "click", () => app.conversation?.interrupt());
-  on(byId("mute"), "click", () => app.toggleMute());
-  on(byId("camera"), "click", () => app.toggleCamera());
-  on(byId("download"), "click", () => app.captions.download());
-  on(byId("dismiss"), "click", () => {
-    clearProblem();
-    byId("start").focus();
-  });
+  onPress("interrupt", () => app.conversation.interrupt());
+  onPress("mute", () => app.toggleMute());
+  onPress("camera", () => app.toggleCamera());
+  onPress("download", () => app.captions.download());
+  on(byId("dismiss"), "click", () => clearProblem());
   on(byId("key-form"), "submit", (event) => {
     event.preventDefault();
     return app.useKey(byId("key").value);
@@ -110,5 +111,6 @@ function bindFiles() {
 bindButtons();
 bindKeys();
 bindFiles();
+on(window, "pagehide", () => app.conversation?.leave());
 if (!isSecureContext) showProblem(insecureOrigin());
 app.probe().catch(showProblem);

@@ -21,7 +21,7 @@ export class Microphone {
       const stream = await navigator.mediaDevices.getUserMedia({ audio: CONSTRAINTS });
       [this.#track] = stream.getAudioTracks();
       this.#track.onended = () =>
-        onLost(new Problem("The microphone was disconnected", "Connect it again, then unmute."));
+        onLost(new Problem("The microphone was disconnected", "Connect it again, then unmute.", "microphone"));
       const context = (this.#context = new AudioContext());
       await context.audioWorklet.addModule(new URL("capture-worklet.js", import.meta.url));
       const capture = new AudioWorkletNode(context, "capture", {

@@ -13,7 +13,7 @@ const TOO_LATE_SAMPLES = 0.01 * RATE_HZ;
 // Audio further ahead stays in a list, since every scheduled node costs the audio thread time.
 const HORIZON_SAMPLES = 10 * RATE_HZ;
 // The volume while the server decides whether a sound is an interruption, and the fade to it.
-const DUCKED_GAIN = 0.3;
+export const DUCKED_GAIN = 0.3;
 const FADE_S = 0.03;
 
 /** One reply's audio. */

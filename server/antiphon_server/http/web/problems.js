@@ -37,7 +37,7 @@ export function insecureOrigin() {
   );
 }
 
-/** From the error of `getUserMedia`. */
+/** From the error of `getUserMedia`. Its code is the device's name. */
 export function deviceProblem(device, error) {
   switch (error.name) {
     case "NotAllowedError":
@@ -45,13 +45,15 @@ export function deviceProblem(device, error) {
         `The ${device} was refused`,
         `Allow the ${device} for this site, from the icon beside the address, and in the ` +
           "system's privacy settings. Then try again.",
+        device,
       );
     case "NotFoundError":
-      return new Problem(`No ${device} was found`, "Connect one and try again.");
+      return new Problem(`No ${device} was found`, "Connect one and try again.", device);
     default:
       return new Problem(
         `The ${device} could not be opened`,
         `Close other programs that use it, and try again. (${error.message})`,
+        device,
       );
   }
 }

@@ -10,7 +10,6 @@ const ACK_INTERVAL_MS = 500;
 class PlayedReply extends Reply {
   /** Null once it has fallen silent. */
   track = null;
-  audioMs = 0;
   ackedMs = 0;
   wasCut = false;
 }
@@ -51,19 +50,11 @@ export class Replies {
   onEvent(event) {
     const reply = this.#replies.get(event.response_id ?? event.response?.id);
     switch (event.type) {
-      case "input_audio_buffer.overlap_started":
-        this.#player.duck(true);
-        break;
-      case "input_audio_buffer.overlap_dismissed":
-      case "input_audio_buffer.speech_started":
-      case "input_audio_buffer.cleared":
-        this.#player.duck(false);
-        break;
       case "response.content_part.added":
         reply.itemId = event.item_id;
         break;
       case "response.output_audio_transcript.delta":
-        reply.addText(event.delta, reply.audioMs);
+        reply.addText(event.delta);
         break;
       case "response.output_audio.delta": {
         const samples = decode(event.delta);
@@ -92,7 +83,7 @@ export class Replies {
     clearInterval(this.#ticker);
     this.interrupt();
     for (const reply of [...this.#replies.values(), ...this.#inDoubt.values()]) {
-      reply.abandon(reply.ackedMs, reply.audioMs);
+      reply.abandon(reply.ackedMs);
     }
     this.#player.close();
   }
@@ -116,6 +107,7 @@ export class Replies {
       if (!track) continue;
       const playedMs = this.#player.playedMs(track);
       if (playedMs) reply.sounded(track.soundsAtMs);
+      reply.showPlayed(playedMs);
       if (this.#player.hasFinished(track)) this.#silence(reply);
       else if (playedMs - reply.ackedMs >= ACK_INTERVAL_MS) this.#acknowledge(reply, playedMs);
     }
@@ -132,6 +124,8 @@ export class Replies {
     this.#player.remove(reply.track);
     reply.track = null;
     reply.wasCut = !finished;
+    if (finished && reply.status === "completed") reply.showPlayed(Infinity);
+    else reply.strike(playedMs);
     this.#acknowledge(reply, playedMs);
     if (reply.status) this.#settle(reply);
     this.#onChange();

@@ -1,13 +1,16 @@
 // One reply's caption, and where in its audio each part of the text falls.
 
 // A brisk speaker, assumed for words whose audio has not all come.
-const MIN_MS_PER_CHAR = 55;
+const MIN_MS_PER_LETTER = 55;
+const LETTERS_PER_DIGIT = 5;
 const WORDS = new Intl.Segmenter(undefined, { granularity: "word" });
 
 export class Reply {
   itemId = null;
   /** Null until the server has finished making it. */
   status = null;
+  /** How much of its audio has come. */
+  audioMs = 0;
   #askedAtMs;
   #text = "";
   #clauses = [];
@@ -17,15 +20,13 @@ export class Reply {
     this.id = id;
     this.caption = caption;
     this.#askedAtMs = askedAtMs;
+    caption.showPlayed("");
   }
 
-  get lengthChars() {
-    return this.#text.length;
-  }
-
-  /** `startMs` is how far into the reply's audio these words begin. */
-  addText(delta, startMs) {
-    if (this.#clauses.at(-1)?.startMs !== startMs) this.#clauses.push({ startMs, startChars: this.lengthChars });
+  /** Words come just before their audio. */
+  addText(delta) {
+    const startMs = this.audioMs;
+    if (this.#clauses.at(-1)?.startMs !== startMs) this.#clauses.push({ startMs, startChars: this.#text.length });
     this.#text += delta;
     this.caption.append(delta);
   }
@@ -41,21 +42,38 @@ export class Reply {
     if (status === "incomplete") this.caption.note("reached its length limit");
   }
 
-  /** The server is gone, so the page must judge what was heard. `audioMs` is how much audio came. */
-  abandon(playedMs, audioMs = 0) {
-    const heardChars = this.#charsAt(playedMs, audioMs);
-    this.caption.strikeAfter(this.#text.slice(0, WORDS.segment(this.#text).containing(heardChars)?.index));
+  showPlayed(playedMs) {
+    this.caption.showPlayed(this.#wordsBy(playedMs));
+  }
+
+  /** By the page's own estimate, which stands until the server says what was heard. */
+  strike(playedMs) {
+    this.caption.strikeAfter(this.#wordsBy(playedMs));
+  }
+
+  /** The server is gone, so the estimate is final. */
+  abandon(playedMs) {
+    this.strike(playedMs);
     this.caption.finish("The conversation ended before all of this was played.");
   }
 
-  #charsAt(playedMs, audioMs) {
+  // The whole words that have been played by then.
+  #wordsBy(playedMs) {
     const index = this.#clauses.findLastIndex(({ startMs }) => startMs < playedMs);
-    if (index < 0) return 0;
+    if (index < 0) return "";
     const { startMs, startChars } = this.#clauses[index];
     const next = this.#clauses[index + 1];
-    const chars = (next?.startChars ?? this.lengthChars) - startChars;
-    const isWhole = this.status === "completed" && audioMs > startMs;
-    const endMs = next?.startMs ?? (isWhole ? audioMs : Math.max(audioMs, startMs + chars * MIN_MS_PER_CHAR));
-    return startChars + Math.floor(chars * Math.min(1, (playedMs - startMs) / (endMs - startMs)));
+    const weights = this.#text.slice(startChars, next?.startChars).split("").map(lettersIn);
+    const letters = weights.reduce((sum, weight) => sum + weight, 0);
+    const isWhole = this.status === "completed" && this.audioMs > startMs;
+    const endMs = next?.startMs ?? Math.max(this.audioMs, isWhole ? 0 : startMs + letters * MIN_MS_PER_LETTER);
+    let left = (letters * (playedMs - startMs)) / (endMs - startMs);
+    const chars = startChars + weights.filter((weight) => (left -= weight) >= 0).length;
+    return this.#text.slice(0, WORDS.segment(this.#text).containing(chars)?.index);
   }
+}
+
+/** About how many letters it takes to say a character. */
+function lettersIn(char) {
+  return /\d/.test(char) ? LETTERS_PER_DIGIT : 1;
 }

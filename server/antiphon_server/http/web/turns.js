@@ -2,6 +2,10 @@
 
 const TRANSCRIPTION = "conversation.item.input_audio_transcription";
 
+function noSpeechIn({ name, wasCut }) {
+  return `No speech was found in ${wasCut ? "that part" : name}.`;
+}
+
 export class Turns {
   /** The server has heard speech begin, and has not yet ended the turn. */
   speaking = false;
@@ -40,9 +44,9 @@ export class Turns {
         this.#turn(event.item_id).caption.append(event.delta);
         break;
       case `${TRANSCRIPTION}.completed`: {
-        const { caption, endedAtMs, fileName } = this.#turn(event.item_id);
+        const { caption, endedAtMs, file } = this.#turn(event.item_id);
         caption.noteDelay("transcribed", performance.now() - endedAtMs);
-        this.#finish(event.item_id, fileName && !event.transcript.trim() ? `No speech was found in ${fileName}.` : "");
+        this.#finish(event.item_id, file && !event.transcript.trim() ? noSpeechIn(file) : "");
         break;
       }
       case `${TRANSCRIPTION}.failed`:
@@ -51,10 +55,14 @@ export class Turns {
     }
   }
 
-  /** The next turn is this file. Returns its caption. */
-  expectFile(fileName) {
-    this.#expected = { ...this.#newTurn(), fileName };
+  /** The next turn is `file`, which has a `name` and says by its end if it `wasCut`. Returns its caption. */
+  expectFile(file) {
+    this.#expected = { ...this.#newTurn(), file };
     return this.#expected.caption;
+  }
+
+  get transcribingFile() {
+    return [this.#expected, ...this.#open.values()].some((turn) => turn?.file);
   }
 
   /** The user fell silent at this time, which is before the server could be sure of it. */

@@ -16,9 +16,10 @@ export function showProblem(problem) {
   }
 }
 
-/** With codes, clears only a problem that has one of them. */
-export function clearProblem(...codes) {
-  if (codes.length && !codes.includes(shownProblem?.code)) return;
+/** With a code, clears only a problem that has it. */
+export function clearProblem(code) {
+  if (code !== undefined && code !== shownProblem?.code) return;
+  if (byId("notice").contains(document.activeElement)) byId("start").focus();
   shownProblem = null;
   byId("notice").hidden = true;
 }
@@ -44,16 +45,26 @@ export function render(state) {
   byId("status").dataset.state = tone;
   setText(byId("start"), conversation || starting ? "Stop" : "Start");
   byId("start").className = conversation || starting ? "danger" : "primary";
-  // Not `disabled`, which would take the focus away.
-  byId("start").setAttribute("aria-disabled", Boolean(conversation?.ending));
-  byId("interrupt").disabled = !(live && conversation.replying);
-  byId("mute").disabled = byId("camera").disabled = !live;
+  enable("start", !conversation?.ending);
+  enable("interrupt", live && conversation.replying);
+  enable("mute", live);
+  enable("camera", live);
   byId("mute").setAttribute("aria-pressed", live && muted);
   byId("camera").setAttribute("aria-pressed", cameraOn);
+  if (document.activeElement === byId("talk") && !(live && pushToTalk)) byId("start").focus();
   byId("talk").hidden = !(live && pushToTalk);
-  byId("talk").disabled = muted;
+  enable("talk", !muted);
   byId("talk").setAttribute("aria-pressed", live && conversation.held);
-  byId("download").disabled = !hasCaptions;
+  enable("download", hasCaptions);
+}
+
+export function isEnabled(id) {
+  return byId(id).getAttribute("aria-disabled") !== "true";
+}
+
+// Not by `disabled`, which would take the focus away.
+function enable(id, enabled) {
+  byId(id).setAttribute("aria-disabled", !enabled);
 }
 
 function statusOf({ conversation, starting, muted, pushToTalk }) {
@@ -62,6 +73,7 @@ function statusOf({ conversation, starting, muted, pushToTalk }) {
   if (conversation.ending) return ["Finishing", "waiting"];
   if (conversation.linkState === "resuming") return ["Reconnecting", "waiting"];
   if (conversation.fileProgress !== null) return [`Sending ${10 * Math.floor(10 * conversation.fileProgress)}%`, "live"];
+  if (conversation.transcribingFile) return ["Transcribing", "live"];
   if (conversation.replying) return conversation.player.blocked ? ["Click to hear", "waiting"] : ["Replying", "live"];
   if (muted) return ["Muted", "live"];
   return [pushToTalk && !conversation.held ? "Ready" : "Listening", "live"];
