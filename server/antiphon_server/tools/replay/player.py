@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import orjson
 
 from antiphon_engine.audio.pcm import Pcm, encode, resample
 from antiphon_server.client import ClientError, Event, Session
@@ -17,7 +18,14 @@ from antiphon_server.client_socket.errors import error_in
 from antiphon_server.client_socket.resuming import ResumingSocket, apply_settings, open_socket
 from antiphon_server.session.settings import AudioFormat
 from antiphon_server.tools import event_names as names
-from antiphon_server.tools.replay.record import COMMIT, Failure, Record, RecordedReply, duration_ms
+from antiphon_server.tools.replay.record import (
+    COMMIT,
+    Failure,
+    Record,
+    RecordedCall,
+    RecordedReply,
+    duration_ms,
+)
 from antiphon_server.tools.replay.wording import Wording
 
 RATE_HZ = 24_000
@@ -45,6 +53,7 @@ class Scenario:
     timeout_s: float
     settings: Event = field(default_factory=dict)
     settings_line: int = 0
+    ignores_other_replies: bool = False
 
 
 @dataclass(slots=True)
@@ -56,6 +65,7 @@ class Outcome:
     """Of the step that was under way."""
     failure: str | None = None
     timed_out: bool = False
+    session_id: str | None = None
 
 
 async def play(scenario: Scenario, endpoint: Endpoint, *, realtime: bool) -> Outcome:
@@ -69,6 +79,7 @@ async def play(scenario: Scenario, endpoint: Endpoint, *, realtime: bool) -> Out
         simulated = differs and (await endpoint.first_model()).get("simulated") is True
         try:
             settings = await apply_settings(socket, scenario.settings)
+            outcome.session_id = settings["id"]
             await ScenarioPlayer(socket, settings, outcome, realtime).run(simulated)
         except (Failure, ClientError) as failure:
             outcome.failure = str(failure)
@@ -93,6 +104,8 @@ class ScenarioPlayer:
         """How many of each kind of thing earlier expectations have used."""
         self._reply: RecordedReply | None = None
         self._reply_is_checked = True
+        self._ignores_other_replies = outcome.scenario.ignores_other_replies
+        self._unanswered: list[RecordedCall] = []
         self._counts_audio = settings["audio"]["input"]["turn_detection"] is None
         self._turn_bytes = 0
         self._turn_lengths_ms: list[float] = []
@@ -192,7 +205,7 @@ class ScenarioPlayer:
         self._record.note_sent(event)
         await self._session.send(event)
 
-    async def play(self, until_ms: int | None) -> None:
+    async def play(self, until_ms: int | None, sends_silence: bool = False) -> None:
         """None plays the whole reply."""
         reply = self._reply
         assert reply
@@ -201,7 +214,11 @@ class ScenarioPlayer:
             lambda: reply.done or (until_ms is not None and reply.audio_ms >= until_ms),
         )
         played_ms = reply.audio_ms if until_ms is None else min(until_ms, reply.audio_ms)
-        if self._realtime and played_ms > reply.played_ms:
+        if self._ignores_other_replies and not reply.audio:
+            return
+        if sends_silence and played_ms > reply.played_ms:
+            await self.pause((played_ms - reply.played_ms) / 1000)
+        elif self._realtime and played_ms > reply.played_ms:
             await self.wait((played_ms - reply.played_ms) / 1000)
         reply.played_ms = max(reply.played_ms, played_ms)
         ack = {"type": "playback.ack", "response_id": reply.response["id"], "played_ms": played_ms}
@@ -213,6 +230,8 @@ class ScenarioPlayer:
         ends, index = self._record.turn_ends, self._taken["turns"]
         await self._until("a transcript", lambda: len(ends) > index)
         self._taken["turns"] += 1
+        if self._ignores_other_replies:
+            self._pass_over(self._record.replies_before_turn_end[index])
         if ends[index]["type"] == names.TRANSCRIPT_FAILED:
             raise Failure(f"The turn failed: {_explain(ends[index])}")
         if self._counts_audio and index < len(self._turn_lengths_ms):
@@ -220,6 +239,10 @@ class ScenarioPlayer:
             if abs(sent_ms - held_ms) > _RESAMPLING_SLACK_MS:
                 raise Failure(f"{sent_ms:.0f} ms was said, and the turn holds {held_ms:.0f} ms.")
         _check_wording(wording, ends[index]["transcript"])
+
+    def _pass_over(self, reply_count: int) -> None:
+        self._taken["replies"] = max(self._taken["replies"], reply_count)
+        self._reply_is_checked = True
 
     async def _next_reply(self) -> RecordedReply:
         replies, index = self._record.replies, self._taken["replies"]
@@ -229,10 +252,12 @@ class ScenarioPlayer:
         return replies[index]
 
     async def expect_speaking(self) -> None:
-        reply = await self._next_reply()
-        await self._until("the reply's first audio", lambda: reply.audio or reply.done)
-        if not reply.audio:
-            raise Failure(f"The reply has no audio. It is {_status_of(reply)}")
+        while not (reply := await self._next_reply()).audio:
+            await self._until("the reply's first audio", lambda: reply.audio or reply.done)
+            if reply.audio:
+                return
+            if not self._ignores_other_replies or reply.response["status"] == "failed":
+                raise Failure(f"The reply has no audio. It is {_status_of(reply)}")
 
     async def expect_reply(self, wording: Wording, status: str, output_tokens: int | None) -> None:
         reply = (not self._reply_is_checked and self._reply) or await self._next_reply()
@@ -243,6 +268,31 @@ class ScenarioPlayer:
         if output_tokens not in (None, reply.output_tokens):
             raise Failure(f"Expected {output_tokens} tokens, and got {reply.output_tokens}.")
         _check_wording(wording, reply.text)
+
+    async def expect_tool_call(self, name: str, arguments: Event) -> None:
+        """Takes the call by its name, since a model may make several in any order."""
+
+        def named() -> list[RecordedCall]:
+            return [c for c in self._record.calls if c.item["name"] == name and not c.is_taken]
+
+        await self._until(f"a call of the tool {name}", named)
+        call = next((call for call in named() if _fits(call.arguments, arguments)), None)
+        if call is None:
+            got = named()[0].arguments
+            raise Failure(f"Expected {name} to be called with {arguments}, and got {got!r}.")
+        call.is_taken = True
+        if call.item["type"] == "function_call":
+            self._unanswered.append(call)
+        self._pass_over(self._record.replies.index(call.reply) + 1)
+        self._reply = call.reply
+
+    async def answer_tool_call(self, name: str | None, output: str) -> None:
+        call = next((c for c in self._unanswered if name in (None, c.item["name"])), None)
+        if call is None:
+            raise Failure(f"No expected call{f' of {name}' if name else ''} awaits an answer.")
+        self._unanswered.remove(call)
+        item = {"type": "function_call_output", "call_id": call.item["call_id"], "output": output}
+        await self.send({"type": "conversation.item.create", "item": item})
 
     async def expect_listening(self) -> None:
         listens, replies = self._record.received("response.listen"), self._record.replies
@@ -287,6 +337,9 @@ def _fits(actual: object, pattern: object) -> bool:
         return all(key in actual and _fits(actual[key], part) for key, part in pattern.items())
     if isinstance(pattern, list) and isinstance(actual, list):
         return len(actual) == len(pattern) and all(map(_fits, actual, pattern))
+    if isinstance(pattern, str) and isinstance(actual, int | float):
+        # In a field that is usually text, such as `name`, the file's 12 is read as "12".
+        return orjson.dumps(actual).decode() == pattern
     return actual == pattern
 
 

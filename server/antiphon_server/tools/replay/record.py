@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import orjson
 import pybase64
 
 from antiphon_engine.audio.pcm import bytes_per_sample
@@ -14,6 +15,7 @@ from antiphon_server.tools import event_names as names
 
 COMMIT = "input_audio_buffer.commit"
 APPEND = "input_audio_buffer.append"
+_CALLS = ("function_call", "mcp_call")
 
 
 class Failure(Exception):
@@ -30,7 +32,7 @@ class TimedEvent(NamedTuple):
     event: Event
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class RecordedReply:
     response: Event
     """As `response.created` gave it, then as `response.done` did."""
@@ -56,6 +58,21 @@ class RecordedReply:
         return self.response["usage"]["output_tokens"] if self.response["usage"] else None
 
 
+@dataclass(slots=True, eq=False)
+class RecordedCall:
+    item: Event
+    reply: RecordedReply
+    is_taken: bool = False
+
+    @property
+    def arguments(self) -> object:
+        """As JSON, or as text if the model wrote something else."""
+        try:
+            return orjson.loads(self.item["arguments"] or "{}")
+        except orjson.JSONDecodeError:
+            return self.item["arguments"]
+
+
 class Record:
     def __init__(self) -> None:
         self.entries: list[TimedEvent] = []
@@ -64,6 +81,9 @@ class Record:
         self.turn_ends: list[Event] = []
         """The `completed` or `failed` event of each turn."""
         self.replies: list[RecordedReply] = []
+        self.replies_before_turn_end: list[int] = []
+        """For each turn, how many replies were past waiting for it."""
+        self.calls: list[RecordedCall] = []
         self._by_type: dict[str, list[Event]] = defaultdict(list)
         self._deltas: dict[str, str] = defaultdict(str)
         self._started_s = time.monotonic()
@@ -97,7 +117,13 @@ class Record:
         elif kind == "response.created":
             self.replies.append(RecordedReply(event["response"]))
         elif kind == "response.done":
-            self._open_reply(event["response"]["id"], kind).response = event["response"]
+            reply = self._open_reply(event["response"]["id"], kind)
+            reply.response = event["response"]
+            self.calls += [
+                RecordedCall(item, reply)
+                for item in reply.response["output"]
+                if item["type"] in _CALLS and item.get("status") != "incomplete"
+            ]
         elif kind == names.REPLY_AUDIO or kind in names.REPLY_TEXT:
             reply = self._open_reply(event["response_id"], kind)
             reply.item_id = event["item_id"]
@@ -109,6 +135,7 @@ class Record:
         if any(end["item_id"] == item_id for end in self.turn_ends):
             raise Failure(f"The turn {item_id} ended twice.")
         self.turn_ends.append(event)
+        self.replies_before_turn_end.append(sum(bool(r.done or r.item_id) for r in self.replies))
         deltas = self._deltas.pop(item_id, "")
         if deltas != event.get("transcript", deltas):
             raise Failure(f"The deltas say {deltas!r}, and the transcript {event['transcript']!r}.")

@@ -25,6 +25,8 @@ def describe(outcome: Outcome) -> str:
         lines.append(f"turn {number}: {text}")
     for number, reply in enumerate(record.replies, 1):
         lines += [f"reply {number}: {_quoted(reply.text)}", f"  {_lengths(reply)}"]
+    for call in record.calls:
+        lines.append(f"tool call: {call.item['name']} {_quoted(call.item['arguments'])}")
     if outcome.failure:
         lines.append(f"{path}:{outcome.line}: {outcome.failure}")
     if outcome.timed_out:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from antiphon_engine.audio.files import AudioFileError, read_audio
 from antiphon_server.client import Event
+from antiphon_server.session.limits import MAX_TEXT_CHARS
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.yaml_file import (
     Count,
@@ -61,6 +62,7 @@ class _File(Fields, frozen=True):
     description: object = None
     session: object = None
     timeout: Annotated[Seconds, Field(gt=0)] = DEFAULT_TIMEOUT_S
+    other_replies: Literal["counted", "ignored"] = "counted"
     steps: list[object] = Field(min_length=1)
 
 
@@ -98,6 +100,25 @@ class _Reply(_Words, frozen=True):
     output_tokens: Count | None = None
 
 
+class _ToolCall(Fields, frozen=True):
+    name: str = Field(min_length=1)
+    arguments: object = None
+
+    @classmethod
+    def from_text(cls, text: Scalar) -> Value:
+        return Pairs({Scalar("name"): text})
+
+
+class _ToolAnswer(Fields, frozen=True):
+    name: str | None = None
+    output: str | None = None
+    file: str | None = None
+
+    @classmethod
+    def from_text(cls, text: Scalar) -> Value:
+        return Pairs({Scalar("output"): text}) if text or text.is_quoted else text
+
+
 def load_scenario(path: Path) -> Scenario:
     """Raises `Mistake`."""
     root = read_yaml(path)
@@ -108,18 +129,21 @@ def load_scenario(path: Path) -> Scenario:
     script = [_step(value, path.parent) for value in cast(list[Value], file.steps)]
     _check_order(script)
     session = fields_of(root).get(Scalar("session"))
-    if session is None:
-        return Scenario(path, script, file.timeout)
-    return Scenario(path, script, file.timeout, json_object(session, _SESSION_FIELDS), session.line)
+    settings = {} if session is None else json_object(session, _SESSION_FIELDS)
+    line = 0 if session is None else session.line
+    return Scenario(path, script, file.timeout, settings, line, file.other_replies == "ignored")
 
 
 def _check_order(script: list[ScenarioStep]) -> None:
+    has_reply, open_calls = False, 0
     for step in script:
-        if step.name in ("expect_speaking", "expect_reply"):
-            return
-        if step.name in ("play", "expect_heard"):
+        has_reply |= step.name in ("expect_speaking", "expect_reply", "expect_tool_call")
+        open_calls += (step.name == "expect_tool_call") - (step.name == "answer_tool_call")
+        if step.name in ("play", "listen", "expect_heard") and not has_reply:
             message = f"{step.name} needs a reply. Put expect_speaking or expect_reply before it."
             raise Mistake(step.line, message)
+        if open_calls < 0:
+            raise Mistake(step.line, "There is no call to answer. Put expect_tool_call before it.")
 
 
 def _step(step: Value, folder: Path) -> ScenarioStep:
@@ -131,11 +155,13 @@ def _step(step: Value, folder: Path) -> ScenarioStep:
     else:
         message = "Each step has its own dash, and its fields are indented under it."
         raise Mistake(step.line, message)
-    require_known(name, ("say", *_SIMPLE, *_WORDED), "step")
+    require_known(name, (*_WITH_FILES, *_SIMPLE, *_WORDED), "step")
     if name in _WORDED:
         on_model, on_simulator = _WORDED[name](value)
+    elif name in _WITH_FILES:
+        on_model = on_simulator = _WITH_FILES[name](value, folder)
     else:
-        on_model = on_simulator = _say(value, folder) if name == "say" else _SIMPLE[name](value)
+        on_model = on_simulator = _SIMPLE[name](value)
     return ScenarioStep(name.line, str(name), on_model, on_simulator)
 
 
@@ -153,6 +179,29 @@ def _say(value: Value, folder: Path) -> Action:
         message = f"There is no audio in that span. {say.file} lasts {len(whole) / RATE_HZ:.2f}s."
         raise Mistake(value.line, message)
     return partial(ScenarioPlayer.say, samples=samples)
+
+
+def _expect_tool_call(value: Value) -> Action:
+    call = validated(_ToolCall, value)
+    arguments = {} if call.arguments is None else json_object(cast(Value, call.arguments))
+    return partial(ScenarioPlayer.expect_tool_call, name=call.name, arguments=arguments)
+
+
+def _answer_tool_call(value: Value, folder: Path) -> Action:
+    answer = validated(_ToolAnswer, value)
+    if (answer.output is None) == (answer.file is None):
+        raise Mistake(value.line, "Give either the tool's `output` or the `file` that holds it.")
+    output = answer.output
+    if answer.file is not None:
+        path = folder / answer.file.replace("\\", "/")
+        try:
+            with path.open(encoding="utf-8-sig", newline="") as file:
+                output = file.read(MAX_TEXT_CHARS + 1)
+        except (OSError, ValueError) as error:
+            raise Mistake(value.line, f"{path} cannot be read as UTF-8 text: {error}") from None
+    if len(output or "") > MAX_TEXT_CHARS:
+        raise Mistake(value.line, f"A tool's output holds at most {MAX_TEXT_CHARS} characters.")
+    return partial(ScenarioPlayer.answer_tool_call, name=answer.name, output=output)
 
 
 def _seconds(value: Value) -> float:
@@ -212,6 +261,7 @@ def _expect_reply(value: Value) -> tuple[Action, Action]:
     return on_model, partial(on_model, wording=simulated.wording, **ending)
 
 
+_WITH_FILES = {"say": _say, "answer_tool_call": _answer_tool_call}
 _SIMPLE: dict[str, Callable[[Value], Action]] = {
     "pause": lambda value: partial(ScenarioPlayer.pause, duration_s=_seconds(value)),
     "wait": lambda value: partial(ScenarioPlayer.wait, duration_s=_seconds(value)),
@@ -221,12 +271,14 @@ _SIMPLE: dict[str, Callable[[Value], Action]] = {
         {"type": "response.create", "response": json_object(value, _RESPONSE_FIELDS)}
     ),
     "play": _play,
+    "listen": lambda value: partial(_play(value), sends_silence=True),
     "disconnect": lambda value: partial(
         ScenarioPlayer.disconnect, duration_s=0 if is_null(value) else _seconds(value)
     ),
     "send": lambda value: _send(_event(value)),
     "expect_speaking": _bare(partial(ScenarioPlayer.expect_speaking)),
     "expect_listening": _bare(partial(ScenarioPlayer.expect_listening)),
+    "expect_tool_call": _expect_tool_call,
     "expect_event": lambda value: partial(ScenarioPlayer.expect_event, pattern=_event(value)),
 }
 # Each gives the step's action on a model, and on the simulator.
