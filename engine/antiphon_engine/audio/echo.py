@@ -136,7 +136,10 @@ class _Level:
 
 
 class EchoDetector:
-    """A reply plays from the frame at which it is given, or after what is already queued."""
+    """Tells whether a frame of the microphone is an echo of a reply.
+
+    A reply plays from the frame at which it is given, or after what is already queued.
+    """
 
     def __init__(self, reply_rate_hz: int) -> None:
         self.retractions = 0
@@ -162,7 +165,10 @@ class EchoDetector:
 
     @property
     def expects_echo(self) -> bool:
-        """This line has an echo, and some of a reply is still on its way back."""
+        """Whether an echo may be heard now.
+
+        This line has an echo, and some of a reply is still on its way back.
+        """
         is_due = self._played is not None and self._silent_steps < _WINDOW_STEPS - self._place
         return self.line_echoes and is_due
 
@@ -187,7 +193,7 @@ class EchoDetector:
             self._played = None
 
     def hears_echo(self, frame: Pcm, *, is_speech: bool) -> bool:
-        """Takes every frame of the microphone, in order."""
+        """Whether this frame is an echo. Takes every frame of the microphone, in order."""
         played = self._play_one_frame()
         if played is None:
             return False
@@ -282,5 +288,5 @@ def _phases(described: Floats) -> Phases:
 
 @cache
 def _window(size: int) -> Floats:
-    """Scaled so that a sound has the same power at every sample rate."""
+    """The analysis window, scaled so that a sound has the same power at every sample rate."""
     return (np.hanning(size) * FRAME_SAMPLES / size).astype(np.float32)

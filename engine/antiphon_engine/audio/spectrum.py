@@ -11,6 +11,6 @@ _LINE_LOW_HZ, _LINE_HIGH_HZ = 250, 3400
 
 
 def line_power(frame: Pcm, from_hz: int = _LINE_LOW_HZ) -> float:
-    """In the band that a telephone carries, so that it is much the same from any microphone."""
+    """A frame's power in the telephone's band, which is much the same from any microphone."""
     band = np.fft.rfft(frame * _WINDOW)[round(from_hz / _BIN_HZ) : round(_LINE_HIGH_HZ / _BIN_HZ)]
     return float(np.vdot(band, band).real)

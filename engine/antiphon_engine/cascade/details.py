@@ -18,7 +18,10 @@ _SHORTEST_WORD_S = 0.2
 
 
 class DetailsRecord:
-    """Times count from the start of the turn."""
+    """Gathers a turn's word times, languages and confidence.
+
+    Times count from the start of the turn.
+    """
 
     def __init__(self) -> None:
         self._pieces: list[Word] = []

@@ -158,10 +158,10 @@ class _CascadeSession:
         self._working: set[ReplyPipeline] = set()
 
     def configure(self, setup: SessionSetup) -> None:
-        """A cascade keeps no context: each request holds all that it needs."""
+        """Does nothing. A cascade keeps no context: each request holds all that it needs."""
 
     def heard(self, reply_id: str, samples: int) -> None:
-        """The next request's history says what was heard."""
+        """Does nothing. The next request's history says what was heard."""
 
     async def listen(self, turn: Turn, audio: TurnAudio) -> None:
         # A live session gives up its priority for the turns that it says are a recording.

@@ -96,7 +96,7 @@ class TurnListening:
         return max(waiting, 0) + self._audio.queued_samples
 
     async def wait_for_audio(self) -> bool:
-        """False if the turn ends without any."""
+        """Wait for the turn's first audio. False if the turn ends without any."""
         async for item in self._audio:
             if isinstance(item, Pause) and self._listener.recogniser.gives_drafts:
                 await self._emit(Draft(self._turn.turn_id, "", 0))

@@ -39,7 +39,10 @@ class MissingText(BackendError):
 
 
 class MissingTextWatch:
-    """With a `lag_samples` of None, the recogniser accounts for all speech and is not watched."""
+    """Notices when the recogniser gives no text for speech.
+
+    With a `lag_samples` of None, the recogniser accounts for all speech and is not watched.
+    """
 
     def __init__(self, detector: VoiceDetector, kept: KeptInput, lag_samples: int | None) -> None:
         self.has_restarted = False
@@ -62,7 +65,7 @@ class MissingTextWatch:
         self._note_gap(_RESTART_AFTER_FLUSH_S, self._kept.end_samples)
 
     async def check(self, until_samples: int, *, is_flushed: bool, is_cut: bool) -> None:
-        """Raises `MissingText`."""
+        """Check for speech that has had no text. Raises `MissingText`."""
         if self._lag_s is None:
             return
         limit_s: float = _RESTART_AFTER_FLUSH_S if is_flushed else _RESTART_S

@@ -26,7 +26,10 @@ class Gap:
 
 @dataclass(frozen=True, slots=True)
 class TranscriptDetails:
-    """A figure that the model does not give is None."""
+    """What is known of a transcript beside its text.
+
+    A figure that the model does not give is None.
+    """
 
     words: tuple[Word, ...] = ()
     """Empty unless they were asked for and the model can time them."""

@@ -291,7 +291,7 @@ Emit: TypeAlias = Callable[[EngineEvent], Awaitable[None]]
 
 class EngineSession(Protocol):
     def configure(self, setup: SessionSetup) -> None:
-        """Called before anything else, and again whenever the setup changes."""
+        """Take the session's setup, before anything else and whenever it changes."""
 
     async def listen(self, turn: Turn, audio: TurnAudio) -> None:
         """Take in one turn, and emit a final `Transcript` or a `Failed` for it.
@@ -319,7 +319,7 @@ class EngineSession(Protocol):
 class Engine(Protocol):
     @property
     def info(self) -> EngineInfo:
-        """Valid once `start` has returned."""
+        """What the engine is and can do. Valid once `start` has returned."""
 
     @property
     def healthy(self) -> bool:
@@ -336,4 +336,7 @@ class Engine(Protocol):
     def open_session(
         self, emit: Emit, priority: Priority = LIVE
     ) -> AbstractAsyncContextManager[EngineSession]:
-        """Cheap, and cannot fail. Leaving the context ends all of the session's work."""
+        """Begin one caller's session.
+
+        Cheap, and cannot fail. Leaving the context ends all of the session's work.
+        """

@@ -69,7 +69,7 @@ class Segment(Protocol):
         """No more audio: pad the tail once and flush."""
 
     def __aiter__(self) -> AsyncIterator[SegmentOutput]:
-        """Stops once the flush is done."""
+        """The model's output. Stops once the flush is done."""
 
 
 class Recogniser(CascadePart, Protocol):
@@ -126,7 +126,10 @@ class Recogniser(CascadePart, Protocol):
     def open_segment(
         self, turn: Turn, priority: Priority = LIVE
     ) -> AbstractAsyncContextManager[Segment]:
-        """If no slot is free, this or the segment's first output waits for one."""
+        """Begin a request for a turn's audio.
+
+        If no slot is free, this or the segment's first output waits for one.
+        """
 
 
 @dataclass(frozen=True, slots=True)

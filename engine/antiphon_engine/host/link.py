@@ -45,7 +45,10 @@ class ModelLink(ABC):
 
     @abstractmethod
     async def _keep_connected(self) -> None:
-        """Runs until cancelled. Raises `StartupError` if the model never becomes ready."""
+        """Connect to the model's process, and again after each restart.
+
+        Runs until cancelled. Raises `StartupError` if the model never becomes ready.
+        """
 
     async def start(self) -> None:
         self._keeper = asyncio.create_task(self._keep_connected())
@@ -68,7 +71,10 @@ class ModelLink(ABC):
 
     @contextlib.contextmanager
     def open_stream(self, receiver: StreamReceiver) -> Iterator[Send]:
-        """With no slot free, the model keeps the stream's messages until there is one."""
+        """Begin a stream of messages with the model.
+
+        With no slot free, the model keeps the stream's messages until there is one.
+        """
         stream_id = next(self._stream_ids) % (1 << 32)
 
         def send(kind: int, payload: bytes) -> None:
@@ -86,7 +92,10 @@ class ModelLink(ABC):
             self._receivers.pop(stream_id, None)
 
     def _send(self, kind: int, stream_id: int, payload: bytes) -> None:
-        """Messages from one pass of the event loop leave in one write."""
+        """Queue a message for the model.
+
+        Messages from one pass of the event loop leave in one write.
+        """
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._flush)
         self._unsent.append(encode(kind, stream_id, payload))
@@ -131,7 +140,10 @@ class ModelLink(ABC):
 
 
 class WorkerLink(ModelLink):
-    """The server keeps the address open during a restart, so a connection waits for its end."""
+    """A worker's link to a model process that the server supervises.
+
+    The server keeps the address open during a restart, so a connection waits for its end.
+    """
 
     def __init__(self, address: str) -> None:
         super().__init__()

@@ -24,7 +24,9 @@ class Dictionary:
         self._entries: dict[str, str | dict[str, str | None]] = orjson.loads(file.read_bytes())
 
     def sounds(self, word: str, *, is_verb: bool) -> str | None:
-        """None where eSpeak knows better, since it sees the sentence.
+        """A word's phonemes.
+
+        None where eSpeak knows better, since it sees the sentence.
 
         That is for initials, for small words that lose their stress, and for a word whose sound
         depends on a part of speech that is not known.

@@ -58,7 +58,10 @@ _MAX_MENDED_WORDS = 200
 
 
 class Phonemiser:
-    """eSpeak has one state for the whole process, so use this from one thread."""
+    """Turns text into Kokoro's phoneme ids.
+
+    eSpeak has one state for the whole process, so use this from one thread.
+    """
 
     def __init__(self, vocabulary: Mapping[str, int]) -> None:
         self._vocabulary = vocabulary
@@ -90,7 +93,7 @@ class Phonemiser:
         ]
 
     def _espeak_sounds(self, text: str, locale: str) -> str:
-        """A line for each sentence."""
+        """The phonemes that eSpeak gives, with a line for each sentence."""
         voice = _ESPEAK_VOICES.get(locale, locale.partition("-")[0])
         spellings = _RESPELLINGS.get(locale, _OTHER_LANGUAGES)
         longest_first = re.compile("|".join(sorted(spellings, key=len, reverse=True)))
@@ -115,7 +118,10 @@ class Phonemiser:
         return "".join(pieces) + spelt[done:]
 
     def _listed(self, word: str, sounds: str, locale: str, is_verb: bool) -> str:
-        """The dictionary lacks most regular forms, so those keep eSpeak's ending."""
+        """A word's phonemes from the dictionary.
+
+        The dictionary lacks most regular forms, so those keep eSpeak's ending.
+        """
         for stem in (word.removesuffix(ending) for ending in _ENDINGS):
             if listed := self._dictionaries[locale].sounds(stem, is_verb=is_verb):
                 replaced = self._sounds_alone(stem, locale)

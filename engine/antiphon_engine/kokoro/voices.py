@@ -68,7 +68,10 @@ def locale_of(name: str) -> str:
 
 
 def listed(names: Collection[str], default: str | None) -> tuple[VoiceInfo, ...]:
-    """The default comes first, and then each language's best before its others."""
+    """The voices that a session may name.
+
+    The default comes first, and then each language's best before its others.
+    """
     rank = {name: index for index, name in enumerate(PUBLISHED)}
     voices = [
         VoiceInfo(name, locale_of(name), _OPENAI_NAMES.get(name))

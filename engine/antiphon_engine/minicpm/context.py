@@ -16,7 +16,10 @@ _HEADROOM_TOKENS = 64
 
 
 def estimate_tokens(text: str) -> int:
-    """Errs high: the tokenizer is upstream, and English takes about four bytes a token."""
+    """Roughly how many tokens a text has.
+
+    Errs high: the tokenizer is upstream, and English takes about four bytes a token.
+    """
     return -(-len(text.encode(errors="replace")) // 3)
 
 

@@ -59,7 +59,10 @@ class _Request:
 
 
 class Dialogue:
-    """`run` does all the I/O and emits every event. The other methods leave it notes."""
+    """One session's exchange with MiniCPM-o.
+
+    `run` does all the I/O and emits every event. The other methods leave it notes.
+    """
 
     def __init__(self, model: ServedModel, emit: Emit, on_context_loss: Callable[[], None]) -> None:
         self._model = model
@@ -131,7 +134,10 @@ class Dialogue:
             self.wake()
 
     async def run(self) -> None:
-        """Returns only when the dialogue has failed for good."""
+        """Exchange audio and events with the model.
+
+        Returns only when the dialogue has failed for good.
+        """
         try:
             while True:
                 self._changed.clear()
@@ -283,7 +289,10 @@ class Dialogue:
                 await self._emit(Failed("context_truncated", message))
 
     async def _start_over(self, waited_s: float) -> None:
-        """Upstream answers an overflow with nothing at all, and then goes on with no context."""
+        """Begin a new upstream session after the context has overflowed.
+
+        Upstream answers an overflow with nothing at all, and then goes on with no context.
+        """
         waited = f"vLLM-Omni gave no answer for {waited_s:g} s"
         if not self._has_answered:
             raise BackendError("upstream_timeout", f"{waited}.")

@@ -173,7 +173,10 @@ class MiniCpmEngine:
             await asyncio.wait([task])
 
     def _stop(self, dialogue: Dialogue) -> None:
-        """Cancels once only, so that the dialogue always gets to free its upstream slot."""
+        """End a dialogue's task.
+
+        Cancels once only, so that the dialogue always gets to free its upstream slot.
+        """
         if task := self._dialogues.pop(dialogue, None):
             task.cancel()
             self._closing.add(task)

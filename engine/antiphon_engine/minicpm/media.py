@@ -30,7 +30,10 @@ def default_voice() -> ReferenceVoice:
 
 
 def read_voice(uri: str) -> ReferenceVoice:
-    """Decoded here and encoded afresh, because upstream would fetch any URL that it is given."""
+    """The reference voice, as upstream takes it.
+
+    Decoded here and encoded afresh, because upstream would fetch any URL that it is given.
+    """
     header, _, data = uri.partition(",")
     try:
         if not (header.startswith("data:") and header.endswith(";base64")):

@@ -88,7 +88,7 @@ class MiniCpmSession:
         return BackendError("unsupported_by_model", f"MiniCPM-o {reason}.")
 
     def speculate(self, request: ReplyRequest | None) -> None:
-        """The model has the audio already, so there is nothing to start early."""
+        """Does nothing. The model has the audio already, so there is nothing to start early."""
 
     def cancel(self, reply_id: str) -> Usage:
         return self._dialogue.cancel(reply_id)

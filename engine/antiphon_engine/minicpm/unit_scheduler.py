@@ -61,7 +61,7 @@ class UnitScheduler:
         self.turns.insert(len(self.turns) - overtakes, turn)
 
     def next_unit(self, now_s: float, *, asked: bool) -> Unit | None:
-        """`asked`: the caller is waiting for a reply."""
+        """The unit to send now, if any. `asked`: the caller is waiting for a reply."""
         if self._unanswered and not self._overdue(now_s):
             return None
         nudge = self._unanswered > 0 and not self.speaking
@@ -106,7 +106,10 @@ class UnitScheduler:
         return prompting
 
     def listened(self, *, ends_turn: bool = False) -> None:
-        """`ends_turn`: a reply ended with no sound, which answers every unit that it took."""
+        """The model has answered with silence.
+
+        `ends_turn`: a reply ended with no sound, which answers every unit that it took.
+        """
         self._listens_left = max(0, self._listens_left - 1)
         self._unanswered = 0 if ends_turn else max(0, self._unanswered - 1)
         self._running_late = self._unanswered > 0

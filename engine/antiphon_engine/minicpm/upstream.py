@@ -44,7 +44,10 @@ class Address:
 
     @classmethod
     def parse(cls, url: str) -> "Address":
-        """Takes the server's root, its `/v1`, or the socket's own URL."""
+        """The address that a URL stands for.
+
+        Takes the server's root, its `/v1`, or the socket's own URL.
+        """
         try:
             parts = urlsplit(url)
             has_host = bool(parts.hostname) and parts.port != 0
@@ -86,7 +89,10 @@ UpstreamEvent: TypeAlias = Listened | SpeechBegan | Spoke | SpeechEnded
 
 
 class Upstream:
-    """Raises `BackendError` once the session is lost. Always `aclose` it, to free its slot."""
+    """One session on a vLLM-Omni server.
+
+    Raises `BackendError` once the session is lost. Always `aclose` it, to free its slot.
+    """
 
     def __init__(self, address: Address, on_event: Callable[[], None] = lambda: None) -> None:
         self._address = address
@@ -142,7 +148,10 @@ class Upstream:
         self._reader = asyncio.create_task(self._read(self._socket))
 
     async def aclose(self) -> None:
-        """A socket that merely drops keeps its slot for 30 s, in case it resumes."""
+        """End the session upstream.
+
+        A socket that merely drops keeps its slot for 30 s, in case it resumes.
+        """
         if self._reader is not None:
             self._reader.cancel()
             await asyncio.wait([self._reader])

@@ -22,7 +22,10 @@ _PAGE_BYTES = 4096
 
 @contextmanager
 def writing(path: Path) -> Iterator["Graph"]:
-    """Large tensors go to a file beside `path`, because an ONNX file holds at most 2 GB."""
+    """Build a graph, and save it on leaving.
+
+    Large tensors go to a file beside `path`, because an ONNX file holds at most 2 GB.
+    """
     with path.with_suffix(".weights").open("wb") as weights:
         graph = Graph(weights)
         yield graph
@@ -63,7 +66,10 @@ class Graph:
         return outputs
 
     def linear(self, rows: str, matrix: Floats, bias: Floats | None = None) -> str:
-        """In 8 bits. Each row has its own scale, so that none depends on the rows beside it."""
+        """A linear layer.
+
+        In 8 bits. Each row has its own scale, so that none depends on the rows beside it.
+        """
         peak = self.op("ReduceMax", self.op("Abs", rows), [-1])
         peak = self.op("Max", peak, 1e-12)
         zero = np.array(128, np.uint8)

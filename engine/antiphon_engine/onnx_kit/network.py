@@ -11,7 +11,10 @@ _ONLY_FATAL_LOGS = 4
 
 
 class Network:
-    """Thread-safe, and every call blocks. Calls that run at once share its threads."""
+    """An ONNX model, loaded in onnxruntime.
+
+    Thread-safe, and every call blocks. Calls that run at once share its threads.
+    """
 
     def __init__(self, path: Path, threads: int, niceness: int = 0) -> None:
         options = onnxruntime.SessionOptions()

@@ -27,8 +27,11 @@ def usable_cores() -> int:
 
 
 def threads_per_call() -> int:
-    """Until a reply's first audio the models work in turn, so each may have two cores. Beyond
-    that there is room for two calls at once, as a team of threads that lacks a core is slow."""
+    """How many threads one call to a model may use.
+
+    Until a reply's first audio the models work in turn, so each may have two cores. Beyond that
+    there is room for two calls at once, as a team of threads that lacks a core is slow.
+    """
     cores = usable_cores()
     return min(cores, 4, max(2, cores // 2))
 
@@ -38,7 +41,10 @@ class Abandoned(Exception):
 
 
 class CancelToken(threading.Event):
-    """Setting it also stops any run of onnxruntime that was given `run_options`."""
+    """An event that tells work on a thread to stop.
+
+    Setting it also stops any run of onnxruntime that was given `run_options`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,7 +75,10 @@ class ModelThreads:
         self._tokens: dict[Future[Any], CancelToken] = {}
 
     async def run(self, work: Callable[[CancelToken], T], priority: Priority = LIVE) -> T:
-        """Cancelling returns at once, and sets the token so that `work` can stop early."""
+        """Do `work` on a thread of the pool.
+
+        Cancelling returns at once, and sets the token so that `work` can stop early.
+        """
         result: Future[T] = Future()
         token = self._tokens[result] = CancelToken()
         # Work that is already due takes its turn in order of arrival.
@@ -88,7 +97,10 @@ class ModelThreads:
             self._tokens.pop(result).set()
 
     async def aclose(self) -> None:
-        """Waits for running calls: a native thread that outlives Python aborts the process."""
+        """Stop the threads.
+
+        Waits for running calls: a native thread that outlives Python aborts the process.
+        """
         for result, token in self._tokens.items():
             result.cancel()
             token.set()

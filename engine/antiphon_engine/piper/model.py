@@ -67,7 +67,10 @@ class PiperModel:
         run: onnxruntime.RunOptions,
         is_background: bool = False,
     ) -> Pcm:
-        """Runs the model itself, because Piper's own call cannot be stopped."""
+        """The audio of one sentence.
+
+        Runs the model itself, because Piper's own call cannot be stopped.
+        """
         config = self._voice.config
         scales = [config.noise_scale, config.length_scale / speed, config.noise_w_scale]
         inputs = {

@@ -236,7 +236,10 @@ class RemoteChat:
         return False
 
     def _with_extra(self, body: dict[str, Any]) -> dict[str, Any]:
-        """What a session asks for wins, but the operator's null takes any field out."""
+        """The request's body, with --llm-extra-body.
+
+        What a session asks for wins, but the operator's null takes any field out.
+        """
         merged = self._extra | body
         return {key: value for key, value in merged.items() if self._extra.get(key, "") is not None}
 

@@ -38,7 +38,10 @@ class _PartialCall:
 
 
 class ChatStream:
-    """The first call streams. Later ones wait, since servers may interleave them."""
+    """Turns a chat server's chunks into text, tool calls and usage.
+
+    The first call streams. Later ones wait, since servers may interleave them.
+    """
 
     def __init__(self, api: Api, opener: str = "") -> None:
         """`opener` is a tag of reasoning that the prompt ends with. It is put before the text."""
@@ -52,7 +55,10 @@ class ChatStream:
         self._calls: list[_PartialCall] = []
 
     def take(self, chunk: Any) -> Iterator[ModelOutput]:
-        """Raises `ValueError`, `TypeError` or `AttributeError` for what is not a chunk."""
+        """The outputs in one chunk.
+
+        Raises `ValueError`, `TypeError` or `AttributeError` for what is not a chunk.
+        """
         choice: dict[str, Any] = next(iter(chunk.get("choices") or ()), {})
         delta = choice.get("delta") or {}
         self._count(chunk.get("usage") or {}, any(v for k, v in delta.items() if k != "role"))
@@ -74,7 +80,10 @@ class ChatStream:
         self.finish_reason = _text(choice.get("finish_reason")).lower() or self.finish_reason
 
     def finish(self) -> Iterator[ModelOutput]:
-        """Raises `BackendError` unless the model ended its reply or met its limit."""
+        """The reply's last outputs.
+
+        Raises `BackendError` unless the model ended its reply or met its limit.
+        """
         reason = self.finish_reason
         hit_limit = reason in _HIT_LIMIT
         if reason == "content_filter":
@@ -97,20 +106,29 @@ class ChatStream:
         yield Finished(self.usage, hit_limit)
 
     def _look_for_answer(self, text: str) -> None:
-        """A server with no parser for reasoning sends it as text, which the cascade hides."""
+        """Note whether the answer has begun.
+
+        A server with no parser for reasoning sends it as text, which the cascade hides.
+        """
         was_reasoning = self._inline.is_reasoning
         self.has_answered = bool(self._inline.push(text).strip())
         self.has_thought |= was_reasoning and self._inline.is_reasoning and bool(text.strip())
 
     def _count(self, counts: Any, has_content: bool) -> None:
-        """Until the server counts, a chunk is taken for a token. Reasoning counts, unspoken."""
+        """Update the usage.
+
+        Until the server counts, a chunk is taken for a token. Reasoning counts, unspoken.
+        """
         self.usage = Usage(
             _tokens(counts.get("prompt_tokens")) or self.usage.input_tokens,
             _tokens(counts.get("completion_tokens")) or self.usage.output_tokens + has_content,
         )
 
     def _add_to_call(self, piece: Any) -> None:
-        """Some servers give every call the same index or the same id, and others give no id."""
+        """Add a piece to the tool call that it belongs to.
+
+        Some servers give every call the same index or the same id, and others give no id.
+        """
         index, upstream_id = piece.get("index"), _text(piece.get("id")) or None
         function = piece.get("function") or {}
         name = _text(function.get("name"))
@@ -130,7 +148,7 @@ class ChatStream:
 
 
 def _tokens(count: object) -> int:
-    """Zero for a count that cannot be true."""
+    """A count of tokens from the server. Zero for a count that cannot be true."""
     return int(count) if isinstance(count, int | float) and 0 < count < _MAX_TOKENS else 0
 
 

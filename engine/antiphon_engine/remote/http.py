@@ -75,11 +75,14 @@ class Answer:
         self.content_type = response.headers.get("content-type", "").lower()
 
     def note_output(self) -> None:
-        """Call once an output has been handed on, so that a slow reader is not held against it."""
+        """Extend the deadline.
+
+        Call once an output has been handed on, so that a slow reader is not held against it.
+        """
         self._due_s = asyncio.get_running_loop().time() + NEXT_OUTPUT_TIMEOUT_S
 
     async def read(self) -> bytes:
-        """Empty at the end."""
+        """The next bytes of the body. Empty at the end."""
         with self._api.translating_errors():
             async with asyncio.timeout_at(self._due_s):
                 return await self._body.readany()
@@ -93,7 +96,7 @@ class Answer:
         return bytes(body)
 
     async def read_json(self) -> Any:
-        """The body's text, if it is not JSON."""
+        """The whole body as JSON, or as text if it is not JSON."""
         body = await self.read_rest()
         try:
             return orjson.loads(body)
@@ -101,14 +104,20 @@ class Answer:
             return body.decode(errors="replace")
 
     async def skip_rest(self) -> None:
-        """A connection can be used again only once its answer has been read to the end."""
+        """Read and drop the rest of the body.
+
+        A connection can be used again only once its answer has been read to the end.
+        """
         self._due_s = asyncio.get_running_loop().time() + _END_OF_BODY_S
         with suppress(BackendError):
             await self.read_rest()
 
 
 class Api:
-    """`flag` is "llm" or "tts". Messages name the flag, because the URL may hold a secret."""
+    """The client of one OpenAI-compatible server.
+
+    `flag` is "llm" or "tts". Messages name the flag, because the URL may hold a secret.
+    """
 
     def __init__(self, flag: str, url: str, api_key: str | None) -> None:
         self.flag = flag
@@ -279,7 +288,10 @@ def _retry_after_s(response: aiohttp.ClientResponse) -> float | None:
 
 
 def _retry_wait_s(error: BackendError) -> float | None:
-    """None if another try is no use, or would keep the caller waiting too long."""
+    """How long to wait before the next try.
+
+    None if another try is no use, or would keep the caller waiting too long.
+    """
     if isinstance(error, HttpRefusal) and error.status in _PASSING_STATUSES:
         if (asked_s := error.retry_after_s) is not None:
             return asked_s if asked_s <= _MAX_RETRY_WAIT_S else None

@@ -128,7 +128,10 @@ class RemoteSpeech:
             raise self._api.lost("sent no audio")
 
     async def _decode(self, answer: Answer) -> AsyncGenerator[Pcm]:
-        """The content decides, because some servers send one format whatever they are asked for."""
+        """The samples in a speech server's answer.
+
+        The content decides, because some servers send one format whatever they are asked for.
+        """
         data = b""
         while len(data) < len(WAV_MAGIC) and (chunk := await answer.read()):
             data += chunk
@@ -148,7 +151,10 @@ class RemoteSpeech:
 
 
 def _may_be_about_request(error: HttpRefusal | AnswerLost) -> bool:
-    """Some servers refuse a voice only once their answer has begun, by breaking it off."""
+    """Whether a failure may be a refusal of what was asked for.
+
+    Some servers refuse a voice only once their answer has begun, by breaking it off.
+    """
     if isinstance(error, HttpRefusal):
         return error.status in (200, *_BAD_REQUEST)
     return error.code != "tts_unavailable"

@@ -12,10 +12,12 @@ _MAX_HEADER_BYTES = 1 << 20
 
 
 class WavStream:
-    """Gives mono at `to_hz`, and raises `AudioFileError` for what it cannot read.
+    """Decodes a WAV as its bytes arrive.
 
-    Some servers start a new file for each sentence. With `raw_hz`, the stream has no header, and
-    is 16-bit mono at that rate.
+    Gives mono at `to_hz`, and raises `AudioFileError` for what it cannot read.
+
+    Some servers start a new file for each sentence. With `raw_hz`, the stream has no header, and is
+    16-bit mono at that rate.
     """
 
     def __init__(self, to_hz: int, raw_hz: int | None = None) -> None:
@@ -47,7 +49,10 @@ class WavStream:
         return [self._resampler.push(from_float(block.mean(axis=1))) for block, _ in blocks]
 
     def _take_header(self) -> bool:
-        """False until a whole one has come. Tags may lie between it and the audio before it."""
+        """Parse a header from the waiting bytes.
+
+        False until a whole one has come. Tags may lie between it and the audio before it.
+        """
         _, magic, rest = self._unread.partition(WAV_MAGIC)
         file = io.BytesIO(magic + rest)
         try:

@@ -33,7 +33,7 @@ _MAX_WORDS_KEPT = 200
 
 
 class SimDuplex(Cascade):
-    """Its transcripts and its voice are the simulated cascade's."""
+    """A simulated duplex model. Its transcripts and its voice are the simulated cascade's."""
 
     @property
     def info(self) -> EngineInfo:
@@ -101,7 +101,7 @@ class _DuplexSession:
             self._replies_asked_for -= 1
 
     def speculate(self, request: ReplyRequest | None) -> None:
-        """It has heard the turn already, so there is nothing to get ahead of."""
+        """Does nothing. It has heard the turn already, so there is nothing to get ahead of."""
 
     def cancel(self, reply_id: str) -> Usage:
         usage = self._inner.cancel(reply_id)
@@ -110,7 +110,7 @@ class _DuplexSession:
         return usage
 
     def heard(self, reply_id: str, samples: int) -> None:
-        """It never refers to its own earlier words."""
+        """Does nothing. It never refers to its own earlier words."""
 
     async def aclose(self) -> None:
         if self._own_reply:

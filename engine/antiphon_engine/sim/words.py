@@ -34,7 +34,7 @@ class Word:
 
 
 class WordFinder:
-    """Finds the same words however the stream is chunked."""
+    """Finds the simulator's words in audio, however the stream is chunked."""
 
     def __init__(self) -> None:
         # The open word's blocks, then less than a block that has not been looked at.

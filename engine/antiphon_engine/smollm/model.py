@@ -30,7 +30,7 @@ class State:
 
 
 class Llama:
-    """Thread-safe, and every call blocks."""
+    """A Llama network, in onnxruntime. Thread-safe, and every call blocks."""
 
     def __init__(self, network: Path, settings: Any) -> None:
         self._session = Network(network, threads_per_call()).session

@@ -7,7 +7,10 @@ from antiphon_engine.smollm.model import State
 
 
 class PrefixCache:
-    """Thread-safe. A state in it is never written to, and the longest unused goes first."""
+    """Keeps the model's state after recent prompts.
+
+    Thread-safe. A state in it is never written to, and the longest unused goes first.
+    """
 
     def __init__(self, empty: State, budget_bytes: int) -> None:
         self._empty = empty

@@ -21,5 +21,8 @@ def separator(before: str, after: str) -> str:
 
 
 def split_words(text: str) -> list[str]:
-    """Each with its punctuation and the space before it. Without spaces, a character is a word."""
+    """A text's words, which join to the text.
+
+    Each with its punctuation and the space before it. Without spaces, a character is a word.
+    """
     return _WORD.findall(text) if text.strip() else []

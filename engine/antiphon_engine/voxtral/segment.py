@@ -13,7 +13,10 @@ from antiphon_engine.contract.parts import Progress, SegmentDraft, SegmentOutput
 
 
 class VoxtralSegment(ABC):
-    """The context bounds what waits for the reader: at most one `Progress` for each step."""
+    """One request to Voxtral, on any back end.
+
+    The context bounds what waits for the reader: at most one `Progress` for each step.
+    """
 
     def __init__(self, framing: Framing, max_model_len: int) -> None:
         self.fed_samples = 0

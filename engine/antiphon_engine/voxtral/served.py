@@ -54,7 +54,7 @@ class _SocketSegment(VoxtralSegment):
             self._unsent.put_nowait(pcm[start : start + _APPEND_BYTES])
 
     def pause(self, silent_samples: int = 0) -> None:
-        """Stock vLLM cannot flush and then go on, so there are no drafts."""
+        """Does nothing. Stock vLLM cannot flush and then go on, so there are no drafts."""
 
     def _send_end(self) -> None:
         self._unsent.put_nowait(None)
@@ -186,7 +186,10 @@ class ServedVoxtral(VoxtralRecogniser):
                 segment.fail(await self._diagnose(error))
 
     def _check_delay(self, prompt_tokens: int) -> None:
-        """vLLM publishes no delay, but its prompt has one token for each 80 ms of it."""
+        """Check that the server's delay is the one that is expected.
+
+        vLLM publishes no delay, but its prompt has one token for each 80 ms of it.
+        """
         excess_ms = (prompt_tokens - self._framing.prompt_tokens) * TOKEN_MS
         if excess_ms and not self._has_noted_delay:
             self._has_noted_delay = True
@@ -197,7 +200,10 @@ class ServedVoxtral(VoxtralRecogniser):
             )
 
     async def _diagnose(self, error: Exception) -> BackendError:
-        """vLLM reports its engine's death like any other error. Its health tells them apart."""
+        """Find out whether an error means that the engine has died.
+
+        vLLM reports its engine's death like any other error. Its health tells them apart.
+        """
         if await self._is_dead():
             self._mark_lost()
             return _restarting()
@@ -276,7 +282,7 @@ class ServedVoxtral(VoxtralRecogniser):
             self._healthy.set()
 
     async def _is_back(self) -> bool:
-        """It may have come back with another limit."""
+        """Whether the server is healthy again. It may have come back with another limit."""
         with contextlib.suppress(StartupError):
             if await self._answers_probe():
                 await self._discover()

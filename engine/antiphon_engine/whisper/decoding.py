@@ -13,7 +13,10 @@ from antiphon_engine.onnx_kit.weights import Floats
 
 
 class Decoder:
-    """`begin` starts one beam afresh, and `extend` grows beams from it. Every call blocks."""
+    """Runs Whisper's decoder over one clip.
+
+    `begin` starts one beam afresh, and `extend` grows beams from it. Every call blocks.
+    """
 
     def __init__(self, network: Network, audio: list[Floats], cancel: CancelToken) -> None:
         self._network, self._cancel = network, cancel
@@ -82,7 +85,7 @@ def log_softmax(logits: Floats) -> Floats:
 
 
 def _largest(row: Floats, count: int) -> list[int]:
-    """For so few, this is much faster than a partition."""
+    """The indexes of the largest values. For so few, this is much faster than a partition."""
     rest, places = row.copy(), []
     for _ in range(count):
         places.append(int(rest.argmax()))

@@ -32,7 +32,7 @@ class FileSegment:
         self._speech.add(samples)
 
     def pause(self, silent_samples: int = 0) -> None:
-        """No reply waits on a recording, so it gives no drafts."""
+        """Does nothing. No reply waits on a recording, so it gives no drafts."""
 
     def end(self) -> None:
         self._ended.set()

@@ -116,7 +116,10 @@ class WhisperModel:
         return self._align(decoder, clip, heard) if clip.aligned and heard.tokens else heard
 
     def _is_unsafe(self, heard: Hypothesis) -> bool:
-        """A number may also have been misheard as something else, with little confidence."""
+        """Whether a quick pass should be made again with the full window.
+
+        A number may also have been misheard as something else, with little confidence.
+        """
         text = self._tokenizer.decode(heard.tokens)
         is_unsure = bool(text) and heard.avg_logprob < _LOW_LOGPROB
         return heard.loops or is_unsure or has_number_or_repeat(text)
@@ -140,7 +143,9 @@ class WhisperModel:
     def _stretch_languages(
         self, clip: Clip, decoder: Decoder, language: str, cancel: CancelToken
     ) -> tuple[str, ...]:
-        """A stretch's part of the encoded window costs almost nothing to ask about.
+        """The language of each stretch of a window.
+
+        A stretch's part of the encoded window costs almost nothing to ask about.
 
         Its neighbours colour the answer, so a doubtful stretch is then encoded alone.
         """

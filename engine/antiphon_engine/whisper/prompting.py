@@ -18,7 +18,10 @@ class Prompt:
 
 
 def fit_prompt(tokenizer: Tokenizer, prompt: str, keywords: Sequence[str], context: str) -> Prompt:
-    """Keeps the first keywords and the end of the prompt. Each may count on half of the room."""
+    """Cut the keywords and the prompt to Whisper's room for them.
+
+    Keeps the first keywords and the end of the prompt. Each may count on half of the room.
+    """
     prose = _last_tokens(tokenizer, prompt, _HINT_TOKENS + 1)
     listed: list[int] = []
     warnings = []

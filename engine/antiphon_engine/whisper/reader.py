@@ -31,7 +31,10 @@ class Reader:
         """What has been released."""
 
     def clip(self, start: int, end: int, language: str | None) -> Clip | None:
-        """None where there is no speech, since Whisper invents words for silence."""
+        """The audio to transcribe.
+
+        None where there is no speech, since Whisper invents words for silence.
+        """
         turn, speech = self.turn, self.speech
         if speech.voiced_frames(start, end) < _MIN_SPEECH_FRAMES:
             return None

@@ -42,10 +42,12 @@ _PARTIAL_NICENESS, _FILE_NICENESS = 5, 10
 
 
 class WhisperRecogniser:
-    """Partials and files have models and threads of their own, at a lower priority.
+    """A `Recogniser` that runs Whisper on the CPU.
 
-    A live final therefore never queues behind either, and takes the CPU from one that is running.
-    A file asks for one pass at a time, so in their queue files take turns.
+    Partials and files have models and threads of their own, at a lower priority.
+
+    A live final therefore never queues behind either, and takes the CPU from one that is running. A
+    file asks for one pass at a time, so in their queue files take turns.
     """
 
     max_conversations = None
@@ -100,7 +102,7 @@ class WhisperRecogniser:
         await self._final_threads.aclose()
 
     async def wait_healthy(self) -> None:
-        """It runs in this process, so it is never away restarting."""
+        """Returns at once. It runs in this process, so it is never away restarting."""
 
     @asynccontextmanager
     async def open_segment(self, turn: Turn, priority: Priority = LIVE) -> AsyncIterator[Segment]:

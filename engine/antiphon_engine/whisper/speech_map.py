@@ -133,7 +133,10 @@ class SpeechMap:
 
 
 def _with_tails(pieces: list[Word], voiced: list[bool]) -> list[Word]:
-    """The alignment gives the end of a word's sound to the punctuation after it. Give it back."""
+    """The pieces, with each word lasting to the end of its sound.
+
+    The alignment gives the end of a word's sound to the punctuation after it. Give it back.
+    """
     limits_s = [piece.start_s for piece in pieces[1:]] + [math.inf]
     whole = []
     for piece, limit_s in zip(pieces, limits_s, strict=False):

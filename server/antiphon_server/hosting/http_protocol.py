@@ -9,7 +9,9 @@ from antiphon_server.session.limits import MAX_HEADER_BYTES
 
 
 class BoundedHttpProtocol(HttpToolsProtocol):
-    """Whenever the next move is the client's, it has `deadline_s` to complete it.
+    """Uvicorn's HTTP protocol, with deadlines on the client.
+
+    Whenever the next move is the client's, it has `deadline_s` to complete it.
 
     A route that reads a body sets that body's deadline itself.
     """

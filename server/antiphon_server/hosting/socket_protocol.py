@@ -61,7 +61,10 @@ class AudioSocketProtocol(WebSocketsSansIOProtocol):
         self._note_closed()
 
     def send_receive_event_to_app(self) -> None:
-        """Uvicorn stops reading after each message. Here that takes a full read-ahead."""
+        """Queue a message for the application.
+
+        Uvicorn stops reading after each message. Here that takes a full read-ahead.
+        """
         was_paused, queued = self.read_paused, self.queue.qsize()
         size = _MESSAGE_OVERHEAD_BYTES + sum(map(len, self.frames))
         self.read_paused = True

@@ -18,7 +18,10 @@ _VERDICT_DEADLINE_S = 10
 
 
 class Intake:
-    """Audio, and what acts on it, goes one at a time. Other commands never wait behind it."""
+    """Feeds a session its commands, with back-pressure.
+
+    Audio, and what acts on it, goes one at a time. Other commands never wait behind it.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class Intake:
         return 0 if self._one_at_a_time.locked() else self._now_s() - self._applied_at_s
 
     async def submit(self, command: Command | None, more_follows: bool = False) -> None:
-        """With None, applies only the audio that has been gathered."""
+        """Apply a command. With None, applies only the audio that has been gathered."""
         if command is None and not self._gathered:
             return
         if command is not None and not is_ordered_with_audio(command):

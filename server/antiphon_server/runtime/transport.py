@@ -20,7 +20,10 @@ class Transport(Protocol):
         """
 
     def on_event(self, event: SessionEvent) -> None:
-        """Must not wait or submit. The last event is always `SessionEnded`."""
+        """Take one of the session's events.
+
+        Must not wait or submit. The last event is always `SessionEnded`.
+        """
 
     async def wait_for_room(self, *, for_reply: bool) -> None:
         """Holds up a reply, or else the input and its transcripts, while the caller is behind."""

@@ -111,7 +111,10 @@ def python_header() -> Path:
 
 
 def compiler_fault() -> str | None:
-    """Triton builds a C module for Python when it first runs a kernel. This looks where it does."""
+    """What is missing for Triton to compile, if anything.
+
+    Triton builds a C module for Python when it first runs a kernel. This looks where it does.
+    """
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         missing = f"a C compiler, and {' or '.join(compilers)} was not found"

@@ -74,7 +74,7 @@ class KeySource:
             await self._file.follow(apply)
 
     def _parse(self, content: bytes) -> Keys:
-        """Raises `ValueError`, with words that never quote a key."""
+        """The keys in a file. Raises `ValueError`, with words that never quote a key."""
         try:
             tables = tomllib.loads(content.decode("utf-8-sig"))
         except UnicodeDecodeError:
@@ -108,5 +108,8 @@ class KeySource:
 
 
 def _lacks_last_name(old: Keys, new: Keys) -> bool:
-    """Every start of a file that has lost a name has lost the last one."""
+    """Whether the file may be cut short.
+
+    Every start of a file that has lost a name has lost the last one.
+    """
     return bool(old) and list(old)[-1] not in new

@@ -79,7 +79,10 @@ def _frames(error: BaseException, seen: set[int]) -> Iterator[str]:
 
 
 def configure_logging(level: str, log_format: str = "text") -> None:
-    """Libraries stay at warnings, because their debug lines hold keys and payloads."""
+    """Set up the server's log.
+
+    Libraries stay at warnings, because their debug lines hold keys and payloads.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json=log_format == "json", may_quote=level == "debug"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

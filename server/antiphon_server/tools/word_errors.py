@@ -7,7 +7,10 @@ from rapidfuzz.distance import Levenshtein
 
 
 def _scored_words(text: str) -> list[str]:
-    """Case and punctuation aside, any difference counts: "10" is not "ten"."""
+    """The words that are compared.
+
+    Case and punctuation aside, any difference counts: "10" is not "ten".
+    """
     return re.findall(r"[\w']+", text.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
 
 

@@ -25,7 +25,10 @@ class Cadence:
 
     @property
     def ends_without_falling(self) -> bool:
-        """False also for speech that is too short to tell."""
+        """Whether the voice ended as if there were more to come.
+
+        False also for speech that is too short to tell.
+        """
         levels_db = 10 * np.log10(np.array(self._powers) + 1)
         levels_db = levels_db[levels_db > levels_db.max(initial=0) - _SYLLABLE_RANGE_DB]
         if len(levels_db) <= _ENDING_FRAMES:

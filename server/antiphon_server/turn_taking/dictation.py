@@ -34,7 +34,10 @@ _WHOLE_DOMAIN = re.compile(r"(\.|\bdot )(com|org|net|edu|gov|uk)\W*$")
 
 
 def is_dictating(text: str, question: str) -> bool:
-    """`question` is what the caller was last asked, if anything."""
+    """Whether the caller seems to be part-way through a number, a spelling or an address.
+
+    `question` is what the caller was last asked, if anything.
+    """
     text, question = text.lower(), question.lower()
     if any(whole.search(text) for whole in (_WHOLE_DOMAIN, _WHOLE_QUANTITY, _DATE_WITH_YEAR)):
         return False

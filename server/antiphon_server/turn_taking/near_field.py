@@ -23,7 +23,10 @@ class NearField:
         self._frames_since_caller = 0
 
     def is_background(self, frame: Pcm, *, is_voiced: bool) -> bool:
-        """Takes every frame, in order. Nothing is background until the caller has spoken."""
+        """Whether a frame is far quieter than the caller.
+
+        Takes every frame, in order. Nothing is background until the caller has spoken.
+        """
         self._recent.append(line_power(frame) if is_voiced else 0)
         self._frames_since_caller += 1
         if self._frames_since_caller == _FORGET_FRAMES:

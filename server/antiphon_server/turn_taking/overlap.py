@@ -43,7 +43,7 @@ class AnySpeechJudge:
             self._echo.forget_reply()
 
     def restart(self) -> None:
-        """It keeps nothing of a turn."""
+        """Does nothing. It keeps nothing of a turn."""
 
     def hear(self, frame: Pcm, sound: Sound, stage: TurnStage) -> Sound:
         if self._echo and self._echo.hears_echo(frame, is_speech=sound is not Sound.SILENCE):

@@ -60,7 +60,10 @@ def last_question(said: str) -> str:
 def sounds_finished(
     transcript: str, question: str = "", *, ends_without_falling: bool = False
 ) -> bool:
-    """`question` is what the caller was last asked."""
+    """Whether the caller's words read as a whole utterance.
+
+    `question` is what the caller was last asked.
+    """
     text = transcript.rstrip(_CLOSERS)[-_TAIL_CHARS:].lstrip().replace("\u2019", "'")
     if not text or _SHORT_ANSWER.fullmatch(text.lower().rstrip(".!")):
         return True

@@ -134,7 +134,10 @@ def _decode_file(file: BinaryIO, max_duration_s: float | None) -> Iterator[Block
 
 
 def _is_cut_short(sound: soundfile.SoundFile) -> bool:
-    """libsndfile reads what there is, and only its log tells what the header promised."""
+    """Whether the file holds less audio than its header states.
+
+    libsndfile reads what there is, and only its log tells what the header promised.
+    """
     sizes = _CORRECTED_SIZE.findall(sound.extra_info)
     return any(wav.is_cut_short(int(held), int(promised)) for promised, held in sizes)
 
@@ -153,7 +156,10 @@ def _decode_pipe(pipe: Pipe, max_duration_s: float | None) -> Iterator[Block]:
 
 
 def _take_plain_wav_header(pipe: Pipe) -> wav.Layout | None:
-    """Takes nothing from the pipe if it returns None."""
+    """Read the header of a plain WAV from a pipe.
+
+    Takes nothing from the pipe if it returns None.
+    """
     size = 0
     while size < len(head := pipe.peek(size + 1)) <= _MAX_LIVE_HEADER_BYTES:
         size, header = len(head), io.BytesIO(head)

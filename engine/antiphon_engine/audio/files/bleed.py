@@ -21,7 +21,10 @@ _KEPT_FRAMES = 9
 
 
 class BleedGate:
-    """Learns how much of each channel reaches each other. Without bleed it changes nothing."""
+    """Silences a channel while it holds only another's bleed.
+
+    Learns how much of each channel reaches each other. Without bleed it changes nothing.
+    """
 
     def __init__(self) -> None:
         self._measured: dict[tuple[int, int], deque[tuple[int, Floats]]] = defaultdict(

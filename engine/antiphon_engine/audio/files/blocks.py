@@ -29,7 +29,10 @@ class Nameless:
         self.read, self.tell = file.read, file.tell
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        """A damaged header sends C code anywhere, and an exception cannot pass through it."""
+        """Move in the file, without raising.
+
+        A damaged header sends C code anywhere, and an exception cannot pass through it.
+        """
         try:
             return self._file.seek(offset, whence)
         except (ValueError, OverflowError, OSError):
@@ -44,7 +47,10 @@ class Pipe:
         self._head = bytearray()
 
     def peek(self, at_least: int) -> bytes:
-        """Gives fewer bytes only where the input ends."""
+        """The input's first bytes, which stay unread.
+
+        Gives fewer bytes only where the input ends.
+        """
         while len(self._head) < at_least and (more := self._file.read(io.DEFAULT_BUFFER_SIZE)):
             self._head += more
         return bytes(self._head)

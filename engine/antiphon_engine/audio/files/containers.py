@@ -85,7 +85,10 @@ def _kind(container: InputContainer) -> str:
 
 
 def _stated_mp3_frames(file: BinaryIO | Pipe) -> int:
-    """FFmpeg ignores this count in a pipe, and in a file does not tell it from its own guess."""
+    """The frame count in an MP3's header.
+
+    FFmpeg ignores this count in a pipe, and in a file does not tell it from its own guess.
+    """
     if not isinstance(file, Pipe):
         file.seek(0)
         file = Pipe(file)
@@ -121,7 +124,10 @@ def _stated_length_s(container: InputContainer, file: BinaryIO | Pipe, mp3_frame
 
 
 def _frames(container: InputContainer, stated_s: float) -> Iterator[av.AudioFrame]:
-    """The stated length is that of the longest track, which may be the picture."""
+    """The first sound track's frames.
+
+    The stated length is that of the longest track, which may be the picture.
+    """
     sound, end_s = container.streams.audio[0], 0.0
     for packet in container.demux() if stated_s else container.demux(sound):
         if (ticks := packet.dts if packet.pts is None else packet.pts) is not None:
@@ -140,7 +146,9 @@ def _frames(container: InputContainer, stated_s: float) -> Iterator[av.AudioFram
 
 
 def refuse_if_far_too_long(file: BinaryIO, max_duration_s: float) -> Iterator[Block]:
-    """Adds up packets without decoding them. A header's length may be missing, or a guess.
+    """Refuse a file that is far past the longest duration.
+
+    Adds up packets without decoding them. A header's length may be missing, or a guess.
 
     It yields empty blocks, at which its caller may stop or turn to other work.
     """

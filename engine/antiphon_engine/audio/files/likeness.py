@@ -63,7 +63,7 @@ class Span:
         return bool(self.bands[channel].sum() > self.bands[other].sum() * 10 ** (by_db / 10))
 
     def is_active(self, channel: int) -> bool:
-        """It holds more than silence or steady noise."""
+        """Whether the channel holds more than silence or steady noise."""
         levels = np.sort(self.bands[channel].sum(axis=1))
         is_modulated = levels[-_SPEECH_FRAMES] > _MODULATION * levels[len(levels) // 10]
         return bool(is_modulated and abs(self.waves[channel]).max() > _AUDIBLE_PEAK)
@@ -77,7 +77,10 @@ class Span:
         return self._has_speech[channel]
 
     def is_related(self, channel: int, other: int) -> bool:
-        """As `likeness` says, but most stereo is settled without the search for a delay."""
+        """Whether one channel carries the other's sound.
+
+        As `likeness` says, but most stereo is settled without the search for a delay.
+        """
         is_same = self._correlation(channel, other, 0) >= _SAME_CORRELATION
         return is_same or self.likeness(channel, other).is_related
 
@@ -103,7 +106,7 @@ class Span:
         return (int(peaks.argmax()) - reach) * stride, float(peaks.max()) * size / len(cross)
 
     def _correlation(self, channel: int, other: int, delay_frames: int) -> float:
-        """Of the bands' amplitudes over time."""
+        """The correlation over time of two channels' amplitudes in each band."""
         late, early = self.bands[channel], self.bands[other]
         if delay_frames < 0:
             late, early, delay_frames = early, late, -delay_frames

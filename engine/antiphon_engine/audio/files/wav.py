@@ -44,14 +44,17 @@ class Layout:
     """0 where the length is not known."""
 
     def check_length(self, held_bytes: int) -> None:
-        """The libraries would pass over a cut-off file in silence."""
+        """Refuse a WAV that holds less than its header states.
+
+        The libraries would pass over a cut-off file in silence.
+        """
         if held_bytes + _SLACK_BYTES < self.data_bytes:
             share = f"{held_bytes} of its {self.data_bytes}"
             raise AudioFileError(f"The WAV file is cut short: it holds {share} bytes of audio.")
 
 
 def is_cut_short(held_bytes: int, promised_bytes: int) -> bool:
-    """For a header that may have been streamed, as those of AIFF and AU may be too."""
+    """Whether audio is missing, allowing for a header that was streamed, as AIFF's may be too."""
     return held_bytes + _SLACK_BYTES < promised_bytes < _UNKNOWN_BYTES
 
 
@@ -60,7 +63,7 @@ def is_wav(head: bytes) -> bool:
 
 
 def read_header(file: BinaryIO) -> Layout:
-    """Reads from the start of the file, and stops at the first sample."""
+    """Parse a WAV's header. Reads from the start of the file, and stops at the first sample."""
     order = ">" if file.read(12).startswith(b"RIFX") else "<"
     fields, long_size = b"", None
     for _ in range(_MAX_CHUNKS):
@@ -96,7 +99,10 @@ def _layout(fields: bytes, order: str, data_bytes: int) -> Layout:
 
 
 def decode_samples(file: BinaryIO | Pipe, layout: Layout) -> Iterator[Block]:
-    """Yields whatever has arrived, without waiting for a full block."""
+    """Decode the samples that follow the header.
+
+    Yields whatever has arrived, without waiting for a full block.
+    """
     block_bytes = BLOCK_SAMPLES // layout.channels * layout.frame_bytes
     data, read_bytes, end = b"", 0, layout.data_bytes or 1 << 63
     while more := file.read(min(block_bytes, end - read_bytes)):

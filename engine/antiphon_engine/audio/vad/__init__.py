@@ -107,7 +107,10 @@ class VoiceDetector:
         scored.add_done_callback(lambda _: self._finish_round(jobs, scored))
 
     def _run(self, windows: list[Floats], state: Floats) -> list[_Step]:
-        """Little but model calls: each other NumPy call may wait for the event loop's GIL again."""
+        """Score a batch, on the detector's thread.
+
+        Little but model calls: each other NumPy call may wait for the event loop's GIL again.
+        """
         steps = []
         for window in windows:
             inputs = {"input": window, "state": state[:, : len(window)], "sr": _RATE}

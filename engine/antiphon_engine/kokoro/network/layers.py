@@ -72,8 +72,11 @@ class LayerNorm:
 
 
 class Conv:
-    """Keeps the length, and wants zeros in the padding. The caller adds `bias` where it counts:
-    a norm over time would only take it away again."""
+    """A convolution over time.
+
+    Keeps the length, and wants zeros in the padding. The caller adds `bias` where it counts: a norm
+    over time would only take it away again.
+    """
 
     def __init__(self, kernel: Tensor, bias: Tensor, dtype: torch.dtype, dilation: int = 1) -> None:
         kernel = widened(widened(kernel, 0), 1)[:, :, None].to(dtype)
@@ -133,7 +136,7 @@ class TwoWayLstm:
 
 
 def _gates(stacked: Tensor) -> tuple[Tensor, ...]:
-    """From ONNX's order to torch's."""
+    """An LSTM's weights, with the gates moved from ONNX's order to torch's."""
     entry, output, forget, cell = stacked.chunk(4, 1)
     return entry, forget, cell, output
 

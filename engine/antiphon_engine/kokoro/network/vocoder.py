@@ -29,7 +29,10 @@ _ROUNDING = 1e-6
 
 
 class _SnakeBlock:
-    """Leaves `bias` for the caller to add: inside the block, only norms would see it."""
+    """The vocoder's residual block, with snake activations.
+
+    Leaves `bias` for the caller to add: inside the block, only norms would see it.
+    """
 
     def __init__(self, weights: Weights, name: str, apply_norm: ApplyNorm) -> None:
         def layer(half: int, index: int, dilation: int) -> tuple[Norm, Conv]:

@@ -22,7 +22,7 @@ def _identifier() -> LanguageIdentifier:
 def language_of(
     text: str, current: str, candidates: Collection[str], default: str, *, by_caller: bool
 ) -> str:
-    """One of the candidates, or any language if there are none. In doubt, the current one."""
+    """A text's language, among the candidates if there are any. In doubt, the current one."""
     evidence = _NO_EVIDENCE.sub("", text)
     odds: dict[str, float] = dict(_identifier().rank(evidence))
     # The three-letter codes are mostly dialects, which short text is often mistaken for.

@@ -49,13 +49,19 @@ _LANGUAGES_OF_SCRIPT = {
 
 
 def _address(match: Match) -> str:
-    """All but the scheme. A tail that no listener could take down is left to the transcript."""
+    """A web address, as words.
+
+    All but the scheme. A tail that no listener could take down is left to the transcript.
+    """
     tail = match["tail"].rstrip("/")
     return match["host"] + (tail if len(tail) <= _MAX_SAID_TAIL_CHARS else "")
 
 
 def _emphasis(match: Match) -> str | None:
-    """Asterisks are emphasis at the edge of a word. Others may be keys, products or a mask."""
+    """Take out the marks of emphasis.
+
+    Asterisks are emphasis at the edge of a word. Others may be keys, products or a mask.
+    """
     text, start, end = match.string, match.start(), match.end()
     before, after = text[start - 1 : start] or " ", text[end : end + 1] or " "
     is_inside = before.isalnum() and after.isalnum()
@@ -97,7 +103,10 @@ TIDYING = (
 
 
 def without_foreign_scripts(language: str) -> Rule:
-    """A voice names each letter that it cannot say, as in "Chinese letter, Chinese letter"."""
+    """Take out the scripts that the voice cannot read.
+
+    A voice names each letter that it cannot say, as in "Chinese letter, Chinese letter".
+    """
     return rule(r"[^\x00-\u036f\u2000-\u206f]+", partial(_unless_foreign, language))
 
 

@@ -20,7 +20,10 @@ _LEADING_ZERO = re.compile(r"(?<![\w.,:/-])(?<!\d )0\d+(?:[ -]\d+)*(?![.,:/-]?\w
 
 
 def number_edits(text: str, locale: str) -> list[Edit]:
-    """What is ambiguous or too long stays in digits, which a voice reads as they stand."""
+    """The edits that write out a clause's numbers.
+
+    What is ambiguous or too long stays in digits, which a voice reads as they stand.
+    """
     if not re.search(r"\d", text):
         return []
     codes = [

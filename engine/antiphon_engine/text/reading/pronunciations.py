@@ -74,7 +74,7 @@ NO_PRONUNCIATIONS = Pronunciations({})
 
 
 def read_pronunciations(path: str) -> Pronunciations:
-    """Raises `StartupError`, which names the line at fault."""
+    """Load a pronunciation file. Raises `StartupError`, which names the line at fault."""
     name = f"--pronunciations {path}"
     try:
         with Path(path).expanduser().open("rb") as file:

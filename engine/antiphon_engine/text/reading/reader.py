@@ -75,7 +75,10 @@ class Reader:
         return self._locales[0] if self._locales else _DEFAULT_LOCALE
 
     async def read(self, reply: ReplyReading, written: str, priority: Priority) -> Utterance:
-        """Background work has a thread of its own, so that no live clause queues behind it."""
+        """The voice and the words for one clause.
+
+        Background work has a thread of its own, so that no live clause queues behind it.
+        """
         threads = self._background_threads if priority.is_background else self._threads
         return await threads.run(partial(self._read, reply, written))
 
@@ -104,7 +107,10 @@ class Reader:
         return self._utterance(written, before, name, reply.locale, words)
 
     def _locale_of_conversation(self, request: ReplyRequest) -> str:
-        """A first clause is often too short to judge, so it starts in the language of the call."""
+        """The language that a reply starts in.
+
+        A first clause is often too short to judge, so it starts in the language of the call.
+        """
         said = [e for e in request.history if isinstance(e, Message) and e.role != "system"]
         locale = self._first_locale
         for message in said[-_CONTEXT_MESSAGES:]:

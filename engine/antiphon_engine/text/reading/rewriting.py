@@ -46,7 +46,10 @@ class Rewriting:
         self._origins = list(range(len(written)))
 
     def apply(self, rules: Iterable[Rule], *, as_words: bool = False) -> None:
-        """With `as_words`, what a rule writes is kept apart from the letters and digits by it."""
+        """Rewrite each match of a rule.
+
+        With `as_words`, what a rule writes is kept apart from the letters and digits by it.
+        """
         offset = len(self._before)
         for pattern, say in rules:
             edits = []
@@ -65,7 +68,10 @@ class Rewriting:
         return Edit(start, end, " " * lead + said + " " * trail)
 
     def edit(self, edits: Iterable[Edit]) -> None:
-        """The edits are in order, do not overlap, and each replace at least one character."""
+        """Replace parts of the text.
+
+        The edits are in order, do not overlap, and each replace at least one character.
+        """
         characters: list[str] = []
         origins: list[int] = []
         done = 0

@@ -22,7 +22,10 @@ def spoken_form(
     other_scripts: bool = False,
     pronunciations: Pronunciations = NO_PRONUNCIATIONS,
 ) -> SpokenForm:
-    """`before` is the reply so far. `other_scripts` says that the voice can read any script."""
+    """A clause as it should be said.
+
+    `before` is the reply so far. `other_scripts` says that the voice can read any script.
+    """
     language = locale.partition("-")[0]
     clause = Rewriting(written, re.sub(r"[*_`\[\]]", "", before))
     clause.edit(pronunciations.edits(written))

@@ -21,7 +21,10 @@ _LEAD_SAMPLES = WINDOW_SAMPLES - TOKEN_SAMPLES
 
 
 class StreamAudio:
-    """Made for one request and dropped with it, so no other turn's audio can be read."""
+    """The audio of one request.
+
+    Made for one request and dropped with it, so no other turn's audio can be read.
+    """
 
     def __init__(self, framing: Framing) -> None:
         self.framing = framing

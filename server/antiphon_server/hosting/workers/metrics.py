@@ -43,7 +43,7 @@ class SummedMetrics:
         self._of_the_dead: Families = []
 
     def of(self, front: Families, workers: Sequence[Families], restarts: Sequence[int]) -> Families:
-        """A worker that has not answered has no families."""
+        """The whole server's metrics. A worker that has not answered has no families."""
         for index, (families, life) in enumerate(zip(workers, restarts, strict=True)):
             last_life, last = self._latest.get(index, (life, []))
             if life > last_life:

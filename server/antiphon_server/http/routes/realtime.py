@@ -61,7 +61,10 @@ async def _converse(
 
 
 def _warn_of_beta(socket: WebSocket, key_name: str) -> None:
-    """Such a client gets no error: it waits for events under their old names, and plays nothing."""
+    """Log a client that asks for the beta API.
+
+    Such a client gets no error: it waits for events under their old names, and plays nothing.
+    """
     in_header = any("realtime=v1" in value for value in socket.headers.getlist("openai-beta"))
     if in_header or "openai-beta.realtime-v1" in socket.scope.get("subprotocols", ()):
         log.warning(

@@ -39,7 +39,10 @@ async def create_speech(request: Request, service: ServiceDep, key: KeyDep) -> R
 
 
 class _Answer(Response):
-    """Its status waits for the first audio, so that a voice that is down gives an error."""
+    """The response that streams the speech.
+
+    Its status waits for the first audio, so that a voice that is down gives an error.
+    """
 
     def __init__(self, audio: AsyncGenerator[bytes], wanted: SpeechRequest, stall_s: float) -> None:
         super().__init__()

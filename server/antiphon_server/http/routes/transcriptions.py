@@ -33,7 +33,10 @@ async def create_transcription(service: ServiceDep, key: KeyDep) -> Response:
 
 
 class _Answer(Response):
-    """Does the work as it answers, so that one scope owns the session even while it streams."""
+    """The response to an upload.
+
+    Does the work as it answers, so that one scope owns the session even while it streams.
+    """
 
     def __init__(self, service: Service, key_name: str) -> None:
         super().__init__()

@@ -30,7 +30,10 @@ _REASONS = {
 @router.websocket("/v1/{path:path}")
 @router.api_route("/v1/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
 async def refuse(connection: HTTPConnection, path: str) -> None:
-    """Included last, so that it gets only what no other route takes."""
+    """Say why a route is not served.
+
+    Included last, so that it gets only what no other route takes.
+    """
     if reason := _REASONS.get("/".join(path.split("/")[:2])):
         raise HttpRefused(400, "unsupported_endpoint", reason)
     method = connection.scope.get("method", "WebSocket")

@@ -135,7 +135,10 @@ class Admission:
         return None
 
     def _taken_places(self) -> int:
-        """One for each conversation. `max_streams` streams would take them all."""
+        """How many of the server's places are in use.
+
+        One for each conversation. `max_streams` streams would take them all.
+        """
         streams = self._board.count(_STREAMS)
         of_streams = streams and math.ceil(streams * self.max_sessions / self.max_streams)
         return self.callers - streams + of_streams

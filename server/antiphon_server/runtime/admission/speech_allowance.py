@@ -17,7 +17,10 @@ _BURST_S = 5
 
 
 class SpeechAllowance:
-    """Every count here is a key's own, so no key can use up another's."""
+    """Limits the speech requests of each key.
+
+    Every count here is a key's own, so no key can use up another's.
+    """
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission

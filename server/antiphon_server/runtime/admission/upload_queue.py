@@ -33,7 +33,10 @@ class Ticket:
 
 
 class UploadQueue:
-    """Keys take turns, and each has an equal part of the limits, whatever the others hold."""
+    """Orders the uploads that wait for a model.
+
+    Keys take turns, and each has an equal part of the limits, whatever the others hold.
+    """
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission

@@ -16,7 +16,10 @@ caller_trace_var: ContextVar[Mapping[str, str]] = ContextVar("caller_trace")
 
 
 def tracing_from_environment() -> "Tracing | None":
-    """A cluster may set these variables for every program, so a wrong one never stops a start."""
+    """The tracing that the `OTEL_` variables ask for, if any.
+
+    A cluster may set these variables for every program, so a wrong one never stops a start.
+    """
     exporters = _variable("OTEL_TRACES_EXPORTER") or (_otlp_variable("ENDPOINT") and "otlp")
     if "otlp" not in exporters or _variable("OTEL_SDK_DISABLED") == "true":
         return None

@@ -6,7 +6,10 @@ from antiphon_server.session.settings import AudioFormat
 
 
 class InputDecoder:
-    """Holds half a sample and the resampler's tail, and gives both up in `finish`."""
+    """Turns a client's bytes into samples at the engines' rate.
+
+    Holds half a sample and the resampler's tail, and gives both up in `finish`.
+    """
 
     def __init__(self, audio_format: AudioFormat) -> None:
         self._encoding = audio_format.type

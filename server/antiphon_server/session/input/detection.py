@@ -26,7 +26,10 @@ _PLAYOUT_LAG_MS = 256
 
 
 class TurnDetection:
-    """It lasts until a client's commit or clear, or until turn detection is turned off."""
+    """Finds where turns start and end in the caller's audio.
+
+    It lasts until a client's commit or clear, or until turn detection is turned off.
+    """
 
     def __init__(
         self,

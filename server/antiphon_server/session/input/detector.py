@@ -18,7 +18,9 @@ _IDLE_FRAMES = MAX_IDLE_AUDIO_S * LISTEN_RATE_HZ // FRAME_SAMPLES
 
 
 class SpeechDetector:
-    """Holds the audio that no turn owns yet. It knows nothing of a turn's stage.
+    """Counts speech and silence, frame by frame.
+
+    Holds the audio that no turn owns yet. It knows nothing of a turn's stage.
 
     Each sample comes out once, from `take_held` or `release`, or is idle and is dropped.
     """

@@ -39,7 +39,10 @@ class TurnRecord:
 
 
 class Transcripts:
-    """Clients keep one buffer for deltas, so a turn's text waits for the turn before it."""
+    """Delivers each turn's text, in the order of the turns.
+
+    Clients keep one buffer for deltas, so a turn's text waits for the turn before it.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context

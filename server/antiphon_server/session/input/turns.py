@@ -17,7 +17,10 @@ _SAMPLES_PER_MS = LISTEN_RATE_HZ // 1000
 
 
 class Turns:
-    """Each method that moves the stage is one `Trigger`, and raises if the stage cannot take it."""
+    """The state machine of a session's current turn.
+
+    Each method that moves the stage is one `Trigger`, and raises if the stage cannot take it.
+    """
 
     def __init__(self, context: Context, transcripts: Transcripts, replies: Replies) -> None:
         self._context = context
@@ -58,7 +61,10 @@ class Turns:
         return was_server
 
     def show(self, frames: VideoFrames) -> None:
-        """Frames wait for the next audio of a turn, and newer ones replace them."""
+        """Take video frames.
+
+        Frames wait for the next audio of a turn, and newer ones replace them.
+        """
         self._video = frames
 
     def add_unsorted(self, samples: Pcm, end_samples: int) -> None:

@@ -5,13 +5,15 @@ from antiphon_server.session.output.playback import Playback
 
 
 class PlayoutClock:
-    """Replies play one after another, each chunk no sooner than it was sent.
+    """Follows how far the caller has got in the replies.
+
+    Replies play one after another, each chunk no sooner than it was sent.
 
     A transport's player moves the clock by its reports. With no player, time moves it.
 
-    Turn-taking reads `remaining_ms` and `place`, which also count the caller's audio as time
-    gone by, so that audio sent faster than real time gives the same turns. The history does not
-    count it, because a burst of delayed audio does not make a word heard.
+    Turn-taking reads `remaining_ms` and `place`, which also count the caller's audio as time gone
+    by, so that audio sent faster than real time gives the same turns. The history does not count
+    it, because a burst of delayed audio does not make a word heard.
     """
 
     def __init__(self) -> None:
@@ -36,7 +38,7 @@ class PlayoutClock:
         self._ahead_of_caller_ms = max(0, self._ahead_of_caller_ms - duration_ms)
 
     def move_to(self, playback: Playback, played_ms: int, now_s: float) -> None:
-        """A player's report."""
+        """Move the clock to where a player reports that it has got."""
         if playback in self.queued(now_s):
             self._play(playback, max(0, played_ms - playback.position_ms))
 
@@ -85,7 +87,7 @@ class PlayoutClock:
             self._silent_ms += elapsed_ms
 
     def _play(self, playback: Playback, duration_ms: float) -> float:
-        """Returns how much of the duration the reply had audio for."""
+        """Move on in a reply. Returns how much of the duration the reply had audio for."""
         self._last_played = playback
         left_ms = playback.sent_ms - playback.position_ms
         if duration_ms < left_ms:

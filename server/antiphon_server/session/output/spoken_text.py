@@ -35,7 +35,9 @@ class _Clause:
 
 
 class SpokenText:
-    """Each clause begins where the audio had got when its text came.
+    """A reply's text, and when each word of it is said.
+
+    Each clause begins where the audio had got when its text came.
 
     Within a clause, time is shared evenly among the spoken characters. A player asks for its place
     with every frame, so that is found by bisection.
@@ -50,7 +52,7 @@ class SpokenText:
         self._clauses: list[_Clause] = []
 
     def add(self, text: str, spoken_ends: Sequence[int] | None = None) -> None:
-        """`spoken_ends` is as in `ReplyText`."""
+        """Take a clause. `spoken_ends` is as in `ReplyText`."""
         if not self._clauses or self._clauses[-1].start_ms != self.audio_ms:
             self._clauses.append(_Clause(self.audio_ms, len(self.text)))
         clause = self._clauses[-1]

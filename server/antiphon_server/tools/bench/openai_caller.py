@@ -76,7 +76,10 @@ class OpenAiCaller(Caller):
         self._due_s = time.monotonic()
 
     async def _fall_silent(self) -> None:
-        """The microphone stays open, so the audio's clock and the wall's never part."""
+        """Send silence.
+
+        The microphone stays open, so the audio's clock and the wall's never part.
+        """
         for _ in range(_GAP_CHUNKS):
             await self._send_when_due(_SILENCE)
         if self._load.replies:
@@ -92,7 +95,10 @@ class OpenAiCaller(Caller):
         return bool(self._heartbeats_out or self._open_turns or self._awaits_reply)
 
     async def _send_heartbeat(self) -> None:
-        """Once it is answered, every turn in the audio so far has been announced."""
+        """Send a heartbeat.
+
+        Once it is answered, every turn in the audio so far has been announced.
+        """
         self._heartbeats_out += 1
         await self._session.send({"type": "session.heartbeat"})
 

@@ -85,7 +85,7 @@ class Report(BaseModel):
         return bool(level.failed_streams) or wait is None or wait.p95 > 2 * self.limit_ms
 
     def as_json(self) -> str:
-        """Only a run of conversations has their fields."""
+        """The report, in the stored format. Only a run of conversations has their fields."""
         if self.conversations:
             return self.model_dump_json(indent=2)
         return self.model_dump_json(

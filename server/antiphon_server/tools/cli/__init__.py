@@ -94,7 +94,10 @@ def _explain(error: Exception) -> str:
 
 
 def _discard_output() -> None:
-    """Python flushes standard output at exit, and would report a failure there a second time."""
+    """Point standard output at nothing.
+
+    Python flushes standard output at exit, and would report a failure there a second time.
+    """
     try:
         sys.stdout.flush()
     except OSError:

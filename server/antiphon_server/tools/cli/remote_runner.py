@@ -37,7 +37,7 @@ class RemoteRunner:
         self._transport = transport
 
     def end(self, ending: events.SessionEnded) -> None:
-        """Closing the socket does that."""
+        """Does nothing. Closing the socket does that."""
 
     async def submit(self, command: AppendAudio | CommitAudio) -> None:
         # `_read` meets the same error, after the events that came before it.
@@ -69,7 +69,7 @@ class RemoteRunner:
             self._transport.on_event(Failed("invalid_event", message))
 
     async def _commit(self) -> bool:
-        """Whether it made a turn."""
+        """Commit the audio so far, and say whether that made a turn."""
         commits = self._commits
         await self._session.stream(bytes(2))
         await self._session.commit()

@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
 def _choose_outputs(
     files: dict[Path, Path], output: Path | None, folder: Path | None, text_format: str
 ) -> list[Path | None]:
-    """One for each file. None is standard output."""
+    """Where each file's result goes. None is standard output."""
     if folder is None:
         if len(files) > 1 and (output or text_format in ("srt", "vtt")):
             raise CommandError("Each of these files needs its own output. Give --output-dir.")

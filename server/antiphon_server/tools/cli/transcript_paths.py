@@ -40,7 +40,7 @@ def _media_files(folder: Path, text_extensions: Collection[str]) -> list[Path]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """In order of name, without hidden files. A link to a folder is not entered."""
+    """A folder's files at any depth, by name. Hidden files and links to folders are left out."""
     try:
         entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     except OSError as error:

@@ -146,14 +146,17 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
 
 
 def _open(path: Path) -> BinaryIO:
-    """Without waiting for a named pipe's writer."""
+    """Open a file or a pipe, without waiting for a named pipe's writer."""
     return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
 
 
 async def _transcribe(
     target: Target, job: Job, file: BinaryIO, survey: decoding.Survey | None, hints: Transcription
 ) -> None:
-    """Writes the text so far however it ends. Raises `Refused` if that is not all of it."""
+    """Transcribe one input.
+
+    Writes the text so far however it ends. Raises `Refused` if that is not all of it.
+    """
     update = session_settings(hints).model_dump(include={"type": True, "audio": {"input"}})
     transcript, writer = MergedTranscript(), _Writer(job)
     stop = file.stop if isinstance(file, _Pipe) else None
@@ -194,7 +197,10 @@ async def _transcribe(
 
 
 async def _until_interrupted(playing: Coroutine[Any, Any, None], stop: Callable[[], None]) -> None:
-    """Ctrl-C is how a live pipe usually ends, so what has been heard gets time to become text."""
+    """Pass the audio on until Ctrl-C.
+
+    Ctrl-C is how a live pipe usually ends, so what has been heard gets time to become text.
+    """
     task = asyncio.create_task(playing)
     try:
         await asyncio.shield(task)

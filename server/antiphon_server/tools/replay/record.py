@@ -103,7 +103,7 @@ class Record:
         self.note_sent({"type": APPEND, "audio_bytes": len(audio)})
 
     def note_received(self, event: Event) -> None:
-        """Raises `Failure` for an event that no correct server sends."""
+        """Add a server's event. Raises `Failure` for an event that no correct server sends."""
         kind = event["type"]
         audio = pybase64.b64decode(event.pop("delta")) if kind == names.REPLY_AUDIO else b""
         if audio:
@@ -147,7 +147,7 @@ class Record:
         raise Failure(f"{kind} came for {response_id}, which is not in progress.")
 
     def since_last_turn(self) -> list[TimedEvent]:
-        """From the last commit on, whichever side made it. With none, everything."""
+        """The events from the last commit on, whichever side made it, or all if there was none."""
         start, awaits_answer = 0, False
         for index, entry in enumerate(self.entries):
             if entry.event["type"] == COMMIT:

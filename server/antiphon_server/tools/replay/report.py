@@ -59,7 +59,10 @@ def _timeout_report(record: Record) -> Iterator[str]:
 
 
 def _kind(entry: TimedEvent) -> str:
-    """A reply's words and audio alternate, and would fill the screen."""
+    """An event's type, with all deltas as one.
+
+    A reply's words and audio alternate, and would fill the screen.
+    """
     return "response.*.delta" if entry.event["type"] in _DELTAS else str(entry.event["type"])
 
 

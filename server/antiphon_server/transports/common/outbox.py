@@ -23,7 +23,10 @@ class _Entry(NamedTuple):
 
 
 class Outbox:
-    """Producers await `wait_for_room` after they put, which bounds it."""
+    """The events that wait to be sent to a client.
+
+    Producers await `wait_for_room` after they put, which bounds it.
+    """
 
     def __init__(self, *, journaled: bool) -> None:
         self._journaled = journaled

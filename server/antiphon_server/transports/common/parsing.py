@@ -42,7 +42,10 @@ async def parse_object(message: str | bytes) -> Json:
 
 
 async def _check_values(message: str | bytes) -> None:
-    """Before parsing, which cannot be paused. Other sessions get a turn after each slice."""
+    """Refuse an event with too many JSON values.
+
+    Before parsing, which cannot be paused. Other sessions get a turn after each slice.
+    """
     text = message.decode("latin-1") if isinstance(message, bytes) else message
     values, start, in_string = 0, 0, False
     while start < len(text):

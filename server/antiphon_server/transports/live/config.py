@@ -73,7 +73,10 @@ class Message(Frozen):
 
 
 class Backend(Frozen):
-    """At OpenAI a second model runs the tools. Here the session's one model does."""
+    """The settings of Responses delegation.
+
+    At OpenAI a second model runs the tools. Here the session's one model does.
+    """
 
     model: Name = "antiphon"
     instructions: Text | None = None
@@ -125,12 +128,15 @@ class LiveConfig(Frozen):
 
     @property
     def backend(self) -> Backend | None:
-        """Set under Responses delegation."""
+        """The backend's settings, under Responses delegation."""
         delegation = self.delegation
         return delegation.responses if delegation and delegation.type == "responses" else None
 
     def updated(self, session: object) -> Self:
-        """Only the backend can change, and what the update leaves out stays."""
+        """The configuration after an update.
+
+        Only the backend can change, and what the update leaves out stays.
+        """
         update = self.parse(session)
         if fixed := sorted(update.model_fields_set - {"delegation", "triggers", "ignored"}):
             param = f"session.{fixed[0]}"
@@ -200,7 +206,10 @@ class LiveConfig(Frozen):
 
 
 def _without_nulls(value: object, levels: int = 3) -> object:
-    """A null field is an absent one. Deeper down, as in a tool's schema, null is a value."""
+    """The object without its null fields.
+
+    A null field is an absent one. Deeper down, as in a tool's schema, null is a value.
+    """
     if not (isinstance(value, dict) and levels):
         return value
     return {key: _without_nulls(v, levels - 1) for key, v in value.items() if v is not None}

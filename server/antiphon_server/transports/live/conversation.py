@@ -76,7 +76,7 @@ class LiveConversation:
         return commands.AppendAudio(audio)
 
     def handle(self, event: Json) -> Change:
-        """Raises `Refused`."""
+        """The change that a client's event asks for. Raises `Refused`."""
         match kind := event.get("type"):
             case "session.input_audio.mute" | "session.input_audio.unmute":
                 self._is_muted = kind == "session.input_audio.mute"
@@ -110,7 +110,7 @@ class LiveConversation:
         raise unsupported(kind)
 
     def on_event(self, event: events.SessionEvent) -> list[commands.Command]:
-        """Returns the commands that the event calls for."""
+        """Tell the client of a session's event. Returns the commands that the event calls for."""
         self.output.on_event(event)
         match event:
             case events.SpeechStarted(turn_id, at_ms):
@@ -136,7 +136,10 @@ class LiveConversation:
         return []
 
     def note_ignored_history(self) -> None:
-        """Not an error, since clients send their history whenever they reconnect."""
+        """Tell the client that the model cannot read its history.
+
+        Not an error, since clients send their history whenever they reconnect.
+        """
         if self._config.input and not self._engine.reads_text:
             message = f"'session.input' was left out. {_NO_TYPED_TEXT}"
             self._send({"type": "info", "code": "unsupported_by_model", "message": message})

@@ -33,7 +33,10 @@ class _Span:
 
 
 class InputTranscript:
-    """A fragment runs from the one before it to where the turn had got when its text came."""
+    """Sends the caller's words as timed fragments.
+
+    A fragment runs from the one before it to where the turn had got when its text came.
+    """
 
     def __init__(self, send: Callable[[Json], None]) -> None:
         self._fragments = Fragments("session.input_transcript.delta", send)

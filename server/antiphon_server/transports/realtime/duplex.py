@@ -82,7 +82,10 @@ class DuplexDialect(Dialect):
         return [event | {"type": kind} if "type" in event else event]
 
     def _update(self, session: Json) -> list[Json]:
-        """What is asked for here takes effect only if the session accepts the update."""
+        """Translate a session update.
+
+        What is asked for here takes effect only if the session accepts the update.
+        """
         extra = object_at(session, "extra_body")
         self._asked_formats = self._formats.changed(session)
         self._asked_auto_response = extra.get("auto_response", self._auto_response) is True
@@ -97,7 +100,7 @@ class DuplexDialect(Dialect):
         return events
 
     def _append(self, event: Json) -> list[Json]:
-        """An append may come in a format of its own."""
+        """Translate an append, which may come in a format of its own."""
         current = self._formats.input
         given = current.changed(event.get("format"), event.get("sample_rate_hz"), "format")
         events = [event | {"audio": given.from_client(event.get("audio"))}]
@@ -109,7 +112,10 @@ class DuplexDialect(Dialect):
         return [_STOP_REPLY, *events] if barges_in and self._responding else events
 
     def _acked_response(self, event: Json) -> object:
-        """Their acks may name the response, its item, or neither."""
+        """The response that an acknowledgement is about.
+
+        Their acks may name the response, its item, or neither.
+        """
         item_id = event.get("item_id")
         by_item = isinstance(item_id, str) and item_id.removeprefix(_REPLY_ITEM_PREFIX)
         return event.get("response_id") or by_item or self._response_id

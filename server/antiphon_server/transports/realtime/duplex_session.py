@@ -116,7 +116,10 @@ def _renamed(source: Json, **names: str) -> Json:
 
 
 def to_ga_session(session: Json, formats: Formats) -> Json:
-    """Also serves for the `response` of a `response.create`."""
+    """vLLM-Omni's session fields as GA ones.
+
+    Also serves for the `response` of a `response.create`.
+    """
     heard = _renamed(
         session, turn_detection="turn_detection", transcription="input_audio_transcription"
     )

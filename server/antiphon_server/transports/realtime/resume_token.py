@@ -13,7 +13,10 @@ class ResumeToken:
         self._unconfirmed: tuple[str, int] | None = None
 
     def check(self, request: SessionResume, *, connected: bool) -> None:
-        """A socket may drop before its new token arrives, so that one request may be repeated."""
+        """Refuse a request with the wrong token.
+
+        A socket may drop before its new token arrives, so that one request may be repeated.
+        """
         valid = [self.value]
         if self._unconfirmed and not connected:
             token, seq = self._unconfirmed

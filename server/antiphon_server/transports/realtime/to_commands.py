@@ -16,7 +16,7 @@ _NOT_OVERRIDES = ("type", "model", "ref_audio", *shapes.ResponseFields.model_fie
 
 
 def to_command(event: Json, settings: SessionSettings, extensions: bool) -> commands.Command:
-    """For any event but an append."""
+    """The command that a client's event stands for, if it is not an append."""
     match event.get("type"):
         case "session.update":
             return commands.UpdateSettings(lambda old: merge_settings(old, event.get("session")))

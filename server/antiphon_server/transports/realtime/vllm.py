@@ -18,7 +18,9 @@ _TRANSCRIPTION_SESSION = {
 
 
 class VllmOrOpenAi(Dialect):
-    """vLLM's clients use the same URL as OpenAI's, and are known by their `session.update`.
+    """The dialect that is GA until a client shows that it speaks vLLM's.
+
+    vLLM's clients use the same URL as OpenAI's, and are known by their `session.update`.
 
     Theirs has a `model` at the top level, and no `session`.
     """

@@ -13,7 +13,10 @@ from antiphon_server.transports.uploads.subtitles import to_srt, to_vtt
 
 
 def whole(transcript: MergedTranscript, options: Options) -> Response:
-    """Takes time in proportion to the transcript, so call it in a thread."""
+    """The answer to an upload that is not streamed.
+
+    Takes time in proportion to the transcript, so call it in a thread.
+    """
     segments, warnings = transcript.segments(), " ".join(transcript.warnings)
     headers = {"X-Antiphon-Warning": warnings} if warnings else None
     body = formats.summary_json(transcript)

@@ -43,7 +43,10 @@ class Cue:
 
 
 def to_cues(segments: Sequence[TimedText]) -> list[Cue]:
-    """A cue has one channel's words, so cues overlap where speakers do."""
+    """Cut timed text into subtitles.
+
+    A cue has one channel's words, so cues overlap where speakers do.
+    """
     channels = dict.fromkeys(segment.channel for segment in segments)
     each = (_channel_cues(s for s in segments if s.channel == channel) for channel in channels)
     return sorted(itertools.chain(*each), key=lambda cue: cue.start_s)
@@ -108,7 +111,7 @@ def _fits(words: Sequence[Word]) -> bool:
 
 
 def _lay_out(words: Sequence[Word]) -> str | None:
-    """On one line or two, if they fit."""
+    """A cue's words on one line or two, or None if they do not fit."""
     ends = list(itertools.accumulate(map(_columns, words)))
     indents = [word.text.startswith(" ") for word in words]
     if ends[-1] - indents[0] <= _LINE_COLUMNS:

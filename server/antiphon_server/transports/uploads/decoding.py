@@ -41,7 +41,10 @@ class Survey:
 async def survey(
     file: BinaryIO, *, raw_rate_hz: int | None = None, max_duration_s: float | None = None
 ) -> Survey:
-    """Raises `Refused` now for what would stop the file's transcription later."""
+    """Read a file through.
+
+    Raises `Refused` now for what would stop the file's transcription later.
+    """
     samples = 0
 
     def blocks() -> Iterator[Floats]:
@@ -69,7 +72,9 @@ def decode(
     raw_rate_hz: int | None = None,
     unblock: Callable[[], None] | None = None,
 ) -> AsyncGenerator[list[TrackAudio]]:
-    """Yields the same stretch of each track, and raises `Refused`.
+    """Decode a file's tracks.
+
+    Yields the same stretch of each track, and raises `Refused`.
 
     A pipe has no survey. It needs `unblock`, which makes a read that is waiting return.
     """
@@ -96,7 +101,10 @@ def decode(
 async def _in_threads(
     steps: Generator[_T], unblock: Callable[[], None] | None = None
 ) -> AsyncGenerator[_T]:
-    """No thread uses the file once this has ended, even by cancellation."""
+    """Run a blocking iterator off the event loop.
+
+    No thread uses the file once this has ended, even by cancellation.
+    """
     try:
         while True:
             step = _DECODERS.submit(next, steps, None)
@@ -117,7 +125,10 @@ async def _in_threads(
 
 
 def _gathered(blocks: Iterable[Floats]) -> Iterator[Floats]:
-    """A codec's frames are too short to be worth a trip from the thread each."""
+    """The same audio, in longer blocks.
+
+    A codec's frames are too short to be worth a trip from the thread each.
+    """
     held: list[Floats] = []
     held_samples = 0
     for block in blocks:

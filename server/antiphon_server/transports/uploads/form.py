@@ -70,7 +70,10 @@ async def read_form(
 async def _body(
     request: Request, charge: Callable[[int], None], stall_s: float
 ) -> AsyncGenerator[bytes]:
-    """A chunked body does not say how long it is, so it is counted as it comes."""
+    """The request's body, within the limits on size and time.
+
+    A chunked body does not say how long it is, so it is counted as it comes.
+    """
     chunks, size_bytes = request.stream(), 0
     while True:
         try:

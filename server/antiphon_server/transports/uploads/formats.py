@@ -10,7 +10,10 @@ from antiphon_server.transports.uploads.merging import MergedTranscript
 
 
 def segment_json(segment: TimedText) -> Json:
-    """A figure that the model does not give is null, since 0 would claim that it was sure."""
+    """A segment of `verbose_json`.
+
+    A figure that the model does not give is null, since 0 would claim that it was sure.
+    """
     text = segment.text.encode()
     return {
         **_times(segment),

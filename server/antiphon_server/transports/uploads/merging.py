@@ -9,7 +9,9 @@ from antiphon_server.transports.uploads.timeline import Timeline
 
 
 class MergedTranscript:
-    """A lone track's text is passed on as it comes.
+    """The transcript of all of a recording's tracks.
+
+    A lone track's text is passed on as it comes.
 
     With several, a segment waits until no track can still give one that starts before it.
     """
@@ -27,7 +29,7 @@ class MergedTranscript:
 
     @property
     def duration_s(self) -> float:
-        """Of the audio so far."""
+        """The length of the audio so far."""
         return self.timelines[0].duration_s
 
     @property
@@ -44,7 +46,7 @@ class MergedTranscript:
 
     @property
     def languages(self) -> list[str]:
-        """The one that is spoken for longest comes first."""
+        """The languages that were spoken. The one that is spoken for longest comes first."""
         spoken_ms: Counter[str] = Counter()
         for segment in self.segments():
             # A turn does not say how long its lesser languages were spoken.
@@ -66,7 +68,10 @@ class MergedTranscript:
         return warnings
 
     def advance(self, timeline: Timeline, delta: str = "") -> str:
-        """Call it whenever a timeline changes, with the text that it gained. Gives what is new."""
+        """Take in a timeline's change.
+
+        Call it whenever a timeline changes, with the text that it gained. Gives what is new.
+        """
         passed = ""
         if timeline is self.timelines[0] and (self._is_mid_turn or len(self.timelines) == 1):
             self.text += (passed := delta)

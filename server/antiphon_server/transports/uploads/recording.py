@@ -71,7 +71,7 @@ class _Track:
             self._follow(self, event)
 
     async def wait_for_room(self, *, for_reply: bool) -> None:
-        """Text is small enough to keep, so a slow reader never holds a session."""
+        """Never waits. Text is small enough to keep, so a slow reader never holds a session."""
 
 
 class Recording:
@@ -113,7 +113,7 @@ class Recording:
         on_progress(self._transcript.finish())
 
     async def wait_for_text(self) -> None:
-        """Until every turn that has ended has its transcript."""
+        """Wait until every turn that has ended has its transcript."""
         while self._transcript.awaits_text:
             self._progressed.clear()
             await self._progressed.wait()

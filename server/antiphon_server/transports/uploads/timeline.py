@@ -31,7 +31,10 @@ _ONSET_S = 1
 
 
 def session_settings(hints: Transcription) -> SessionSettings:
-    """Words are timed whatever the format, since that is how tracks are merged."""
+    """The settings of a track's session.
+
+    Words are timed whatever the format, since that is how tracks are merged.
+    """
     hints = hints.model_copy(update={"from_file": True, "word_times": True})
     detection = ServerVad(threshold=_THRESHOLD, silence_duration_ms=_SILENCE_MS)
     heard = AudioInput(
@@ -49,7 +52,9 @@ class _OpenTurn:
 
 
 class Timeline:
-    """For a caller that appends the whole track, and then commits once.
+    """One track's timed transcript.
+
+    For a caller that appends the whole track, and then commits once.
 
     The session's clock starts with the track. What is read from here is on the recording's.
     """
@@ -69,7 +74,7 @@ class Timeline:
 
     @property
     def duration_s(self) -> float:
-        """Of the audio so far."""
+        """The length of the track's audio so far."""
         return self._samples / LISTEN_RATE_HZ
 
     @property
@@ -91,7 +96,7 @@ class Timeline:
         return self._start_s + min(starts_s, default=max(0, self._examined_s - _ONSET_S))
 
     def segment(self, index: int) -> TimedText:
-        """With the track's channel, which a pipe may reveal only after its first segments."""
+        """One segment with the track's channel, which a pipe may reveal only later."""
         return replace(self.segments[index], channel=self.channel)
 
     def note_examined(self) -> None:
@@ -135,7 +140,10 @@ class Timeline:
         return ""
 
     def _turn(self, item_id: str) -> _OpenTurn:
-        """A turn that had no `SpeechStarted` is the idle audio that the commit took."""
+        """The open turn with this id.
+
+        A turn that had no `SpeechStarted` is the idle audio that the commit took.
+        """
         start_s = max(self._last_end_s, self.duration_s - MAX_IDLE_AUDIO_S)
         return self._turns.setdefault(item_id, _OpenTurn(start_s))
 
@@ -165,7 +173,10 @@ class Timeline:
 
 
 def _split_at_pauses(turn: TimedText) -> Iterator[TimedText]:
-    """Word times show the pauses that noise or music hid from turn detection."""
+    """Cut a turn into segments.
+
+    Word times show the pauses that noise or music hid from turn detection.
+    """
     words = turn.details.words
     if not words:
         yield turn

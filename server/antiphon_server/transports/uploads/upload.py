@@ -33,7 +33,10 @@ class Upload:
         self._turn_began_s = self._unasked_until_s = 0.0
 
     async def fail_at_shutdown(self) -> None:
-        """Raises `Unavailable`. Once there is a session, the server waits for that to end."""
+        """Wait for a shutdown that should fail this upload.
+
+        Raises `Unavailable`. Once there is a session, the server waits for that to end.
+        """
         while True:
             fault = self._service.unhealthy()
             if fault and fault.code == "server_shutting_down" and not self._has_session:
@@ -53,7 +56,7 @@ class Upload:
         await self._queue.wait_for_turn(self._ticket)
 
     async def open_recording(self, options: Options) -> Recording:
-        """The caller closes it. Raises `Unavailable`."""
+        """Open the upload's first session. The caller closes it. Raises `Unavailable`."""
 
         async def open_runner() -> RecordingRunner:
             settings = naming(session_settings(options), options.ignored)

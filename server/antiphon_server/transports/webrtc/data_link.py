@@ -20,7 +20,10 @@ _CLOSE_DEADLINE_S = 1
 
 
 class DataLink:
-    """It exists before the caller opens the channel, so that no early event is lost."""
+    """A call's data channel, as a `Link`.
+
+    It exists before the caller opens the channel, so that no early event is lost.
+    """
 
     def __init__(self) -> None:
         self.closed: asyncio.Future[bool] = asyncio.Future()
@@ -30,7 +33,10 @@ class DataLink:
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
 
     def adopt(self, channel: RTCDataChannel) -> None:
-        """The first channel carries the events. OpenAI's clients call it `oai-events`."""
+        """Take a channel that the caller has opened.
+
+        The first channel carries the events. OpenAI's clients call it `oai-events`.
+        """
         if self._channel:
             channel.close()
             return
@@ -72,7 +78,7 @@ class DataLink:
             self._writable.clear()
 
     async def aclose(self) -> None:
-        """The caller confirms a close once it has all that was sent before."""
+        """Close the channel. The caller confirms a close once it has all that was sent before."""
         if self._channel and not self.closed.done():
             self._channel.close()
             await asyncio.wait([self.closed], timeout=_CLOSE_DEADLINE_S)

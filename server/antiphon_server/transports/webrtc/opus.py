@@ -45,7 +45,10 @@ class Decoder:
         self._lost_frame = b""
 
     def decode(self, payload: bytes) -> Pcm:
-        """A packet that is empty or broken gives no samples, like one that was lost."""
+        """A packet's samples.
+
+        A packet that is empty or broken gives no samples, like one that was lost.
+        """
         if not payload:
             return pcm.NO_SAMPLES
         try:

@@ -137,7 +137,7 @@ def _named(name: str, plural: bool) -> str:
 
 
 def _is_adjective(match: Match) -> bool:
-    """As in "a five dollar fee"."""
+    """Whether an amount describes the noun after it, as in "a five dollar fee"."""
     return follows(match, _ARTICLE) and precedes(match, _WORD)
 
 
@@ -182,7 +182,10 @@ def _rate(match: Match) -> str | None:
 
 
 def _dash(match: Match) -> str | None:
-    """A range goes upwards or joins two times. A dash may also be a minus, or part of a name."""
+    """How a dash between numbers is said.
+
+    A range goes upwards or joins two times. A dash may also be a minus, or part of a name.
+    """
     low, dash, high = match.group("low", "dash", "high")
     if re.search(rf":\d\d|{MERIDIEM}", low):
         is_range = precedes(match, _TIME)
@@ -194,7 +197,7 @@ def _dash(match: Match) -> str | None:
 
 
 def _value(written: str) -> float:
-    """Of the number at the start. A code, with a leading zero or a long run, compares with none."""
+    """The value of the number at the start. A code, such as 007, compares with none."""
     found = re.match(r"(?!0\d|\d{5})\d[\d,]*(?:\.\d+)?", written)
     return float(found[0].replace(",", "")) if found else math.nan
 

@@ -38,7 +38,10 @@ def _date(month: int, day: int, written_year: str) -> str | None:
 
 
 def _numeric_date(match: Match) -> str | None:
-    """03/04/2026 is in March or in April, by who wrote it, so that is left to be said literally."""
+    """A date in figures, as words.
+
+    03/04/2026 is in March or in April, by who wrote it, so that is left to be said literally.
+    """
     first, second = int(match[1]), int(match[3])
     readings = {_date(first, second, match[4]), _date(second, first, match[4])} - {None}
     return readings.pop() if len(readings) == 1 else None

@@ -29,7 +29,10 @@ _MAX_UNGROUPED_DIGITS = 6
 
 
 def _spelled(code: str) -> str:
-    """Letters and digits one by one, but "gate B twelve", "two hundred fifty K" and whole words."""
+    """A code, as words.
+
+    Letters and digits one by one, but "gate B twelve", "two hundred fifty K" and whole words.
+    """
     has_one_number = re.fullmatch(r"[A-Za-z]{1,2}[1-9]\d|[1-9]\d{0,3}[A-Za-z]", code)
     said = []
     for part in re.findall(r"[A-Za-z]+|\d+", code):
@@ -42,7 +45,10 @@ def _spelled(code: str) -> str:
 
 
 def _grouped(run: str) -> str:
-    """A long run gets pauses, and never leaves one digit by itself."""
+    """Digits in the groups in which they are said.
+
+    A long run gets pauses, and never leaves one digit by itself.
+    """
     if len(run) <= _MAX_UNGROUPED_DIGITS:
         return digits(run)
     return digits(re.sub(rf"(\d{{{_GROUP_DIGITS}}})(?=\d\d)", r"\1 ", run))

@@ -41,11 +41,14 @@ def pair(written: str) -> str:
 
 
 def letters(written: str) -> str:
-    """One at a time. A voice reads "A" as the article, unless a pause follows it."""
+    """Letters, as they are spelled aloud.
+
+    One at a time. A voice reads "A" as the article, unless a pause follows it.
+    """
     return " ".join(written.upper()).replace("A", "A,")
 
 
 def digits(written: str) -> str:
-    """One at a time, with a pause between the groups in which they were written."""
+    """Digits said one at a time, with a pause between the groups in which they were written."""
     groups = re.findall(r"\d+", written)
     return ", ".join(" ".join(_render(int(d), "cardinal") for d in group) for group in groups)

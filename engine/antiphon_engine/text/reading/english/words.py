@@ -84,7 +84,10 @@ def _street(match: Match) -> str | None:
 
 
 def _roman(match: Match) -> str:
-    """eSpeak says "Roman four" for every IV. Only a word such as "stage" makes it a number."""
+    """How a Roman numeral is said.
+
+    eSpeak says "Roman four" for every IV. Only a word such as "stage" makes it a number.
+    """
     written = match[0].upper()
     if "L" in written or not follows(match, _NUMBERED):
         return "-".join(written)
