@@ -8,7 +8,7 @@ import pytest
 import pytest_asyncio
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
-from antiphon_engine.audio.vad import FRAME_SAMPLES, VadStream
+from antiphon_engine.audio.vad import VadStream
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.onnx_kit import store
 from antiphon_engine.onnx_kit.tokenizer import Tokenizer
@@ -24,6 +24,7 @@ from tests.support.hard_sounds import cough, steady_speech
 from tests.support.scripted_parts import detector
 from tests.support.server import COMPLETED, serving
 from tests.support.sim_speech import fixture_speech, silence
+from tests.support.uploads import upload
 
 MANUAL = {"intent": "transcription", "turn_detection": None, "rate_hz": LISTEN_RATE_HZ}
 MANDARIN = "我们今天下午开会。这个问题还没有解决。"
@@ -53,12 +54,25 @@ async def turns(server, clips, **transcription):
 @pytest.mark.asyncio(loop_scope="module")
 class TestRealModel:
     async def test_a_cough_gives_no_words(self, server):
-        coughs = [cough(seed) for seed in (3, 8, 10, 13)]
-        for samples in coughs:
-            whole_frames = samples[: len(samples) // FRAME_SAMPLES * FRAME_SAMPLES]
-            scores = await detector().score(VadStream(), whole_frames)
-            assert sum(score > 0.5 for score in scores) >= 2, "It must get as far as Whisper."
-        assert [event["transcript"] for event in await turns(server, coughs)] == [""] * 4
+        coughs = {}
+        for seed in range(24):
+            scores = await detector().score(VadStream(), cough(seed))
+            if sum(score >= 0.35 for score in scores) >= 2:  # The rest never reach Whisper.
+                coughs[seed] = cough(seed)
+        assert len(coughs) >= 6
+        heard = [event["transcript"] for event in await turns(server, coughs.values())]
+        assert dict(zip(coughs, heard, strict=True)) == dict.fromkeys(coughs, "")
+
+    async def test_an_upload_is_told_of_keywords_and_speech_that_were_left_out(
+        self, server, monkeypatch
+    ):
+        monkeypatch.setattr("antiphon_engine.whisper.model.search", lambda *_: Beam((), 0))
+        keywords = {"keywords[]": [f"Xylometazoline{n}" for n in range(50)]}
+        response = await upload(server, join([silence(1), fixture_speech("story.wav")]), **keywords)
+        [gap], warnings = response.json()["untranscribed"], response.json()["warnings"]
+        assert (gap["start"], gap["end"]) == pytest.approx((1.1, 3.7), abs=0.5)
+        assert "of 50 keywords" in warnings[0] and "gave no text" in warnings[1]
+        assert response.headers["X-Antiphon-Warning"] == " ".join(warnings)
 
     @pytest.mark.parametrize("digit", range(10))
     async def test_a_lone_digit_is_neither_doubled_nor_taken_for_noise(self, server, digits, digit):

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -58,12 +59,23 @@ class Call:
         self._server = server
         self._speech = bytearray()
         self._changed = asyncio.Event()
+        self._delayed = None
 
     def say(self, name):
         self._speech += fixture(name).tobytes()
 
     def say_words(self, text):
         self._speech += speech(text, 24_000).tobytes()
+
+    @contextlib.asynccontextmanager
+    async def slow_tools(self):
+        """The client's items and requests reach the server only when this is left."""
+        self._delayed = delayed = []
+        yield
+        while delayed:
+            await delayed[0]()
+            del delayed[0]
+        self._delayed = None
 
     def events(self, kind):
         return self._by_type[kind]
@@ -106,7 +118,10 @@ class Call:
                 record.append(event := json.loads(message))
                 self._by_type[event["type"]].append(event)
                 self._changed.set()
-                await sink.send(message)
+                if self._delayed is not None and event["type"].endswith(".create"):
+                    self._delayed.append(functools.partial(sink.send, message))
+                else:
+                    await sink.send(message)
         await sink.close()
 
     async def speak(self, stdin):

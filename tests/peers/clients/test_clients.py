@@ -117,6 +117,26 @@ async def test_a_reply_two_barge_ins_and_a_tool_call(server, backend, tmp_path, 
 
 
 @pytest.mark.parametrize(
+    ("example", "greets"),
+    [("openai_agents.py", False), ("livekit_agent.py", True), ("pipecat_agent.py", True)],
+)
+async def test_a_tools_result_in_mid_turn_waits_for_the_caller(
+    server, backend, tmp_path, example, greets
+):
+    async with calling(example, server, tmp_path) as call:
+        await call.until(lambda: len(endings(call)) == greets)
+        async with call.slow_tools():
+            call.say("weather.wav")
+            await call.until(lambda: call.logged("tool"))
+            call.say("capital.wav")
+            await call.until(lambda: len(call.events("input_audio_buffer.speech_started")) == 2)
+        await call.until(lambda: "Paris is the capital." in call.logged("agent"))
+    assert "It is warm there." not in call.logged("agent")
+    assert "tool" in [message["role"] for message in backend.chat_requests[-1]["messages"]]
+    assert len(endings(call)) == len(call.events("response.created"))
+
+
+@pytest.mark.parametrize(
     ("example", "env", "commits_itself"),
     [
         ("livekit_stt.py", {}, False),

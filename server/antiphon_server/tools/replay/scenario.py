@@ -191,7 +191,7 @@ def _answer_tool_call(value: Value, folder: Path) -> Action:
     answer = validated(_ToolAnswer, value)
     if (answer.output is None) == (answer.file is None):
         raise Mistake(value.line, "Give either the tool's `output` or the `file` that holds it.")
-    output = answer.output
+    output = answer.output or ""
     if answer.file is not None:
         path = folder / answer.file.replace("\\", "/")
         try:
@@ -199,7 +199,7 @@ def _answer_tool_call(value: Value, folder: Path) -> Action:
                 output = file.read(MAX_TEXT_CHARS + 1)
         except (OSError, ValueError) as error:
             raise Mistake(value.line, f"{path} cannot be read as UTF-8 text: {error}") from None
-    if len(output or "") > MAX_TEXT_CHARS:
+    if len(output) > MAX_TEXT_CHARS:
         raise Mistake(value.line, f"A tool's output holds at most {MAX_TEXT_CHARS} characters.")
     return partial(ScenarioPlayer.answer_tool_call, name=answer.name, output=output)
 
