@@ -26,12 +26,15 @@ services:
       - ${PUBLISH_ADDRESS:-127.0.0.1}:${PUBLISH_PORT:-8000}:8000
       # One for each WebRTC call. The numbers must match, because the answer to an offer names them.
       - ${PUBLISH_ADDRESS:-127.0.0.1}:${ANTIPHON_WEBRTC_PORTS:-8100-8131}:${ANTIPHON_WEBRTC_PORTS:-8100-8131}/udp
+    # The folder and not its files, because most editors replace a file when they save it.
+    volumes: ["${AGENTS_FOLDER:-./agents}:/agents:ro"]
     # Any other ANTIPHON_<FLAG> in .env reaches the server too.
     env_file:
       - path: .env
         required: false
     environment:
       ANTIPHON_API_KEY: ${ANTIPHON_API_KEY:?copy docker/.env.example to docker/.env and set a key}
+      ANTIPHON_AGENTS: /agents
       ANTIPHON_WEBRTC_PORTS: ${ANTIPHON_WEBRTC_PORTS:-8100-8131}
       ANTIPHON_WEBRTC_ADDRESS: ${ANTIPHON_WEBRTC_ADDRESS:-127.0.0.1}
     # Turns get 20 s to finish (ANTIPHON_DRAIN_TIMEOUT), and then sockets and the engine close.

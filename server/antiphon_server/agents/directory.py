@@ -1,7 +1,7 @@
 """The agents that a server has now, and who may use each."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 
 from antiphon_server.agents.folder import AgentFolder, Agents
@@ -22,10 +22,16 @@ class NoSuchAgent(Refused):
 
 class AgentDirectory:
     def __init__(self, folder: str | None) -> None:
-        """Raises `StartupError`."""
+        """With no folder, it has only what `replace` gives it. Raises `StartupError`."""
         self._folder = AgentFolder(folder) if folder else None
         self.by_name: Agents = self._folder.load() if self._folder else {}
+        self.listeners: list[Callable[[Agents], None]] = []
+        """Each is called with the new agents whenever they are replaced."""
         self._following: asyncio.Task[None] | None = None
+
+    @property
+    def faults(self) -> int:
+        return self._folder.faults if self._folder else 0
 
     def start(self) -> None:
         if self._folder:
@@ -38,6 +44,8 @@ class AgentDirectory:
 
     def replace(self, agents: Agents) -> None:
         self.by_name = agents
+        for listener in self.listeners:
+            listener(agents)
 
     def usable_by(self, key_name: str) -> list[Agent]:
         return [agent for _, agent in sorted(self.by_name.items()) if agent.allows(key_name)]
@@ -48,9 +56,13 @@ class AgentDirectory:
         """Like `require`, but a name that no agent has is just a model's."""
         return self.require(model, key_name, variables) if model and model in self.by_name else None
 
-    def require(self, name: str, key_name: str, variables: Mapping[str, str] = _NO_VALUES) -> Agent:
-        """The agent for one session, with its variables filled in. Raises `Refused`."""
+    def find(self, name: str, key_name: str) -> Agent:
+        """The agent as its file has it. Raises `Refused`."""
         agent = self.by_name.get(name)
         if agent is None or not agent.allows(key_name):
             raise NoSuchAgent(name)
-        return filled(agent, variables)
+        return agent
+
+    def require(self, name: str, key_name: str, variables: Mapping[str, str] = _NO_VALUES) -> Agent:
+        """The agent for one session, with its variables filled in. Raises `Refused`."""
+        return filled(self.find(name, key_name), variables)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from antiphon_engine.contract.errors import StartupError
 from antiphon_server.agents.file import parse_agent
 from antiphon_server.session.agent import Agent
-from antiphon_server.setup.watched_file import WatchedFile
+from antiphon_server.setup.watched_file import WatchedFile, cannot_use
 from antiphon_server.setup.yaml_file import Mistake
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class AgentFolder:
         try:
             self._agents[name] = self._watch(name, path).load().agent
         except ValueError as error:
-            raise StartupError(f"Cannot use {path}: {error}.") from None
+            raise StartupError(cannot_use(path, error)) from None
         return self._agents[name]
 
     def list_files(self) -> Listing:
@@ -142,7 +142,7 @@ def _parse(name: str, content: bytes) -> _Version:
         return _Version(parse_agent(name, content), content)
     except Mistake as mistake:
         place = f"line {mistake.line}: " if mistake.line else ""
-        raise ValueError(f"{place}{mistake}".removesuffix(".")) from None
+        raise ValueError(f"{place}{mistake}") from None
 
 
 def _may_be_cut_short(old: _Version, new: _Version) -> bool:

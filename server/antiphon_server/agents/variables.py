@@ -31,6 +31,15 @@ def filled(agent: Agent, given: Mapping[str, str]) -> Agent:
     return dataclasses.replace(agent, session=session, greeting=greeting, variables=values)
 
 
+def require_declared(agent: Agent, given: Mapping[str, str]) -> None:
+    """A misspelt name would otherwise leave its variable at the default. Raises `Refused`."""
+    for name in given:
+        if name not in agent.variables:
+            known = ", ".join(agent.variables) or "none"
+            message = f"The agent {agent.name!r} has no variable {name[:80]!r}. It has: {known}."
+            raise Refused("unknown_variable", message, f"variables.{name[:80]}")
+
+
 def fill(text: str, values: Mapping[str, str]) -> str:
     """In one pass, so a value that looks like a place stays as it is. Raises `Refused`."""
     added_chars = sum(len(values[place[1]]) - len(place[0]) for place in PLACE.finditer(text))

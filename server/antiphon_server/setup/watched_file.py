@@ -89,7 +89,7 @@ class WatchedFile(Generic[T]):
             self.is_broken, is_expected = True, isinstance(error, ValueError)
             cause = error if is_expected else type(error).__name__
             outcome = "" if self._value is None else " Its last good content still holds."
-            log.error("Cannot use %s: %s.%s", self.path, cause, outcome, exc_info=not is_expected)
+            log.error("%s%s", cannot_use(self.path, cause), outcome, exc_info=not is_expected)
         else:
             self.is_broken, self._value = False, value
         self._used = edit
@@ -101,6 +101,11 @@ class WatchedFile(Generic[T]):
             return self._parse(snapshot.content)
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
+
+
+def cannot_use(path: Path, cause: object) -> str:
+    sentence = f"Cannot use {path}: {cause}"
+    return sentence if sentence.endswith((".", "?")) else f"{sentence}."
 
 
 def _read(path: Path) -> _Snapshot:

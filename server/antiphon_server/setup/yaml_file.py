@@ -144,7 +144,7 @@ def _convert(
 def _scalar(node: yaml.Node) -> Scalar:
     line = node.start_mark.line + 1
     if not isinstance(node, yaml.ScalarNode):
-        raise Mistake(line, _EXPECTED_FIELDS)
+        raise Mistake(line, f"{_EXPECTED_FIELDS} Quote text that starts with {{{{.")
     try:
         # JSON writes a character beyond 16 bits as two escapes, which YAML leaves apart.
         scalar = Scalar(node.value.encode("utf-16", "surrogatepass").decode("utf-16"))

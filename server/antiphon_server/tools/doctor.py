@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from antiphon_engine.contract.errors import StartupError
+from antiphon_server.agents.checks import examine_agents
 from antiphon_server.client import ClientError, Session, connect
 from antiphon_server.client_socket.errors import error_in
 from antiphon_server.hosting.server import listen
@@ -38,6 +39,7 @@ def diagnose(config: Config, clips_folder: Path | None) -> Iterator[Finding]:
         yield from _check_words(dataclasses.replace(config, transcribe_only=True), clips)
     else:
         yield attempt("port", lambda: _check_port(config))
+        yield from examine_agents(config)
         yield from examine(config)
 
 

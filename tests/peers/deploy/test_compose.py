@@ -114,7 +114,8 @@ def test_services_are_ordered_confined_and_persistent(tmp_path, variant):
         media = [("127.0.0.1", number, "udp") for number in range(8100, 8132)]
         assert published == ([("127.0.0.1", 8000, "tcp"), *media] if name == "antiphon" else [])
         assert instructions(dockerfile_of(service), "USER") == ["10001"]
-        assert [v["target"] for v in service["volumes"]] == [environment_of(service)["HOME"]]
+        written = [v["target"] for v in service["volumes"] if not v.get("read_only")]
+        assert written == [environment_of(service)["HOME"]]
         assert "/health" in service["healthcheck"]["test"][-1]
         if service.get("deploy"):
             assert int(service["shm_size"]) >= GIB
@@ -134,6 +135,7 @@ def test_our_parser_takes_every_variable(tmp_path, monkeypatch, variant, setting
     media = [port for port in services["antiphon"]["ports"] if port["protocol"] == "udp"]
     assert config.webrtc_ports == (int(media[0]["published"]), int(media[-1]["published"]))
     assert config.webrtc_address == settings.get("ANTIPHON_WEBRTC_ADDRESS", "127.0.0.1")
+    assert config.agents in [v["target"] for v in services["antiphon"]["volumes"]]
     assert config.log_format == settings.get("ANTIPHON_LOG_FORMAT", "text")
     back_ends = [urlsplit(url) for url in (config.llm_url, config.omni_url) if url]
     assert {url.hostname for url in back_ends} == services.keys() - {"antiphon"}
