@@ -140,7 +140,7 @@ async def test_an_audio_item_is_transcribed_before_it_is_answered(caller):
 
 async def test_mistakes_get_openais_codes_and_the_clients_event_id(caller):
     await create(caller, message("one", "a"))
-    mcp = [{"type": "mcp", "server_label": "files"}]
+    mcp = [{"type": "mcp", "server_label": "files", "server_url": "http://127.0.0.1:9/mcp"}]
     mistakes = [
         ("conversation.item.create", {"item": message("x", "a")}, "item_create_duplicate_item_id"),
         (
@@ -159,26 +159,13 @@ async def test_mistakes_get_openais_codes_and_the_clients_event_id(caller):
         ("response.cancel", {}, "response_cancel_not_active"),
         ("session.update", {"session": {"voice": "ash"}}, "unknown_parameter"),
         ("session.update", {"session": {"prompt": {"id": "pmpt_1"}}}, "invalid_value"),
-        ("session.update", {"session": {"tools": mcp}}, "invalid_value"),
+        ("session.update", {"session": {"tools": mcp}}, "mcp_server_not_allowed"),
     ]
     for number, (kind, fields, code) in enumerate(mistakes):
         await caller.send(kind, event_id=f"mine_{number}", **fields)
         error = (await caller.until("error"))["error"]
         assert (error["code"], error["event_id"]) == (code, f"mine_{number}")
     assert await history(caller) == ["user: one"]
-
-
-async def test_mcp_is_refused_by_name_wherever_it_appears(caller):
-    tool = {"type": "mcp", "server_label": "files"}
-    approval = {"type": "mcp_approval_response", "approval_request_id": "r", "approve": True}
-    for kind, fields in [
-        ("session.update", {"session": {"tools": [tool]}}),
-        ("session.update", {"session": {"tool_choice": tool}}),
-        ("response.create", {"response": {"tools": [tool]}}),
-        ("conversation.item.create", {"item": approval}),
-    ]:
-        await caller.send(kind, **fields)
-        assert "mcp" in (await caller.until("error"))["error"]["message"].lower()
 
 
 async def test_an_update_merges_and_the_echo_is_the_whole_session(caller):

@@ -1,6 +1,7 @@
 """A session's core with no socket, no engine and no clock, so a test orders every input itself."""
 
-from collections import defaultdict
+from collections import defaultdict, namedtuple
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,6 +33,33 @@ LOUD = 1000
 # Frames of speech that interrupt a reply by their length alone.
 INSISTENT = 20
 INFO = EngineInfo("test", (ModelInfo("ear", "listening"),), output_rate_hz=24_000, max_sessions=4)
+TOOLS_INFO = replace(INFO, tools="called")
+MCP_URL = "http://127.0.0.1:9/mcp"
+OrderedCall = namedtuple("OrderedCall", "server_id item_id name arguments")
+
+
+class RecordingTools:
+    listed_urls = frozenset([MCP_URL])
+
+    def __init__(self):
+        self.servers, self.calls, self.listings = {}, [], 0
+        self.wants_tick = self.has_ended = False
+
+    def list_tools(self, server_id, server):
+        self.servers[server_id] = server
+        self.listings += 1
+
+    def call(self, *order):
+        self.calls.append(OrderedCall(*order))
+
+    def disconnect(self, server_id):
+        del self.servers[server_id]
+
+    def tick_soon(self):
+        self.wants_tick = True
+
+    def end_session(self):
+        self.has_ended = True
 
 
 class RecordingPort:
@@ -81,13 +109,13 @@ class BareSession:
         audio_format = {"type": "audio/pcm", "rate": rate_hz}
         update = {"audio": {"input": {"format": audio_format, "turn_detection": turn_detection}}}
         self.events, self.typed_events = [], []
-        self.port = RecordingPort()
+        self.port, self.tools = RecordingPort(), RecordingTools()
         settings = merge_settings(SessionSettings(), update)
         self.context = Context(
             "sess_1", settings, info, self.port, self._record, build_judges(info)
         )
         self._extensions = extensions
-        self.session = Session(self.context)
+        self.session = Session(self.context, self.tools)
 
     def _record(self, event):
         self.typed_events.append(event)

@@ -1,6 +1,7 @@
 """A language model that repeats what it was told. Each word is one token."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import re
@@ -27,6 +28,7 @@ from antiphon_engine.sim.words import VOCABULARY
 
 DEFAULT_MODEL_LEN = 4096
 _DIRECTIVE = re.compile(r"\bsim:(history|call|stall|fail|words|token_ms)(?:=(\d{1,6}))?\b")
+_RULE = re.compile(r'\bsim:when "([^"]+)" call ([\w-]+)')
 _SENTENCE_WORDS = 8
 _PLACEHOLDERS: dict[str, object] = {
     "integer": 1,
@@ -64,8 +66,9 @@ class SimChat:
 
         heard = _last_user_text(request)
         directives = dict(_DIRECTIVE.findall(f"{request.instructions} {heard}"))
-        tool = _chosen_tool(request, heard, "call" in directives)
-        words = _arguments(tool, heard).split() if tool else _words(request, heard, directives)
+        order = _order_for(request.instructions, heard)
+        tool = _chosen_tool(request, order, "call" in directives)
+        words = _arguments(tool, order, heard) if tool else _words(request, heard, directives)
         call_id = f"call_sim_{zlib.crc32(ascii(request).encode()):08x}" if tool else ""
         token_s = float(directives.get("token_ms") or self._token_ms) / 1000
         usage = Usage(prompt_tokens)
@@ -112,13 +115,22 @@ def _words(request: ReplyRequest, heard: str, directives: Mapping[str, str]) -> 
     return list(itertools.islice(itertools.chain(words, filler), int(directives["words"])))
 
 
-def _chosen_tool(request: ReplyRequest, heard: str, is_told_to_call: bool) -> Tool | None:
+def _order_for(instructions: str, heard: str) -> str:
+    """The text that may name a tool and its arguments: a rule that the user set off, or theirs."""
+    for rule in _RULE.finditer(instructions):
+        if rule[1].casefold() in heard.casefold():
+            return rule[2] + instructions[rule.end() :].partition("\n")[0]
+    return heard
+
+
+def _chosen_tool(request: ReplyRequest, order: str, is_told_to_call: bool) -> Tool | None:
     choice = request.tool_choice
     if not request.tools or choice == "none":
         return None
     if isinstance(choice, NamedTool):
         return next((tool for tool in request.tools if tool.name == choice.name), None)
-    named = next((tool for tool in request.tools if tool.name in heard), None)
+    mentioned = (tool for tool in request.tools if tool.name in order)
+    named = max(mentioned, key=lambda tool: len(tool.name), default=None)
     if choice == "required":
         return named or request.tools[0]
     if request.history and isinstance(request.history[-1], FunctionResult):
@@ -126,12 +138,15 @@ def _chosen_tool(request: ReplyRequest, heard: str, is_told_to_call: bool) -> To
     return named or (request.tools[0] if is_told_to_call else None)
 
 
-def _arguments(tool: Tool, heard: str) -> str:
-    """A value for each parameter. The schema is the client's, so it may have any shape."""
+def _arguments(tool: Tool, order: str, heard: str) -> list[str]:
+    """The JSON object after the tool's name, or else a value for each parameter, as tokens."""
+    if (given := order.partition(tool.name)[2].lstrip()).startswith("{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.dumps(json.JSONDecoder().raw_decode(given)[0]).split(" ")
+    # The schema is the client's, so it may have any shape.
     properties = tool.parameters.get("properties")
-    if not isinstance(properties, Mapping):
-        return "{}"
-    return json.dumps({name: _value(schema, heard) for name, schema in properties.items()})
+    schemas = properties.items() if isinstance(properties, Mapping) else ()
+    return json.dumps({name: _value(schema, heard) for name, schema in schemas}).split()
 
 
 def _value(schema: Any, heard: str) -> object:

@@ -14,6 +14,7 @@ ChatMessage: TypeAlias = dict[str, Any]
 # What the user is taken to have said where the assistant is asked to speak unprompted.
 OPENING = "(The conversation begins.)"
 GO_ON = "(Go on.)"
+RESULT_HAS_COME = "(The result of {}, above, has only now come. Go on from it.)"
 NO_RESULT = "(No result yet.)"
 
 
@@ -53,7 +54,10 @@ def chat_messages(request: ReplyRequest, *, native_tools: bool) -> list[ChatMess
     if not messages or messages[-1]["role"] == "system":
         _add_text(messages, "user", OPENING)
     elif messages[-1]["role"] == "assistant":
-        _add_text(messages, "user", GO_ON)
+        # A late result stands beside its call, where the model would not see that it is news.
+        late = history[-1] if isinstance(history[-1], FunctionResult) else None
+        call = calls.get(late.call_id) if late else None
+        _add_text(messages, "user", RESULT_HAS_COME.format(call.name) if call else GO_ON)
     return messages
 
 

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 from antiphon_engine.text.reading.pronunciations import entry_fault
 from antiphon_server.agents import variables
 from antiphon_server.agents.session_fields import read_session
+from antiphon_server.agents.tool_fields import mcp_urls, read_targets
 from antiphon_server.session.agent import Agent
 from antiphon_server.setup.yaml_file import (
     Fields,
@@ -41,6 +42,9 @@ class _File(Fields, frozen=True):
     pronunciations: Any = Pairs()
     keys: Any = None
     variables: Any = Pairs()
+    holding_phrase: _Words = ""
+    end_call: bool = False
+    transfer: Any = Pairs()
 
 
 def parse_agent(name: str, content: bytes) -> Agent:
@@ -52,7 +56,8 @@ def parse_agent(name: str, content: bytes) -> Agent:
     declared = _variables(file.variables)
     session = read_session(file.session)
     check_places(fields_of(file.session).get(Scalar("instructions")), declared)
-    check_places(fields_of(root).get(Scalar("greeting")), declared)
+    for spoken in ("greeting", "holding_phrase"):
+        check_places(fields_of(root).get(Scalar(spoken)), declared)
     return Agent(
         name=name,
         description=file.description.strip(),
@@ -61,6 +66,10 @@ def parse_agent(name: str, content: bytes) -> Agent:
         pronunciations=_pronunciations(file.pronunciations),
         key_names=_key_names(file.keys),
         variables=declared,
+        mcp_urls=mcp_urls(session),
+        holding_phrase=file.holding_phrase,
+        end_call=file.end_call,
+        transfer=read_targets(file.transfer),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from antiphon_server.agents.tool_fields import complete_mcp_tools
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.yaml_file import (
     Items,
@@ -34,6 +35,7 @@ def read_session(value: Value) -> dict[str, Any]:
     heard = audio.get("input") if isinstance(audio, dict) else None
     if isinstance(heard, dict) and isinstance(detection := heard.get("turn_detection"), dict):
         detection.setdefault("type", "server_vad")
+    complete_mcp_tools(fields.get("tools"), fields_of(value).get(Scalar("tools")))
     _refuse_unknown(validated(SessionSettings, value, fields), value)
     return fields
 

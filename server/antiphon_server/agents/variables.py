@@ -27,8 +27,13 @@ def filled(agent: Agent, given: Mapping[str, str]) -> Agent:
         values[name] = value
     session: dict[str, Any] = dict(agent.session)
     session["instructions"] = fill(session.get("instructions", ""), values)
-    greeting = fill(agent.greeting, values).strip()
-    return dataclasses.replace(agent, session=session, greeting=greeting, variables=values)
+    return dataclasses.replace(
+        agent,
+        session=session,
+        greeting=fill(agent.greeting, values).strip(),
+        holding_phrase=fill(agent.holding_phrase, values).strip(),
+        variables=values,
+    )
 
 
 def require_declared(agent: Agent, given: Mapping[str, str]) -> None:

@@ -19,6 +19,7 @@ from antiphon_engine.contract.priority import Priority
 from antiphon_server.runtime.engine_calls import EngineCalls
 from antiphon_server.runtime.intake import Intake
 from antiphon_server.runtime.observers.usage import UsageMeter
+from antiphon_server.runtime.tool_calls import ToolCalls, ToolPolicy
 from antiphon_server.runtime.transport import Transport
 from antiphon_server.session.commands import Abandon, Command, Played
 from antiphon_server.session.context import Context
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 SHUTDOWN = SessionEnded("shutdown", "The server is shutting down.")
 _BUG = SessionEnded("failure", "Internal error.")
+_AGENT_ENDED = SessionEnded("agent_ended", "The agent ended the call.")
 _TICK_S = 1.0
 # After this long without audio, replies stop waiting for the end of the caller's turn.
 _STALLED_INPUT_S = 2.0
@@ -52,6 +54,7 @@ class Runner:
         detector: VoiceDetector,
         timeouts: Timeouts,
         judges: Judges,
+        tools: ToolPolicy,
         observers: Sequence[Callable[[TimedEvent], None]],
         meter: UsageMeter,
         priority: Priority,
@@ -65,6 +68,7 @@ class Runner:
         self._detector = detector
         self._timeouts = timeouts
         self._judges = judges
+        self._tool_policy = tools
         self._observers = observers
         self._meter = meter
         self._priority = priority
@@ -133,6 +137,9 @@ class Runner:
                 asyncio.TaskGroup() as tasks,
             ):
                 emit = self._on_engine_event
+                self._tools = ToolCalls(
+                    self._tool_policy, tasks, self._receive, lambda: self.end(_AGENT_ENDED)
+                )
                 self._build(EngineCalls(engine, tasks, emit, self._meter))
                 await self._wind_up(await self._supervise(tasks))
         except Exception:
@@ -145,9 +152,11 @@ class Runner:
 
     def _build(self, calls: EngineCalls) -> None:
         settings, info = self._initial_settings, self._engine.info
-        context = Context(self.id, settings, info, calls, self._publish, self._judges)
+        context = Context(
+            self.id, settings, info, calls, self._publish, self._judges, self._now_s()
+        )
         self._calls = calls
-        self._session = Session(context)
+        self._session = Session(context, self._tools)
         self._intake = Intake(
             self._session, calls, self._detector, self._receive, self._wait_for_callers
         )
@@ -181,6 +190,7 @@ class Runner:
         else:
             self._receive(Abandon(Failed("session_closed", "The session ended first.")))
         self._calls.stop()
+        self._tools.stop()
         if ignored := self._session.ignored:
             named = "; ".join(f"{path} ({reason})" for path, reason in ignored.items())
             log.info("These fields had no effect: %s", named)

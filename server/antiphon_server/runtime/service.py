@@ -12,6 +12,7 @@ from antiphon_engine.contract.ids import new_id
 from antiphon_engine.contract.priority import LIVE, Priority
 from antiphon_engine.contract.tracing import session_trace_var
 from antiphon_engine.host.supervisor import ModelHosts
+from antiphon_server import mcp_client
 from antiphon_server.agents.directory import AgentDirectory
 from antiphon_server.runtime.admission.admission import KEY_REVOKED, Admission, Place
 from antiphon_server.runtime.admission.errors import Unavailable
@@ -21,9 +22,11 @@ from antiphon_server.runtime.observers.metrics import Metrics, SessionMeter
 from antiphon_server.runtime.observers.tracing import caller_trace_var, tracing_from_environment
 from antiphon_server.runtime.observers.usage import UsageMeter
 from antiphon_server.runtime.runner import SHUTDOWN, Runner
+from antiphon_server.runtime.tool_calls import ToolPolicy
 from antiphon_server.session.events import SessionEnded, SessionEvent, SessionUpdated
 from antiphon_server.session.ignored import in_effect
 from antiphon_server.session.settings import SessionSettings
+from antiphon_server.session.tools.servers import check_addresses
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.judges import build_judges
 from antiphon_server.setup.keys import DEFAULT_KEY_NAME, Keys, KeySource
@@ -65,6 +68,7 @@ class Service:
         self._key_source = KeySource(config) if keys is None else None
         keys = self._key_source.load() if self._key_source else keys or {}
         self.agents = AgentDirectory(config.agents)
+        self.tool_policy = ToolPolicy.of(config)
         self._detector = VoiceDetector()
         self.engine = engine or build_engine(config, Shared(self._detector, hosts or ModelHosts()))
         board = board or LocalLoadBoard()
@@ -103,6 +107,8 @@ class Service:
             self._following_keys = asyncio.create_task(self._follow_keys(self._key_source))
         self.agents.start()
         await self.engine.start()
+        if self.config.mcp_servers or any(a.mcp_urls for a in self.agents.by_name.values()):
+            await mcp_client.load()
 
     def open(self) -> None:
         """Begin to admit callers."""
@@ -114,6 +120,7 @@ class Service:
         self, settings: SessionSettings, key_name: str = DEFAULT_KEY_NAME, priority: Priority = LIVE
     ) -> Runner:
         """Admit a caller, who must `attach` a transport before awaiting. Raises `Refused`."""
+        check_addresses(settings, self.tool_policy.listed_urls, "session")
         place = self.admission.admit(key_name, priority, is_stream=_is_stream(settings))
         try:
             runner = self._start_session(in_effect(settings, self.engine.info), place)
@@ -197,6 +204,7 @@ class Service:
             timeouts=self.config.timeouts,
             observers=observers,
             judges=build_judges(session.engine, self.config.interrupt_on),
+            tools=self.tool_policy,
             meter=meter,
             priority=place.priority,
             on_ending=lambda: self._release(place),

@@ -5,6 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
+@dataclass(frozen=True, slots=True)
+class TransferTarget:
+    uri: str
+    """The model chooses a target by its name, and is never shown this."""
+    description: str = ""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Agent:
     """One version of an agent's file. A session keeps the version that it began with.
@@ -23,6 +30,11 @@ class Agent:
     """The keys that may use it. None stands for all."""
     variables: Mapping[str, str | None] = field(default_factory=dict, repr=False)
     """Each one's value, or None while it needs one."""
+    mcp_urls: frozenset[str] = field(default=frozenset(), repr=False)
+    """The addresses of its MCP servers, which no other session may reach on that account."""
+    holding_phrase: str = ""
+    end_call: bool = False
+    transfer: Mapping[str, TransferTarget] = field(default_factory=dict)
 
     def allows(self, key_name: str) -> bool:
         return self.key_names is None or key_name in self.key_names

@@ -130,6 +130,18 @@ class AcknowledgePlayback:
 
 
 @dataclass(frozen=True, slots=True)
+class AllowTransfer:
+    """A transport can move the call elsewhere, and will act on `TransferRequested`."""
+
+
+@dataclass(frozen=True, slots=True)
+class TransferFailed:
+    """The caller is still on the line. The model is told the reason."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Abandon:
     """Fail every turn and response that is under way, and start no more turns."""
 
@@ -155,6 +167,8 @@ Request: TypeAlias = (
     | AttachPlayer
     | Played
     | AcknowledgePlayback
+    | AllowTransfer
+    | TransferFailed
     | Abandon
 )
 Command: TypeAlias = AppendAudio | UpdateSettings | Request

@@ -62,3 +62,9 @@ class Context:
         frozen, previous_id = snapshot(item), self.conversation.previous_id(item.id)
         self.emit(ItemAdded(frozen, previous_id))
         self.emit(ItemDone(frozen, previous_id))
+
+    def finish(self, item: Item) -> None:
+        """Put an item in the place of its unfinished self and tell the client, unless deleted."""
+        if self.conversation.find(item.id):
+            self.conversation.replace(item)
+            self.emit(ItemDone(snapshot(item), self.conversation.previous_id(item.id)))

@@ -1,11 +1,19 @@
 """The ordered items of a session, and the history that a model sees of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from antiphon_engine.contract.engine import FunctionCall, FunctionResult, HistoryEntry, Message
 from antiphon_engine.contract.ids import new_id
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.items import CallItem, Item, MessageItem, ResultItem, size_chars
+from antiphon_server.session.items import (
+    CallItem,
+    Item,
+    MessageItem,
+    ResultItem,
+    ServerCallItem,
+    is_private,
+    size_chars,
+)
 from antiphon_server.session.limits import MAX_HISTORY_CHARS, MAX_HISTORY_ITEMS
 
 ROOT = "root"
@@ -32,8 +40,9 @@ class Conversation:
         return item
 
     def previous_id(self, item_id: str) -> str | None:
-        index = self._index(item_id)
-        return self.items[index - 1].id if index else None
+        """The nearest earlier item that a client knows of."""
+        earlier = (self.items[index] for index in reversed(range(self._index(item_id) or 0)))
+        return next((item.id for item in earlier if not is_private(item)), None)
 
     def insert(self, item: Item, after: str | None = None) -> None:
         """Put an item after the named one, at the start for `ROOT`, or else at the end."""
@@ -46,7 +55,7 @@ class Conversation:
                 after, "item_create_invalid_previous_item_id", "previous_item_id"
             )
             position = self.items.index(previous) + 1
-        if isinstance(item, ResultItem):
+        if isinstance(item, ResultItem) and not item.is_private:
             require_calls([*self.items[:position], item], "item.call_id", start=position)
         self.items.insert(position, item)
         self._forget_oldest(keep=item)
@@ -102,10 +111,11 @@ def _is_system(item: Item) -> bool:
     return isinstance(item, MessageItem) and item.role == "system"
 
 
-def history_of(items: Iterable[Item]) -> tuple[HistoryEntry, ...]:
+def history_of(items: Sequence[Item]) -> tuple[HistoryEntry, ...]:
     """What was typed, said and heard. Unfinished calls, and results with no call, are left out."""
     history: list[HistoryEntry] = []
     call_ids = set()
+    placed_ids = {item.call_id for item in items if isinstance(item, ResultItem)}
     for item in items:
         match item:
             case MessageItem(is_silence=True):
@@ -118,6 +128,14 @@ def history_of(items: Iterable[Item]) -> tuple[HistoryEntry, ...]:
                 history.append(
                     FunctionCall(item.call_id, item.name, item.arguments, item.attachment)
                 )
+            case ServerCallItem(status="completed"):
+                call_ids.add(item.call_id)
+                history.append(
+                    FunctionCall(item.call_id, item.offered_name, item.arguments, item.attachment)
+                )
+                # A client that names the call in `response.input` cannot name its result.
+                if item.result is not None and item.call_id not in placed_ids:
+                    history.append(FunctionResult(item.call_id, item.result))
             case ResultItem() if item.call_id in call_ids:
                 history.append(FunctionResult(item.call_id, item.output))
     return tuple(history)

@@ -51,22 +51,26 @@ from antiphon_server.session.limits import (
 from antiphon_server.session.output.replies import Replies
 from antiphon_server.session.output.tracker import PlaybackTracker
 from antiphon_server.session.settings import SessionSettings
+from antiphon_server.session.tools.port import ToolNews, ToolPort
+from antiphon_server.session.tools.server_tools import ServerTools
 
 
 class Session:
     """`receive` is the only way to change a session. Its events go to `Context.emit`."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, tools: ToolPort) -> None:
         self._context = context
         self._transcripts = Transcripts(context)
         self._playbacks = PlaybackTracker(context)
         self._replies = Replies(context, self._transcripts, self._playbacks)
+        self._tools = self._replies.tools = ServerTools(context, tools, self._replies)
         self._input = InputBuffer(context, self._transcripts, self._replies)
         self._setup: SessionSetup | None = None
         self.ignored: dict[str, str] = {}
         """Every field so far that had no effect, with the reason."""
         self._name_ignored(context.settings.ignored)
         self._configure_engine()
+        self._tools.servers.connect(context.settings)
 
     @property
     def settings(self) -> SessionSettings:
@@ -80,11 +84,11 @@ class Session:
 
     @property
     def is_replying(self) -> bool:
-        return self._replies.busy
+        return self._replies.busy or self._tools.is_working
 
     @property
     def at_rest(self) -> bool:
-        is_working = self._transcripts.awaited or self._replies.busy
+        is_working = self._transcripts.awaited or self.is_replying
         return self._input.at_rest and not (is_working or self._playbacks.player_is_busy)
 
     @property
@@ -115,8 +119,11 @@ class Session:
                 self._input.drain(commits_open_turn=received.commits_open_turn)
             case _ if isinstance(received, EngineEvent):
                 self._on_engine_event(received)
+            case _ if isinstance(received, ToolNews):
+                self._tools.on_news(received)
             case _:
                 self._handle(received)
+        self._tools.advance()
         self._replies.advance()
         return frames
 
@@ -177,6 +184,10 @@ class Session:
                 self._context.playout.has_player = True
             case commands.AcknowledgePlayback(response_id, played_ms, committed_ms):
                 self._playbacks.acknowledge(response_id, played_ms, committed_ms)
+            case commands.AllowTransfer():
+                self._tools.built_in.can_transfer = True
+            case commands.TransferFailed(reason):
+                self._tools.built_in.on_transfer_failed(reason)
             case commands.Abandon(failure):
                 self._abandon(failure)
             case _:
@@ -205,12 +216,14 @@ class Session:
         self._input.drain(commits_open_turn=True)
         self._transcripts.fail_all(failure)
         self._replies.fail_all(failure)
+        self._tools.abandon()
 
     def _update(self, settings: SessionSettings) -> Pcm:
-        self._check_tools(settings, "session.tools")
+        self._check_tools(settings, "session")
         self._context.settings = settings = self._in_effect(settings)
         self._configure_engine()
         self._context.emit(events.SessionUpdated(self._context.session_id, settings))
+        self._tools.servers.connect(settings)
         return self._input.reconfigure(settings.audio.input)
 
     def _in_effect(self, settings: SessionSettings) -> SessionSettings:
@@ -239,6 +252,7 @@ class Session:
         self._context.announce(item)
         if isinstance(item, ResultItem):
             self._replies.on_result(item.call_id)
+        self._tools.on_item_created(item)
         if index is not None:
             turn = self._transcripts.open(item.id, index)
             self._transcripts.reveal(turn)
@@ -257,11 +271,13 @@ class Session:
         if self._context.settings.type == "transcription":
             message = "A transcription session makes no responses. Use a realtime session."
             raise Refused("unsupported_event", message, "type")
-        self._check_tools(command.options.settings, "response.tools")
+        self._check_tools(command.options.settings, "response")
         self._check_items(items, "response.input")
         require_calls(items, "response.input[{}].call_id")
         options = replace(command.options, settings=self._in_effect(command.options.settings))
         self._replies.create(options, None if command.input is None else items)
+        if options.settings.tools != self.settings.tools:
+            self._tools.servers.connect(options.settings)
 
     def _on_failure(self, failure: Failed) -> None:
         if failure.turn_id:
@@ -290,6 +306,7 @@ class Session:
         if sum(map(size_chars, items)) > MAX_HISTORY_CHARS:
             message = f"'{param}' holds at most {MAX_HISTORY_CHARS} characters."
             raise Refused("item_too_large", message, param)
+        self._tools.check_from_client(items, param)
         messages = (item for item in items if isinstance(item, MessageItem))
         if any(part.kind == "input_image" for item in messages for part in item.parts):
             self._check_images(f"{param}.content")
@@ -304,4 +321,5 @@ class Session:
         engine = self._context.engine_info
         if settings.tools and engine.tools == "refused":
             message = f"The {engine.name} engine cannot call tools."
-            raise Refused("unsupported_parameter", message, param)
+            raise Refused("unsupported_parameter", message, f"{param}.tools")
+        self._tools.servers.check(settings, param)

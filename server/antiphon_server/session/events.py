@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from antiphon_engine.contract.details import NO_DETAILS, TranscriptDetails
 from antiphon_engine.contract.engine import Failed
-from antiphon_server.session.items import CallItem, ItemSnapshot, MessageSnapshot
+from antiphon_server.session.items import ItemSnapshot, OutputItem, ToolListItem
 from antiphon_server.session.response import Response
 from antiphon_server.session.settings import SessionSettings
 
@@ -151,7 +151,7 @@ class Output:
 
     response_id: str
     index: int
-    item: MessageSnapshot | CallItem
+    item: OutputItem
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,6 +181,43 @@ class AudioDelta:
 @dataclass(frozen=True, slots=True)
 class OutputDone:
     output: Output
+
+
+@dataclass(frozen=True, slots=True)
+class ToolListingStarted:
+    item: ToolListItem
+
+
+@dataclass(frozen=True, slots=True)
+class ToolListingEnded:
+    item: ToolListItem
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallWritten:
+    """The model has written all of a call that the server will run. Its `OutputDone` comes last."""
+
+    output: Output
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallStarted:
+    output: Output
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallEnded:
+    """Also for a call that never started, such as one that was not approved."""
+
+    output: Output
+
+
+@dataclass(frozen=True, slots=True)
+class TransferRequested:
+    """The last words have played. The transport ends the session, or submits `TransferFailed`."""
+
+    target: str
+    uri: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,9 +269,23 @@ class PlaybackAcknowledged:
 
 @dataclass(frozen=True, slots=True)
 class SessionEnded:
-    cause: Literal["closed", "caller_left", "idle", "shutdown", "failure", "revoked"]
+    cause: Literal[
+        "closed",
+        "caller_left",
+        "idle",
+        "shutdown",
+        "failure",
+        "revoked",
+        "agent_ended",
+        "transferred",
+    ]
     reason: str = ""
 
+
+ToolEvent: TypeAlias = (
+    ToolListingStarted | ToolListingEnded | ToolCallWritten | ToolCallStarted | ToolCallEnded
+)
+"""An agent's own tools appear in these, and in no other event."""
 
 SessionEvent: TypeAlias = (
     SessionUpdated
@@ -263,6 +314,8 @@ SessionEvent: TypeAlias = (
     | TextDelta
     | AudioDelta
     | OutputDone
+    | ToolEvent
+    | TransferRequested
     | PlaybackStarted
     | WordsPlayed
     | PlaybackFinished

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from antiphon_engine.contract.engine import EngineEvent
 from antiphon_server.session.commands import Command
+from antiphon_server.session.tools.port import ToolNews
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,5 +38,12 @@ class Drain:
 
 
 SessionInput: TypeAlias = (
-    Command | EngineEvent | SpeechScores | VerdictDeadline | InputStalled | CallerLeft | Drain
+    Command
+    | EngineEvent
+    | ToolNews
+    | SpeechScores
+    | VerdictDeadline
+    | InputStalled
+    | CallerLeft
+    | Drain
 )

@@ -1,7 +1,8 @@
 """The items that a conversation holds, and the snapshots of them that events carry."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from antiphon_server.session.output.playback import Playback
 
@@ -76,10 +77,94 @@ class ResultItem:
     call_id: str
     output: str
     status: ItemStatus = "completed"
+    is_private: bool = False
+    """It marks where the result of a `ServerCallItem` came, for the model alone."""
 
 
-Item: TypeAlias = MessageItem | CallItem | ResultItem
-ItemSnapshot: TypeAlias = MessageSnapshot | CallItem | ResultItem
+@dataclass(frozen=True, slots=True)
+class ToolError:
+    type: Literal["protocol_error", "http_error", "tool_execution_error"]
+    message: str
+    code: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ListedTool:
+    name: str
+    description: str | None
+    input_schema: Mapping[str, Any]
+    annotations: Mapping[str, Any] | None = None
+
+    @property
+    def is_read_only(self) -> bool:
+        return (self.annotations or {}).get("readOnlyHint") is True
+
+
+@dataclass(frozen=True, slots=True)
+class ToolListItem:
+    id: str
+    server_label: str
+    tools: tuple[ListedTool, ...] = ()
+    size_chars: int = 0
+    """Of its tools. It is kept, because the conversation adds up its items at each change."""
+    status: ItemStatus = "in_progress"
+    error: ToolError | None = None
+    is_private: bool = False
+    """It is an agent's, so no client is told of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class ServerCallItem:
+    """A call that the server runs: of an MCP server's tool, or else of a built-in one."""
+
+    id: str
+    call_id: str
+    server_label: str
+    name: str
+    offered_name: str
+    """What the model calls the tool."""
+    arguments: str = ""
+    status: ItemStatus = "in_progress"
+    """Of the writing of its arguments."""
+    attachment: str = ""
+    approval_request_id: str | None = None
+    output: str | None = None
+    error: ToolError | None = None
+    is_private: bool = False
+    """It is an agent's, so no client is told of it."""
+
+    @property
+    def result(self) -> str | None:
+        """What the model is told, once the call has ended."""
+        return f"Error: {self.error.message}" if self.error else self.output
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalRequestItem:
+    id: str
+    server_label: str
+    name: str
+    arguments: str
+    status: ItemStatus = "completed"
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalItem:
+    id: str
+    request_id: str
+    approve: bool
+    reason: str | None = None
+    status: ItemStatus = "completed"
+
+
+McpItem: TypeAlias = ToolListItem | ServerCallItem | ApprovalRequestItem | ApprovalItem
+Item: TypeAlias = MessageItem | CallItem | ResultItem | McpItem
+ItemSnapshot: TypeAlias = MessageSnapshot | CallItem | ResultItem | McpItem
+OutputItem: TypeAlias = MessageSnapshot | CallItem | ServerCallItem
+
+
+def is_private(item: Item) -> bool:
+    return isinstance(item, ResultItem | ServerCallItem) and item.is_private
 
 
 def snapshot(item: Item) -> ItemSnapshot:
@@ -98,7 +183,13 @@ def size_chars(item: Item) -> int:
     match item:
         case MessageItem():
             return sum(len(part.text or "") for part in item.parts)
-        case CallItem():
+        case CallItem() | ServerCallItem():
             return len(item.arguments) + len(item.attachment)
         case ResultItem():
             return len(item.output)
+        case ToolListItem():
+            return item.size_chars
+        case ApprovalRequestItem():
+            return len(item.arguments)
+        case ApprovalItem():
+            return len(item.reason or "")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from antiphon_engine.contract.engine import Failed, Usage
-from antiphon_server.session.items import CallItem, MessageSnapshot
+from antiphon_server.session.items import CallItem, OutputItem
 from antiphon_server.session.settings import SessionSettings
 
 ResponseStatus: TypeAlias = Literal["in_progress", "completed", "incomplete", "cancelled", "failed"]
@@ -34,7 +34,7 @@ class Response:
     options: ResponseOptions
     conversation_id: str | None
     status: ResponseStatus = "in_progress"
-    output: tuple[MessageSnapshot | CallItem, ...] = ()
+    output: tuple[OutputItem, ...] = ()
     usage: Usage | None = None
     cancel_reason: CancelReason | None = None
     failure: Failed | None = None

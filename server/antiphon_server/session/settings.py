@@ -2,16 +2,26 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PrivateAttr,
+    Tag,
+    field_validator,
+)
 
 from antiphon_engine.audio.pcm import G711_RATE_HZ, Encoding
 from antiphon_server.session.agent import Agent
 from antiphon_server.session.limits import (
     MAX_IMAGE_CHARS,
+    MAX_MCP_SERVERS,
     MAX_NAME_CHARS,
     MAX_TEXT_CHARS,
     MAX_TOOLS,
 )
+from antiphon_server.session.tools.mcp_tool import McpTool
 
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARS)]
 Text = Annotated[str, Field(max_length=MAX_TEXT_CHARS)]
@@ -97,25 +107,34 @@ class Audio(Frozen):
     output: AudioOutput = AudioOutput()
 
 
-class _NotMcp(Frozen):
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_mcp(cls, value: object) -> object:
-        if isinstance(value, dict) and value.get("type") == "mcp":
-            raise ValueError("MCP tools are not supported; offer them as function tools")
-        return value
-
-
-class FunctionTool(_NotMcp):
+class FunctionTool(Frozen):
     type: Literal["function"] = "function"
     name: Name
     description: Text | None = None
     parameters: dict[str, Any] | None = None
 
 
-class NamedFunction(_NotMcp):
+class NamedFunction(Frozen):
     type: Literal["function"]
     name: Name
+
+
+class NamedMcp(Frozen):
+    type: Literal["mcp"]
+    server_label: Name
+    name: Name | None = None
+
+
+def _kind_of_tool(tool: object) -> str:
+    """A function tool may leave out its type."""
+    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+    return "McpTool" if kind == "mcp" else "FunctionTool"
+
+
+AnyTool = Annotated[
+    Annotated[FunctionTool, Tag("FunctionTool")] | Annotated[McpTool, Tag("McpTool")],
+    Discriminator(_kind_of_tool),
+]
 
 
 class RetentionRatio(Frozen):
@@ -133,8 +152,8 @@ class SessionSettings(Frozen):
     instructions: Text = ""
     output_modalities: Modalities = ["audio"]
     audio: Audio = Audio()
-    tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
-    tool_choice: NamedFunction | Literal["auto", "none", "required"] = "auto"
+    tools: list[AnyTool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: NamedFunction | NamedMcp | Literal["auto", "none", "required"] = "auto"
     parallel_tool_calls: bool | None = None
     max_output_tokens: MaxOutputTokens = "inf"
     truncation: Literal["auto", "disabled"] | RetentionRatio = "auto"
@@ -148,6 +167,16 @@ class SessionSettings(Frozen):
     """The path of each field that was sent and has no effect, with the reason."""
     # No field, so that nothing a client sends can set it, and no dump holds it.
     _agent: Agent | None = PrivateAttr(default=None)
+
+    @field_validator("tools")
+    @classmethod
+    def _refuse_repeated_label(cls, tools: list[AnyTool]) -> list[AnyTool]:
+        labels = [tool.server_label for tool in tools if isinstance(tool, McpTool)]
+        if len(labels) > MAX_MCP_SERVERS:
+            raise ValueError(f"there may be at most {MAX_MCP_SERVERS} MCP servers")
+        if len(set(labels)) < len(labels):
+            raise ValueError("each MCP server needs a server_label of its own")
+        return tools
 
     @field_validator("prompt")
     @classmethod
@@ -171,6 +200,10 @@ class SessionSettings(Frozen):
         settings = self.model_copy()
         settings._agent = agent
         return settings
+
+    @property
+    def mcp_tools(self) -> list[McpTool]:
+        return [tool for tool in self.tools if isinstance(tool, McpTool)]
 
     @property
     def wants_transcripts(self) -> bool:

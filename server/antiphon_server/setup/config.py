@@ -76,6 +76,14 @@ def _urls(text: str) -> tuple[str, ...]:
     return tuple(map(_url, _names(text)))
 
 
+def _mcp_urls(text: str) -> tuple[str, ...]:
+    """Unlike other addresses, these keep a closing slash, which an MCP server may need."""
+    for parts in map(urlsplit, _urls(text)):
+        if parts.scheme not in ("http", "https") or "@" in parts.netloc:
+            raise ValueError("each must be an HTTP address with no user name or password")
+    return _names(text)
+
+
 def _address(text: str) -> str:
     try:
         return str(ipaddress.ip_address(text.strip()))
@@ -114,6 +122,9 @@ class Timeouts:
     ] = 30
     drain_s: Annotated[
         int, _operation("S", "how long turns may take at shutdown", minimum=0, name="drain_timeout")
+    ] = 20
+    tool_s: Annotated[
+        int, _replying("S", "how long an MCP server has to answer", minimum=1, name="tool_timeout")
     ] = 20
     unread_s: float = 30
     """How long a client may leave an event unread."""
@@ -212,6 +223,12 @@ class Config:
     agents: Annotated[
         str | None, _replying("FOLDER", "a YAML file for each agent, read again when it changes")
     ] = None
+    mcp_servers: Annotated[
+        tuple[str, ...], _replying("URL,...", "MCP servers that clients may name", _mcp_urls)
+    ] = field(default=(), repr=False)
+    tool_result_chars: Annotated[
+        int, _replying("N", "where the result of an MCP tool is cut short", minimum=1)
+    ] = 8000
     pronunciations: Annotated[
         str | None, _replying("FILE", "a TOML file of written words, and how each is said")
     ] = None

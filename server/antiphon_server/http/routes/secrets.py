@@ -11,6 +11,7 @@ from antiphon_server.http.client_secrets import Grant
 from antiphon_server.http.routes.common import AccessDep, KeyDep, ServiceDep, read_body
 from antiphon_server.session.ignored import in_effect
 from antiphon_server.session.settings import Frozen
+from antiphon_server.session.tools.servers import check_addresses
 from antiphon_server.transports.common.parsing import Json, parse_object, validate
 from antiphon_server.transports.realtime.session_object import (
     initial_settings,
@@ -40,6 +41,7 @@ async def create_client_secret(
     expires_at_s = int(time.time()) + (wanted.expires_after or _Expiry()).seconds
     grant = Grant(expires_at_s, wanted.session or {})
     settings = merge_settings(initial_settings(service), grant.session)
+    check_addresses(settings, service.tool_policy.listed_urls, "session")
     if service.started:
         settings = in_effect(settings, service.engine.info)
     return {

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from antiphon_engine.contract.engine import Engine
 from antiphon_server.session import events
+from antiphon_server.session.items import ServerCallItem
 
 _LATENCY_BUCKETS_S = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30)
 
@@ -31,6 +32,9 @@ class Metrics:
         self.heard = self._counter("heard_seconds", "Audio given to the listening model.", "key")
         self.spoken = self._counter("spoken_seconds", "Audio made for replies.", "key")
         self.tokens = self._counter("tokens", "The language model's tokens.", "key", "direction")
+        self.tool_listings = self._counter("tool_listings", "Listings of MCP tools.", "status")
+        self.tool_calls = self._counter("tool_calls", "Calls of server tools.", "kind", "status")
+        self.tool_call = self._histogram("tool_call", "How long a call to an MCP server ran.")
         self.keys_file_broken = Gauge(
             "antiphon_keys_file_broken", "1 while an edit cannot be used.", registry=self.registry
         )
@@ -99,6 +103,7 @@ class SessionMeter:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._unanswered_since_s: float | None = None
+        self._called_at_s: dict[str, float] = {}
 
     def observe(self, timed: events.TimedEvent) -> None:
         event, at_s = timed
@@ -118,3 +123,13 @@ class SessionMeter:
             case events.ResponseDone():
                 self._unanswered_since_s = None
                 self._metrics.responses.labels(event.response.status).inc()
+            case events.ToolListingEnded(item):
+                self._metrics.tool_listings.labels("failed" if item.error else "completed").inc()
+            case events.ToolCallStarted(events.Output(item=ServerCallItem() as call)):
+                if call.server_label:
+                    self._called_at_s[call.id] = at_s
+            case events.ToolCallEnded(events.Output(item=ServerCallItem() as call)):
+                kind = "mcp" if call.server_label else call.name
+                self._metrics.tool_calls.labels(kind, "failed" if call.error else "completed").inc()
+                if call.id in self._called_at_s:
+                    self._metrics.tool_call.observe(at_s - self._called_at_s.pop(call.id))

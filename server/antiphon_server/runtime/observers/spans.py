@@ -21,6 +21,7 @@ from antiphon_engine.contract.errors import BackendError
 from antiphon_engine.contract.parts import Finished
 from antiphon_engine.contract.tracing import PartName
 from antiphon_server.session import events
+from antiphon_server.session.items import ServerCallItem
 from antiphon_server.session.response import Response
 from antiphon_server.session.settings import SessionSettings
 
@@ -31,6 +32,7 @@ _OPERATIONS = {
     "language model": "chat",
     "voice": "synthesize_speech",
     "response": "invoke_agent",
+    "tool": "execute_tool",
 }
 _W3C = TraceContextTextMapPropagator()
 
@@ -114,6 +116,7 @@ class SessionSpans:
         self._caller = _W3C.extract(caller, Context())
         self._listening: dict[str, _Step] = {}
         self._responses: dict[str, _Step] = {}
+        self._tool_calls: dict[str, _Step] = {}
         self._unanswered: _TurnSpan | None = None
         self._speaking: _TurnSpan | None = None
 
@@ -165,12 +168,16 @@ class SessionSpans:
                 self._responses[event.response.id] = step
             case events.ResponseDone():
                 self._end_response(event.response)
+            case events.ToolCallStarted(events.Output(response_id, _, ServerCallItem() as call)):
+                self._begin_tool_call(call, response_id)
+            case events.ToolCallEnded(events.Output(item=ServerCallItem() as call)):
+                self._end_tool_call(call)
             case events.ModelListened():
                 self._note_answered(self._unanswered)
             case events.SessionUpdated():
                 self._settings = event.settings
             case events.SessionEnded():
-                for step in (*self._listening.values(), *self._responses.values()):
+                for step in (self._listening | self._responses | self._tool_calls).values():
                     step.note_cancelled()
                     self._end(step)
                 self._set_unanswered(None)
@@ -215,6 +222,22 @@ class SessionSpans:
             step.fail(response.failure.code)
         self._end(step)
         self._note_answered(step.turn)
+
+    def _begin_tool_call(self, call: ServerCallItem, response_id: str) -> None:
+        """A call that waited for approval has outlived its turn, and is one of its own."""
+        response = self._responses.get(response_id)
+        step = self._begin("tool", response.turn if response else self._open_turn())
+        step.span.update_name(f"execute_tool {call.name}")
+        step.span.set_attribute("gen_ai.tool.name", call.name)
+        step.span.set_attribute("gen_ai.tool.call.id", call.call_id)
+        step.span.set_attribute("gen_ai.tool.type", "extension")
+        self._tool_calls[call.id] = step
+
+    def _end_tool_call(self, call: ServerCallItem) -> None:
+        if step := self._tool_calls.pop(call.id, None):
+            if call.error:
+                step.fail(call.error.type)
+            self._end(step)
 
     def _note_answered(self, turn: _TurnSpan | None) -> None:
         """A reply that ends while a turn is still being heard was not that turn's answer."""

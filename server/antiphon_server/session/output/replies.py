@@ -29,6 +29,7 @@ from antiphon_server.session.output.reply import Origin, Reply, Stage
 from antiphon_server.session.output.reply_request import reply_request
 from antiphon_server.session.output.tracker import PlaybackTracker
 from antiphon_server.session.response import CancelReason, ResponseOptions, ResponseStatus
+from antiphon_server.session.tools.offer import ToolOffers
 
 # Some clients never answer a call, and their idle timeouts must not stop for good.
 _MAX_TOOL_WAIT_S = 60
@@ -60,6 +61,10 @@ class Replies:
         self._interruption: Interruption | None = None
         self._turn_unanswered = False
         self._speculating = False
+        self.interruptions = 0
+        """How often the caller has taken the floor, or stopped the audio."""
+        self.tools: ToolOffers
+        """The session sets this, since its tools in turn need its replies."""
 
     @property
     def busy(self) -> bool:
@@ -69,13 +74,17 @@ class Replies:
     def caller_is_waiting(self) -> bool:
         """A reply is on its way or playing, or a tool is running, so silence is not idleness."""
         now_s = self._context.now_s
-        return self.busy or bool(self._context.playout.queued(now_s) or self._running_calls())
+        is_working = self.busy or self.tools.is_working
+        return is_working or bool(self._context.playout.queued(now_s) or self._running_calls())
 
     @property
     def speaking(self) -> bool:
         """A reply has begun to sound, and has more to come."""
         main, context = self._main(), self._context
         return bool((main and main.playback.sent_ms) or context.playout.remaining_ms(context.now_s))
+
+    def is_live(self, reply_id: str) -> bool:
+        return reply_id in self._live
 
     def create(self, options: ResponseOptions, items: tuple[Item, ...] | None) -> None:
         """Take a client's request. Raises `Refused`."""
@@ -155,7 +164,7 @@ class Replies:
             elif self._would_greet_again(reply):
                 self._greeting_answers_request = False
                 self._finish(reply, "completed", Usage())
-            elif not awaits_text:
+            elif not awaits_text and self.tools.is_ready_for(reply.options):
                 self._ask(reply)
 
     def speculate(self, transcript: str) -> None:
@@ -166,7 +175,8 @@ class Replies:
             self._speculating = True
             options = main.options if main else self._default_options()
             history = (*self._history(), Message("user", transcript))
-            self._context.engine.speculate(reply_request(options, history))
+            offer = self.tools.offer(options, history)
+            self._context.engine.speculate(reply_request(options, history, offer))
 
     def withdraw_speculation(self) -> None:
         if self._speculating:
@@ -305,7 +315,8 @@ class Replies:
             reply.options = replace(reply.options, settings=self._context.settings)
         reply.ask()
         history = self._history() if reply.input is None else history_of(reply.input)
-        request = reply_request(reply.options, history)
+        reply.offer = self.tools.offer(reply.options, history)
+        request = reply_request(reply.options, history, reply.offer)
         if reply.resumes:
             request = reply.resumes.carry_on(request)
         self._context.engine.respond(reply.id, request)
@@ -383,6 +394,7 @@ class Replies:
 
     def _stop_playback(self) -> None:
         """A reply that is still being made goes on, so it keeps its place on the clock."""
+        self.interruptions += 1
         for playback in self._context.playout.queued(self._context.now_s):
             if playback.reply_id not in self._live:
                 self._playbacks.cut(playback)

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from enum import Enum, auto
+from typing import TypeAlias
 
 from antiphon_engine.audio import pcm
 from antiphon_engine.audio.pcm import Pcm, Resampler
 from antiphon_engine.contract.engine import Failed, ToolCall, Usage
-from antiphon_engine.contract.ids import new_id
 from antiphon_server.session import events
 from antiphon_server.session.context import Context
 from antiphon_server.session.conversation import ROOT
@@ -17,11 +17,18 @@ from antiphon_server.session.items import (
     Item,
     ItemStatus,
     MessageItem,
-    MessageSnapshot,
+    OutputItem,
+    ServerCallItem,
+    ToolError,
+    is_private,
 )
 from antiphon_server.session.output.playback import Playback
 from antiphon_server.session.response import CancelReason, Response, ResponseOptions, ResponseStatus
 from antiphon_server.session.settings import AudioFormat
+from antiphon_server.session.tools.offer import Offer
+
+_Written: TypeAlias = MessageItem | CallItem | ServerCallItem
+_CUT_OFF = ToolError("tool_execution_error", "Not run: the response ended amid the call.")
 
 
 class Origin(Enum):
@@ -63,15 +70,16 @@ class Reply:
         """The client has had `response.created`."""
         self.misses_result = False
         """A tool's result has come since this reply was wanted."""
+        self.offer = Offer()
         self.playback = Playback(reply_id)
         self._context = context
         self._resampler: Resampler | None = None
         self._samples_generated = 0
         self._samples_sent = 0
-        self._item: MessageItem | CallItem | None = None
+        self._item: _Written | None = None
         """The item being written."""
         self._output: events.Output | None = None
-        self._finished_items: list[MessageSnapshot | CallItem] = []
+        self._finished_items: list[OutputItem] = []
         self._follows_id = context.conversation.last_id
         """Its place: before any turn that it does not answer."""
 
@@ -127,8 +135,8 @@ class Reply:
 
     def add_call(self, call: ToolCall) -> None:
         item = self._item
-        if not (isinstance(item, CallItem) and item.call_id == call.call_id):
-            item = CallItem(new_id("item"), call.call_id, call.name, "", "in_progress")
+        if not (isinstance(item, CallItem | ServerCallItem) and item.call_id == call.call_id):
+            item = self.offer.new_item(call)
             self._begin(item)
         arguments, attachment = item.arguments + call.arguments, call.attachment or item.attachment
         self._item = replace(item, arguments=arguments, attachment=attachment)
@@ -146,13 +154,18 @@ class Reply:
         response = replace(
             self._response(),
             status=status,
-            output=tuple(self._finished_items),
+            output=tuple(map(self._as_it_stands, self._finished_items)),
             usage=usage,
             cancel_reason=cause if isinstance(cause, str) else None,
             failure=cause if isinstance(cause, Failed) else None,
         )
         self._context.emit(events.ResponseDone(response))
         return response
+
+    def _as_it_stands(self, item: OutputItem) -> OutputItem:
+        """A call that the server runs may have ended before its response."""
+        newer = isinstance(item, ServerCallItem) and self._context.conversation.find(item.id)
+        return newer if isinstance(newer, ServerCallItem) else item
 
     def _response(self) -> Response:
         conversation_id = None if self.options.out_of_band else self._context.conversation.id
@@ -178,22 +191,24 @@ class Reply:
         self._context.playout.add(self.playback, added_ms, self._context.now_s)
         self._context.emit(events.AudioDelta(self._output, pcm.encode(samples, self._format.type)))
 
-    def _output_of(self, item: MessageItem | CallItem) -> events.Output:
+    def _output_of(self, item: _Written) -> events.Output:
         frozen = item.snapshot() if isinstance(item, MessageItem) else item
         return events.Output(self.id, len(self._finished_items), frozen)
 
-    def _begin(self, item: MessageItem | CallItem) -> None:
+    def _begin(self, item: _Written) -> None:
         self._end_item("completed")
-        self._item, self._output = item, self._output_of(item)
-        self._context.emit(events.OutputAdded(self._output))
+        self._item, self._output = item, None if is_private(item) else self._output_of(item)
+        if self._output:
+            self._context.emit(events.OutputAdded(self._output))
         if not self.options.out_of_band:
             conversation = self._context.conversation
             follows_id = self._follows_id
             is_known = follows_id == ROOT or conversation.find(follows_id)
             conversation.insert(item, follows_id if is_known else None)
             self._follows_id = item.id
-            previous_id = conversation.previous_id(item.id)
-            self._context.emit(events.ItemAdded(self._output.item, previous_id))
+            if self._output:
+                previous_id = conversation.previous_id(item.id)
+                self._context.emit(events.ItemAdded(self._output.item, previous_id))
 
     def _end_item(self, status: ResponseStatus) -> None:
         item, conversation = self._item, self._context.conversation
@@ -201,9 +216,11 @@ class Reply:
             return
         item_status: ItemStatus = "completed" if status == "completed" else "incomplete"
         resampler, self._resampler = self._resampler, None
-        if isinstance(item, CallItem):
+        if isinstance(item, CallItem | ServerCallItem):
             arguments = item.arguments or ("{}" if status == "completed" else "")
             item = replace(item, arguments=arguments, status=item_status)
+            if isinstance(item, ServerCallItem) and status != "completed":
+                item = replace(item, error=_CUT_OFF)
             conversation.replace(item)
         else:
             item.status = item_status
@@ -211,8 +228,12 @@ class Reply:
             if resampler and self.playback.speech.complete:
                 self._send_audio(resampler.flush())
         output = self._output_of(item)
-        self._finished_items.append(output.item)
         self._item = self._output = None
-        self._context.emit(events.OutputDone(output))
-        if conversation.find(item.id):
-            self._context.emit(events.ItemDone(output.item, conversation.previous_id(item.id)))
+        if not is_private(item):
+            self._finished_items.append(output.item)
+        if isinstance(item, ServerCallItem) and status == "completed":
+            self._context.emit(events.ToolCallWritten(output))
+            self.offer.run(output, self.offer.route_of(item.offered_name))
+        elif not is_private(item):
+            self._context.emit(events.OutputDone(output))
+            self._context.finish(item)

@@ -177,7 +177,7 @@ class LiveConfig(Frozen):
             model=self.model or defaults.model,
             instructions=instructions,
             audio=Audio(input=heard, output=said),
-            tools=[DELEGATE] if delegates_to_client else backend.tools,
+            tools=[DELEGATE] if delegates_to_client else [*backend.tools],
             tool_choice=backend.tool_choice,
             parallel_tool_calls=backend.parallel_tool_calls,
             max_output_tokens=backend.max_output_tokens or "inf",

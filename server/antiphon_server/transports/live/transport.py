@@ -19,7 +19,7 @@ from antiphon_server.transports.live.config import LiveConfig
 from antiphon_server.transports.live.conversation import Change, LiveConversation
 from antiphon_server.transports.media.player import RealtimePlayer
 
-_CLOSE_REASONS = {"closed": "close_requested", "idle": "expired"}
+_CLOSE_REASONS = {"closed": "close_requested", "agent_ended": "close_requested", "idle": "expired"}
 _READER_SLICE_S = 0.001
 _MAX_EVENT_ID_CHARS = 512
 

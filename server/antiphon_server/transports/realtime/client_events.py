@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from antiphon_server.session.limits import MAX_IMAGE_CHARS
 from antiphon_server.session.settings import Frozen, Name, Text
@@ -41,6 +41,14 @@ class ResultInput(Frozen):
     output: Text
 
 
+class ApprovalInput(Frozen):
+    type: Literal["mcp_approval_response"]
+    id: Name | None = None
+    approval_request_id: Name
+    approve: StrictBool
+    reason: Annotated[str, Field(max_length=1000)] | None = None
+
+
 class ItemReference(Frozen):
     type: Literal["item_reference"]
     id: Name
@@ -50,7 +58,7 @@ NewItem = MessageInput | CallInput | ResultInput
 
 
 class ItemCreate(Frozen):
-    item: Annotated[NewItem, Field(discriminator="type")]
+    item: Annotated[NewItem | ApprovalInput, Field(discriminator="type")]
     previous_item_id: Name | None = None
 
 

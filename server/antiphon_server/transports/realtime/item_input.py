@@ -3,10 +3,18 @@
 from antiphon_engine.contract.ids import new_id
 from antiphon_engine.contract.turn_audio import VideoFrames
 from antiphon_server.session.errors import Refused
-from antiphon_server.session.items import CallItem, ContentPart, Item, MessageItem, ResultItem
+from antiphon_server.session.items import (
+    ApprovalItem,
+    CallItem,
+    ContentPart,
+    Item,
+    MessageItem,
+    ResultItem,
+)
 from antiphon_server.session.limits import MAX_FRAMES_PER_APPEND, MAX_IMAGE_CHARS
 from antiphon_server.transports.common.parsing import decode_base64, missing
 from antiphon_server.transports.realtime.client_events import (
+    ApprovalInput,
     CallInput,
     Content,
     NewItem,
@@ -21,9 +29,11 @@ _KINDS_BY_ROLE = {
 _IMAGE_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
 
 
-def to_item(new: NewItem, param: str) -> tuple[Item, bytes]:
+def to_item(new: NewItem | ApprovalInput, param: str) -> tuple[Item, bytes]:
     """The item, and the audio in it that still needs a transcript."""
     item_id = new.id or new_id("item")
+    if isinstance(new, ApprovalInput):
+        return ApprovalItem(item_id, new.approval_request_id, new.approve, new.reason), b""
     if isinstance(new, CallInput):
         return CallItem(item_id, new.call_id or new_id("call"), new.name, new.arguments), b""
     if isinstance(new, ResultInput):

@@ -4,8 +4,6 @@ Clients disagree about nulls: one crashes without `transcript: null`, and anothe
 that has `name: null`. So each object here lists its own fields.
 """
 
-from typing import assert_never
-
 import pybase64
 
 from antiphon_engine.contract.details import TranscriptDetails
@@ -18,9 +16,11 @@ from antiphon_server.session.items import (
     MessageSnapshot,
     PartSnapshot,
     ResultItem,
+    ServerCallItem,
 )
 from antiphon_server.session.response import Response
 from antiphon_server.transports.common.parsing import Json
+from antiphon_server.transports.realtime.render_mcp import ARGUMENTS, describe_mcp, mcp_item
 from antiphon_server.transports.realtime.session_object import render_format, render_session
 
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
@@ -125,10 +125,12 @@ def _describe(event: events.SessionEvent) -> tuple[str, Json] | None:
             return "playback.acknowledged", _fields(event)
         case events.WordsPlayed() | events.ReplyHeard() | events.SessionEnded():
             return None
+        case events.TransferRequested():
+            return None
         case Failed():
             return "error", {"error": _error(event) | {"param": None, "event_id": None}}
         case _:
-            assert_never(event)
+            return describe_mcp(event)
 
 
 def _fields(event: events.SessionEvent) -> Json:
@@ -166,6 +168,8 @@ def _error(failure: Failed) -> Json:
 def _scope(output: events.Output) -> Json:
     item = output.item
     scope = {"response_id": output.response_id, "item_id": item.id, "output_index": output.index}
+    if isinstance(item, ServerCallItem):
+        return scope
     return scope | (
         {"call_id": item.call_id} if isinstance(item, CallItem) else {"content_index": 0}
     )
@@ -174,6 +178,8 @@ def _scope(output: events.Output) -> Json:
 def _text_stream(output: events.Output) -> str:
     if isinstance(output.item, CallItem):
         return "response.function_call_arguments"
+    if isinstance(output.item, ServerCallItem):
+        return ARGUMENTS
     return "response.output_audio_transcript" if _is_spoken(output.item) else "response.output_text"
 
 
@@ -196,6 +202,8 @@ def _output_item(output: events.Output) -> Json:
 
 def _content_done(output: events.Output) -> list[Json]:
     item, scope = output.item, _scope(output)
+    if isinstance(item, ServerCallItem):
+        return []
     stream_done = {"type": f"{_text_stream(output)}.done", **scope}
     if isinstance(item, CallItem):
         # Some clients run the tool on this event, so a call that was cut off does not get one.
@@ -221,6 +229,8 @@ def _item(item: ItemSnapshot) -> Json:
         case ResultItem():
             result = {"call_id": item.call_id, "output": item.output}
             return common | {"type": "function_call_output"} | result
+        case _:
+            return mcp_item(item)
 
 
 def _part(part: PartSnapshot) -> Json:

@@ -9,7 +9,7 @@ from antiphon_server.session.agent import Agent
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.ignored import naming, unknown_fields
 from antiphon_server.session.limits import MAX_SETTINGS_BYTES, MIB
-from antiphon_server.session.settings import AudioFormat, SessionSettings
+from antiphon_server.session.settings import AnyTool, AudioFormat, FunctionTool, SessionSettings
 from antiphon_server.transports.common.parsing import Json, missing, validate
 
 # Where null means "off". Elsewhere it means "no change": clients send it for unset fields.
@@ -72,7 +72,7 @@ def merge_settings(
     if _implies_manual_turns(settings, merged, update):
         fields["audio"]["input"]["turn_detection"] = None
         merged = validate(SessionSettings, fields, param)
-    if len(orjson.dumps(merged.model_dump())) > MAX_SETTINGS_BYTES:
+    if len(orjson.dumps(merged.model_dump(), default=str)) > MAX_SETTINGS_BYTES:
         message = f"A session's settings hold at most {MAX_SETTINGS_BYTES // MIB} MiB."
         raise Refused("session_too_large", message, param)
     return naming(merged, unknown_fields(update, merged)).for_agent(settings.agent)
@@ -122,10 +122,17 @@ def render_format(audio_format: AudioFormat) -> Json:
     return audio_format.model_dump(exclude=None if audio_format.type == "audio/pcm" else {"rate"})
 
 
+def _render_tool(tool: AnyTool) -> Json:
+    if isinstance(tool, FunctionTool):
+        return tool.model_dump()
+    return tool.model_dump(mode="json", exclude_none=True, exclude={"authorization", "headers"})
+
+
 def render_session(session_id: str, settings: SessionSettings) -> Json:
     session = settings.model_dump(exclude={"ref_audio"})
     if settings.temperature is None:
         del session["temperature"]  # The GA object has no such field.
+    session["tools"] = [_render_tool(tool) for tool in settings.tools]
     audio = session["audio"]
     audio["input"]["format"] = render_format(settings.audio.input.format)
     audio["output"]["format"] = render_format(settings.audio.output.format)

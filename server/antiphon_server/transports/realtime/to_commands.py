@@ -57,7 +57,7 @@ def to_command(event: Json, settings: SessionSettings, extensions: bool) -> comm
             raise Refused("invalid_value", message, "type")
 
 
-def _has_audio(new: shapes.NewItem) -> bool:
+def _has_audio(new: shapes.NewItem | shapes.ApprovalInput) -> bool:
     return isinstance(new, shapes.MessageInput) and any(part.audio for part in new.content)
 
 
