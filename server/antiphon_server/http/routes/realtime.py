@@ -9,6 +9,7 @@ from antiphon_server.http.access import Caller
 from antiphon_server.http.routes.calls import serve_sideband
 from antiphon_server.http.routes.common import AccessDep, ServiceDep
 from antiphon_server.http.routes.sockets import SocketLink, peek, serve_socket
+from antiphon_server.http.session_choice import chosen_settings
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.common.link import CloseFrame
@@ -16,7 +17,6 @@ from antiphon_server.transports.common.parsing import validate
 from antiphon_server.transports.realtime.client_events import SessionResume
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.duplex import DuplexDialect
-from antiphon_server.transports.realtime.session_object import initial_settings, merge_settings
 from antiphon_server.transports.realtime.transport import RealtimeTransport, resume
 from antiphon_server.transports.realtime.vllm import VllmOrOpenAi
 
@@ -37,7 +37,7 @@ async def _converse(
     socket: WebSocket, service: Service, caller: Caller, link: SocketLink
 ) -> CloseFrame:
     query, dialect = socket.query_params, _dialect(socket)
-    key_name, grant = caller
+    key_name = caller.key_name
     resuming = _flag(socket, "resume")
     first = await peek(link) if resuming or dialect.client_speaks_first else {}
     outcome: CloseFrame | SessionResume
@@ -47,13 +47,8 @@ async def _converse(
     elif resuming:
         raise Refused("invalid_session_resume", "With resume=1, send 'session.resume' first.")
     else:
-        transcription = query.get("intent") == "transcription"
-        model = query.get("model") or query.get("deployment")
-        agent = service.agents.choose(model, key_name)
-        settings = initial_settings(service, model, transcription=transcription, agent=agent)
+        settings = chosen_settings(service, caller, query, {}, defaults=dialect.default_session)
         _warn_of_beta(socket, key_name)
-        for update in filter(None, (dialect.default_session, grant and grant.session)):
-            settings = merge_settings(settings, update)
         outcome = await RealtimeTransport(service, settings, dialect, key_name).connect(link)
     if isinstance(outcome, SessionResume):
         return await resume(service, link, outcome, key_name)
