@@ -1,4 +1,4 @@
-"""What every HTTP request to another server shares: its address, its proxy and a plain GET."""
+"""What every HTTP request to another server shares: its address, its proxy, a GET and a POST."""
 
 from dataclasses import dataclass
 from urllib.request import getproxies, proxy_bypass
@@ -12,7 +12,7 @@ _MAX_PAGE_BYTES = 4 << 20
 
 @dataclass(frozen=True, slots=True)
 class Page:
-    """The answer to a GET."""
+    """The answer to a request."""
 
     status: int
     body: bytes
@@ -45,12 +45,31 @@ async def get(
     address: str, timeout_s: float, api_key: str | None = None, *, use_proxy: bool = False
 ) -> Page:
     """Fetch a short page. Raises `OSError`, with a message that does not quote the address."""
+    return await _request("GET", address, timeout_s, api_key=api_key, use_proxy=use_proxy)
+
+
+async def post(address: str, body: bytes, headers: dict[str, str], timeout_s: float) -> Page:
+    """Like `get`, through the environment's proxy."""
+    return await _request("POST", address, timeout_s, data=body, headers=headers, use_proxy=True)
+
+
+async def _request(
+    method: str,
+    address: str,
+    timeout_s: float,
+    *,
+    use_proxy: bool,
+    api_key: str | None = None,
+    data: bytes | None = None,
+    headers: dict[str, str] | None = None,
+) -> Page:
     try:
         url = http_url(address)
         async with aiohttp.request(
-            "GET",
+            method,
             url,
-            headers=authorization(url, api_key),
+            data=data,
+            headers=authorization(url, api_key) | (headers or {}),
             proxy=proxy_for(url) if use_proxy else None,
             timeout=aiohttp.ClientTimeout(total=timeout_s),
             allow_redirects=False,

@@ -223,13 +223,10 @@ async def test_a_call_belongs_to_its_key_and_a_secret_can_only_make_one(offer, t
             await caller.wait_for_hang_up()
 
 
-async def test_other_sites_sip_and_a_draining_server_are_refused(offer):
+async def test_other_sites_and_a_draining_server_are_refused(offer):
     async with simulating() as server:
         foreign = await post_offer(server, offer, headers={"Origin": "https://other.example"})
         assert error_of(foreign) == (403, "origin_not_allowed")
-        for action in ("accept", "reject", "refer"):
-            refused = await server.request("POST", f"{CALLS}/rtc_1/{action}")
-            assert refused.status_code == 400 and "SIP is not supported" in refused.text
         assert CALLS in (await server.request("POST", "/v1/realtime", content=offer)).text
         await server.service.drain()
         assert error_of(await post_offer(server, offer)) == (503, "server_shutting_down")

@@ -1,6 +1,7 @@
 """Who may use the server: keys, client secrets, and the `Origin` and `Host` checks."""
 
 import asyncio
+import base64
 import contextlib
 import functools
 import hmac
@@ -37,13 +38,15 @@ class Access:
         self._hosts = {"localhost", config.host.lower(), *map(str.lower, config.allow_host)}
         self._cached_secrets = functools.lru_cache(MAX_KEYS + 1)(ClientSecrets)
 
-    def check_request(self, connection: HTTPConnection) -> ApiKey:
+    def check_request(self, connection: HTTPConnection, *, allows_basic: bool = False) -> ApiKey:
         """Admit a key, or anyone local where there is none. Raises `HttpRefused`."""
         if not self._service.config.needs_key:
             self._check_host_and_origin(connection)
             return self._service.admission.keys[DEFAULT_KEY_NAME]
         # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
         offered = _credential(connection).encode("latin-1")
+        if allows_basic and not offered:
+            offered = _basic_password(connection)
         for key in self._service.admission.keys.values():
             if hmac.compare_digest(offered, key.value.encode()):
                 return key
@@ -114,6 +117,15 @@ class Access:
             return name in self._hosts or bool(ipaddress.ip_address(name))
         except ValueError:
             return False
+
+
+def _basic_password(connection: HTTPConnection) -> bytes:
+    """Asterisk can send a key in no other way."""
+    scheme, _, token = connection.headers.get("authorization", "").partition(" ")
+    try:
+        return base64.b64decode(token).partition(b":")[2] if scheme.lower() == "basic" else b""
+    except ValueError:
+        return b""
 
 
 def _credential(connection: HTTPConnection) -> str:

@@ -13,6 +13,7 @@ from antiphon_server.http.routes import (
     calls,
     live,
     page,
+    phone,
     realtime,
     secrets,
     speech,
@@ -27,6 +28,7 @@ from antiphon_server.runtime.observers.tracing import caller_trace_var
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.media.directory import CallDirectory
+from antiphon_server.transports.phone.switchboard import Switchboard
 
 
 def create_app(service: Service, scrape: Callable[[], Awaitable[Collector]]) -> FastAPI:
@@ -38,9 +40,10 @@ def create_app(service: Service, scrape: Callable[[], Awaitable[Collector]]) -> 
     app.state.uploads = UploadQueue(service.admission)
     app.state.speech_allowance = SpeechAllowance(service.admission)
     app.state.calls = CallDirectory(service)
+    app.state.switchboard = Switchboard(service, app.state.calls)
     app.state.access = Access(service)
     app.state.serves_webrtc = True
-    for routes in (calls, live, page, realtime, secrets, speech, status, transcriptions):
+    for routes in (calls, live, page, phone, realtime, secrets, speech, status, transcriptions):
         app.include_router(routes.router)
     app.include_router(unsupported.router)
 

@@ -80,7 +80,7 @@ class Service:
             *([self._trace] if self.tracing else []),
             *observers,
         ]
-        self._session_id_prefix = session_id_prefix
+        self.session_id_prefix = session_id_prefix
         self._sessions: dict[str, Runner] = {}
         self._key_name_of_session: dict[str, str] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -184,7 +184,7 @@ class Service:
 
     def _start_session(self, settings: SessionSettings, place: Place) -> Runner:
         session = NewSession(
-            id=new_id(self._session_id_prefix),
+            id=new_id(self.session_id_prefix),
             key_name=place.key.name,
             priority=place.priority,
             settings=settings,

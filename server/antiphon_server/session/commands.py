@@ -34,6 +34,27 @@ class EndInput:
 
 
 @dataclass(frozen=True, slots=True)
+class PressKey:
+    """A key of a telephone. `#` ends a string of them."""
+
+    digit: str
+    received_at: int
+    """Unix time."""
+
+
+@dataclass(frozen=True, slots=True)
+class EndKeys:
+    """No key has come for a while, so those so far are a turn."""
+
+
+@dataclass(frozen=True, slots=True)
+class WatchSilence:
+    """The idle timeout for whenever the settings give none."""
+
+    timeout_ms: int
+
+
+@dataclass(frozen=True, slots=True)
 class UpdateSettings:
     change: Callable[[SessionSettings], SessionSettings]
     """A function, so that updates from two transports cannot undo each other."""
@@ -154,6 +175,9 @@ Request: TypeAlias = (
     | CommitAudio
     | ClearAudio
     | EndInput
+    | PressKey
+    | EndKeys
+    | WatchSilence
     | CreateItem
     | RetrieveItem
     | DeleteItem

@@ -43,13 +43,16 @@ class Context:
     playout: PlayoutClock = field(default_factory=PlayoutClock)
     turn: TurnState = field(default_factory=TurnState)
     input_has_stalled: bool = False
+    keys: str = ""
+    """The telephone keys of a string that has not ended."""
+    default_idle_timeout_ms: int | None = None
 
     @property
     def caller_has_floor(self) -> bool:
-        """Turn detection has confirmed the caller's speech, and has not yet found its end."""
+        """The caller is pressing keys, or is amid speech that turn detection has confirmed."""
         is_open = self.turn.stage in (TurnStage.OPEN, TurnStage.PAUSED)
         is_detected = is_open and self.settings.audio.input.turn_detection is not None
-        return is_detected and not self.input_has_stalled
+        return bool(self.keys) or (is_detected and not self.input_has_stalled)
 
     def add_turn(self, item: Item, after: str | None = None) -> None:
         """Put a committed turn's item in the conversation, and tell the client."""

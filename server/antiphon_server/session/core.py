@@ -27,6 +27,7 @@ from antiphon_server.session.errors import Refused
 from antiphon_server.session.ignored import MAX_IGNORED_FIELDS, in_effect
 from antiphon_server.session.input.buffer import InputBuffer
 from antiphon_server.session.input.decoder import InputDecoder
+from antiphon_server.session.input.keypad import Keypad
 from antiphon_server.session.input.transcripts import Transcripts
 from antiphon_server.session.inputs import (
     CallerLeft,
@@ -65,6 +66,7 @@ class Session:
         self._replies = Replies(context, self._transcripts, self._playbacks)
         self._tools = self._replies.tools = ServerTools(context, tools, self._replies)
         self._input = InputBuffer(context, self._transcripts, self._replies)
+        self._keypad = Keypad(context, self._replies)
         self._setup: SessionSetup | None = None
         self.ignored: dict[str, str] = {}
         """Every field so far that had no effect, with the reason."""
@@ -155,6 +157,12 @@ class Session:
                 self._input.clear()
             case commands.EndInput():
                 self._input.drain(commits_open_turn=True)
+            case commands.PressKey():
+                self._keypad.press(command)
+            case commands.EndKeys():
+                self._keypad.end_string()
+            case commands.WatchSilence(timeout_ms):
+                self._context.default_idle_timeout_ms = timeout_ms
             case commands.CreateItem(item, previous_item_id, samples=samples):
                 self._create_item(item, previous_item_id, samples)
                 self._name_ignored(command.ignored)

@@ -64,6 +64,13 @@ class IdleTimeout:
 
 
 @dataclass(frozen=True, slots=True)
+class KeyPressed:
+    digit: str
+    received_at: int
+    """Unix time."""
+
+
+@dataclass(frozen=True, slots=True)
 class Committed:
     item_id: str
     previous_item_id: str | None
@@ -296,6 +303,7 @@ SessionEvent: TypeAlias = (
     | OverlapDismissed
     | SpeechStopped
     | IdleTimeout
+    | KeyPressed
     | Committed
     | Cleared
     | TranscriptDelta

@@ -28,7 +28,9 @@ class Interruption:
         since = takewhile(lambda item: item.id != self.last_item_id, reversed(items))
         is_left = not self.was_written or any(map(str.isalnum, place.unplayed))
         return is_left and all(
-            isinstance(item, MessageItem) and judge.was_false_stop(item.heard_text, place)
+            isinstance(item, MessageItem)
+            and not any(part.kind == "input_text" for part in item.parts)
+            and judge.was_false_stop(item.heard_text, place)
             for item in since
         )
 

@@ -3,6 +3,8 @@
 Only the standard library is imported, so that `--help` answers at once.
 """
 
+import base64
+import contextlib
 import ipaddress
 import json
 import re
@@ -44,6 +46,22 @@ def _url(text: str) -> str:
     except ValueError:
         pass
     raise ValueError("this is not a URL such as http://127.0.0.1:8001")
+
+
+def _http_url(text: str) -> str:
+    """As it was written, because a final slash may matter to whoever answers there."""
+    if not _url(text).startswith("http"):
+        raise ValueError("must start with http:// or https://")
+    return text
+
+
+def _webhook_secret(text: str) -> str:
+    secret = text.strip()
+    with contextlib.suppress(ValueError):
+        key = base64.b64decode(secret.removeprefix("whsec_"), validate=True)
+        if secret.startswith("whsec_") and len(key) >= 16:
+            return secret
+    raise ValueError("must be whsec_ and then 16 or more bytes in base64")
 
 
 def _json(text: str) -> object:
@@ -102,6 +120,7 @@ _listening = partial(Setting, "listening")
 _replying = partial(Setting, "replying")
 _access = partial(Setting, "access")
 _operation = partial(Setting, "operation")
+_telephone = partial(Setting, "telephone")
 _VOXTRAL: tuple[EngineName, ...] = ("voxtral", "auto")
 _SECRET: Any = partial(field, default=None, repr=False)
 
@@ -126,6 +145,21 @@ class Timeouts:
     tool_s: Annotated[
         int, _replying("S", "how long an MCP server has to answer", minimum=1, name="tool_timeout")
     ] = 20
+    accept_s: Annotated[
+        int, _telephone("S", "how long a call with no agent rings", minimum=1, name="ring_timeout")
+    ] = 30
+    silence_s: Annotated[
+        int,
+        _telephone(
+            "S",
+            "prompt a silent caller after this long; 0: never",
+            minimum=0,
+            name="silence_timeout",
+        ),
+    ] = 10
+    keypad_ms: Annotated[
+        int, _telephone("MS", "the pause that ends a string of keys", minimum=100)
+    ] = 2500
     unread_s: float = 30
     """How long a client may leave an event unread."""
     http_s: float = 30
@@ -260,6 +294,23 @@ class Config:
         str | None,
         _access("ADDRESS", "where WebRTC callers reach this machine, if behind NAT", _address),
     ] = None
+
+    webhook_url: Annotated[
+        str | None, _telephone("URL", "where a call with no agent is announced", _http_url)
+    ] = field(default=None, repr=False)
+    webhook_secret: Annotated[
+        str | None, _telephone("whsec_...", "signs that webhook", _webhook_secret)
+    ] = _SECRET()
+    twilio_url: Annotated[
+        str | None,
+        _telephone("URL", "this server as Twilio reaches it", lambda text: _url(_http_url(text))),
+    ] = None
+    twilio_auth_token: Annotated[
+        str | None, _telephone("TOKEN", "checks Twilio's signature", _key)
+    ] = _SECRET()
+    twilio_key_name: Annotated[
+        str, _telephone("NAME", "the key of --keys-file that Twilio's calls belong to")
+    ] = "default"
 
     workers: Annotated[
         int | None,

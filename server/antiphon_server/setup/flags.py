@@ -15,6 +15,7 @@ SETTINGS = {
     for setting in get_args(field.type)
     if isinstance(setting, Setting)
 }
+_GO_TOGETHER = (("webhook_url", "webhook_secret"), ("twilio_url", "twilio_auth_token"))
 _WORDING = {
     "greater_than_equal": "the minimum is {ge}",
     "less_than_equal": "the maximum is {le}",
@@ -79,6 +80,9 @@ def config_from(args: argparse.Namespace) -> Config:
         if setting.only_for and values[name] and values["engine"] not in setting.only_for:
             needs = f"It needs --engine {setting.only_for[0]}."
             raise StartupError(f"{flag_of(name)} has no effect here. {needs}")
+    for pair in _GO_TOGETHER:
+        if bool(values[pair[0]]) != bool(values[pair[1]]):
+            raise StartupError(f"Give {flag_of(pair[0])} and {flag_of(pair[1])} together.")
     timeouts = {
         field.name: values.pop(name)
         for name, (field, _) in SETTINGS.items()

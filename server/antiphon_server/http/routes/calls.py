@@ -55,17 +55,11 @@ async def create_call(request: Request, service: ServiceDep, access: AccessDep) 
 
 @router.post(f"{_CALLS}/{{call_id}}/hangup")
 async def hang_up(call_id: str, request: Request, key: KeyDep) -> Response:
-    _calls(request).find(call_id, key.name).end(SessionEnded("closed", "The call was hung up."))
+    if telephone_call := request.app.state.switchboard.find(call_id, key.name):
+        telephone_call.hang_up()  # It may still be ringing, and have no session.
+    else:
+        _calls(request).find(call_id, key.name).end(SessionEnded("closed", "The call was hung up."))
     return Response()
-
-
-@router.post(f"{_CALLS}/{{call_id}}/{{action}}")
-async def refuse_sip() -> None:
-    message = (
-        "SIP is not supported, so a call can only be hung up. "
-        "Bring telephone calls in through LiveKit, Pipecat or Twilio: see docs/phone.md."
-    )
-    raise Refused("unsupported_transport", message)
 
 
 @router.post("/v1/realtime")

@@ -42,18 +42,23 @@ class SocketLink:
         self.has_waiting = message.get(codes.MORE_WAITING, False)
         return message.get("text") or message.get("bytes") or ""
 
-    async def send(self, text: str) -> None:
+    async def send(self, data: str | bytes, /) -> None:
+        kind = "text" if isinstance(data, str) else "bytes"
         try:
-            await self._socket.send({"type": "websocket.send", "text": text})
+            await self._socket.send({"type": "websocket.send", kind: data})
         except _GONE:
             raise LinkClosed(on_purpose=False) from None
 
 
 async def serve_socket(
-    socket: WebSocket, converse: Callable[[SocketLink], Awaitable[CloseFrame]]
+    socket: WebSocket,
+    converse: Callable[[SocketLink], Awaitable[CloseFrame]],
+    subprotocol: str = "realtime",
 ) -> None:
     """For a caller whom `Access` has admitted. A `Refused` from `converse` goes as an event."""
-    await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
+    await socket.accept(
+        subprotocol if subprotocol in socket.scope.get("subprotocols", ()) else None
+    )
     link = SocketLink(socket)
     with contextlib.suppress(LinkClosed, TimeoutError, *_GONE):
         try:

@@ -23,6 +23,7 @@ class Metrics:
         self.resumes = self._counter("resumes", "Sessions resumed on a new socket.")
         self.refusals = self._counter("refusals", "Callers turned away.", "reason")
         self.refused_events = self._counter("refused_events", "Client events refused.", "code")
+        self.phone_calls = self._counter("phone_calls", "Telephone calls ended.", "outcome")
         self.turns = self._counter("turns", "Committed turns that have ended.", "status")
         self.responses = self._counter("responses", "Responses that have ended.", "status")
         self.key_sessions = Gauge(

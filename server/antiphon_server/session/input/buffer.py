@@ -31,7 +31,7 @@ class InputBuffer:
 
     @property
     def at_rest(self) -> bool:
-        return self._turns.current is None and not self._turns.holds_assents
+        return not (self._turns.current or self._turns.holds_assents or self._context.keys)
 
     @property
     def pending_bytes(self) -> int:
@@ -160,7 +160,8 @@ class InputBuffer:
 
     def _watch_for_idleness(self, position: int) -> None:
         mode = self._settings.turn_detection
-        timeout_ms = mode.idle_timeout_ms if mode else None
+        default_ms = self._context.default_idle_timeout_ms
+        timeout_ms = (mode.idle_timeout_ms or default_ms) if mode else None
         if timeout_ms is None or self._is_busy():
             self._idle_since = position
             return

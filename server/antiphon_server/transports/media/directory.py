@@ -1,7 +1,9 @@
 """The calls that this process carries, by id, for the routes that hang one up or join it."""
 
+import re
 from weakref import WeakValueDictionary
 
+from antiphon_engine.contract.ids import new_id
 from antiphon_server.runtime.runner import Runner
 from antiphon_server.runtime.service import Service
 from antiphon_server.transports.common.errors import HttpRefused
@@ -11,10 +13,18 @@ class CallDirectory:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._runners: WeakValueDictionary[str, Runner] = WeakValueDictionary()
+        self._prefix = _as_call(service.session_id_prefix)
 
-    def add(self, runner: Runner) -> str:
+    def new_id(self) -> str:
+        """For a call that has no session yet. Like a session's id, it names this process."""
+        return new_id(self._prefix)
+
+    def could_issue(self, call_id: str) -> bool:
+        return bool(re.fullmatch(f"{self._prefix}_[0-9a-f]{{20}}", call_id))
+
+    def add(self, runner: Runner, call_id: str | None = None) -> str:
         """List a session as a call for as long as it lasts, and return the call's id."""
-        call_id = f"rtc_{runner.id.removeprefix('sess_')}"
+        call_id = call_id or _as_call(runner.id)
         self._runners[call_id] = runner
         return call_id
 
@@ -24,3 +34,7 @@ class CallDirectory:
         if runner and self._service.find_session(runner.id, key_name):
             return runner
         raise HttpRefused(404, "call_not_found", "There is no such call: it may have ended.")
+
+
+def _as_call(session_id: str) -> str:
+    return f"rtc{session_id.removeprefix('sess')}"

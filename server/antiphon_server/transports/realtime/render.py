@@ -88,6 +88,9 @@ def _describe(event: events.SessionEvent) -> tuple[str, Json] | None:
             return "input_audio_buffer.speech_stopped", {"item_id": item_id, "audio_end_ms": end_ms}
         case events.IdleTimeout():
             return "input_audio_buffer.timeout_triggered", _fields(event)
+        case events.KeyPressed(digit, received_at):
+            fields = {"event": digit, "received_at": received_at}
+            return "input_audio_buffer.dtmf_event_received", fields
         case events.Committed():
             return "input_audio_buffer.committed", _fields(event)
         case events.Cleared():

@@ -29,10 +29,10 @@ class _CallDialect(Dialect):
     def inbound(self, event: Json) -> list[Json]:
         kind = event.get("type")
         if kind == APPEND and event.get("audio"):
-            message = "A WebRTC call sends its audio on its track, and not in events."
+            message = "A call's audio comes on its track or its line, and not in events."
             raise Refused("unsupported_event", message, "audio")
         if kind in ("playback.ack", "session.resume"):
-            raise Refused("unsupported_event", f"A WebRTC call has no use for '{kind}'.", "type")
+            raise Refused("unsupported_event", f"A call has no use for '{kind}'.", "type")
         without_formats(event.get("session"))
         without_formats(event.get("response"))
         return [event]

@@ -1,0 +1,1 @@
+"""Telephone calls, from the media socket of Asterisk or of Twilio."""

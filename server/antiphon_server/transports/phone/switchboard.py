@@ -1,0 +1,85 @@
+"""The telephone calls of this process, from their first message until their outcome is read."""
+
+import asyncio
+import logging
+
+from antiphon_server.runtime.admission.errors import Unavailable
+from antiphon_server.runtime.service import Service
+from antiphon_server.session.errors import Refused
+from antiphon_server.transports.common.link import CLOSE_POLICY, CLOSE_TRY_LATER, CloseFrame
+from antiphon_server.transports.media.directory import CallDirectory
+from antiphon_server.transports.phone.call import PhoneCall
+from antiphon_server.transports.phone.line import HungUp, Invitation, Line, Outcome, Rejected
+
+log = logging.getLogger(__name__)
+
+_INVITATION_DEADLINE_S = 10
+_OUTCOME_KEPT_S = 30
+
+
+class Switchboard:
+    def __init__(self, service: Service, directory: CallDirectory) -> None:
+        self._service = service
+        self._directory = directory
+        self._calls: dict[str, PhoneCall] = {}
+
+    def offer_id(self, key_name: str) -> str:
+        """An id for a call that is about to come. Raises `Refused` if there is no room for it.
+
+        A carrier learns nothing from the socket, so it gets the id first, to ask for the outcome.
+        """
+        self._service.admission.check(key_name)
+        return self._directory.new_id()
+
+    async def serve(self, line: Line, key_name: str) -> CloseFrame:
+        """Carry one call, and return how to close its socket. Raises `LinkClosed`."""
+        try:
+            invitation = await _read_invitation(line)
+            call_id = self._claim(invitation.call_id)
+            call = PhoneCall(self._service, self._directory, call_id, key_name, line, invitation)
+            self._calls[call_id] = call
+            try:
+                await call.run()
+            finally:
+                self._retire(call)
+        except Unavailable as refusal:
+            return CloseFrame(CLOSE_TRY_LATER, refusal.message)
+        except Refused as refusal:
+            # A carrier shows nobody why a socket was closed.
+            log.warning("A telephone call failed: %s", refusal.message)
+            return CloseFrame(CLOSE_POLICY, refusal.message)
+        return CloseFrame()
+
+    def find(self, call_id: str, key_name: str) -> PhoneCall | None:
+        """A call that rings or is under way. To any key but its own, it does not exist."""
+        call = self._calls.get(call_id)
+        return call if call and call.key_name == key_name and call.outcome is None else None
+
+    def read_outcome(self, call_id: str, key_name: str) -> Outcome | None:
+        call = self._calls.get(call_id)
+        if call is None or call.key_name != key_name:
+            return None
+        call.outcome_was_read.set()
+        return call.outcome or HungUp()
+
+    def _claim(self, call_id: str | None) -> str:
+        if call_id and (call_id in self._calls or not self._directory.could_issue(call_id)):
+            message = "The call's id is in use, or was not issued by the process that it reached."
+            raise Refused("invalid_call_id", message)
+        return call_id or self._directory.new_id()
+
+    def _retire(self, call: PhoneCall) -> None:
+        outcome = call.outcome
+        if isinstance(outcome, Rejected):
+            log.info("The call %s was rejected with SIP status %d", call.id, outcome.sip_status)
+        self._service.metrics.phone_calls.labels(outcome.name if outcome else "").inc()
+        asyncio.get_running_loop().call_later(_OUTCOME_KEPT_S, self._calls.pop, call.id)
+
+
+async def _read_invitation(line: Line) -> Invitation:
+    try:
+        async with asyncio.timeout(_INVITATION_DEADLINE_S):
+            return await line.read_invitation()
+    except TimeoutError:
+        message = f"The call's first message must come within {_INVITATION_DEADLINE_S} s."
+        raise Refused("config_timeout", message) from None

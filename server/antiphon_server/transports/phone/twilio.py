@@ -1,0 +1,144 @@
+"""Twilio's Media Streams, the TwiML that starts and follows one, and Twilio's signature."""
+
+import base64
+import hmac
+from collections.abc import Iterable, Mapping
+from typing import Literal
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+import orjson
+import pybase64
+from pydantic import BaseModel, Field
+from yarl import URL
+
+from antiphon_server.session.settings import AudioFormat
+from antiphon_server.transports.common.link import LinkClosed
+from antiphon_server.transports.common.parsing import decode_base64, parse_object, validate
+from antiphon_server.transports.phone.line import (
+    Invitation,
+    Mark,
+    MediaLink,
+    Outcome,
+    Received,
+    Transferred,
+    key_named,
+    mark_named,
+)
+
+
+class _MediaFormat(BaseModel):
+    encoding: Literal["audio/x-mulaw"] = "audio/x-mulaw"
+    rate_hz: Literal[8000] = Field(8000, alias="sampleRate")
+
+
+class _Stream(BaseModel):
+    stream_sid: str = Field(alias="streamSid", max_length=64)
+    call_sid: str = Field("", alias="callSid")
+    parameters: dict[str, str] = Field({}, alias="customParameters")
+    media_format: _MediaFormat | None = Field(None, alias="mediaFormat")
+
+
+class _Start(BaseModel):
+    event: Literal["start"]
+    start: _Stream
+
+
+class TwilioLine:
+    frame_ms = 1
+    max_gap_s = 4.0  # Twilio sends silence too, so a gap is the network's, and words may follow.
+
+    def __init__(self, link: MediaLink, call_id: str | None) -> None:
+        self._link = link
+        self._call_id = call_id
+        self._stream_sid = ""
+
+    async def read_invitation(self) -> Invitation:
+        event = await parse_object(await self._link.receive())
+        if event.get("event") == "connected":
+            event = await parse_object(await self._link.receive())
+        stream = validate(_Start, event).start
+        self._stream_sid = stream.stream_sid
+        given = stream.parameters
+        agent, caller, called = (given.pop(name, "") for name in ("agent", "caller", "called"))
+        headers = {"From": caller, "To": called, "Call-ID": stream.call_sid}
+        return Invitation(
+            call_id=self._call_id,
+            format=AudioFormat(type="audio/pcmu"),
+            agent=agent or None,
+            caller=caller,
+            called=called,
+            variables=given,
+            sip_headers=tuple((name, value) for name, value in headers.items() if value),
+        )
+
+    async def receive(self) -> Received:
+        match await parse_object(await self._link.receive()):
+            case {"event": "media", "media": {"payload": payload}}:
+                return decode_base64(payload, "media.payload")
+            case {"event": "mark", "mark": {"name": name}}:
+                return mark_named(name)
+            case {"event": "dtmf", "dtmf": {"digit": digit}}:
+                return key_named(digit)
+            case {"event": "stop"}:
+                raise LinkClosed(on_purpose=True)
+        return None
+
+    async def answer(self) -> None:
+        """Twilio answered when it opened the stream."""
+
+    async def play(self, audio: bytes, mark: Mark) -> None:
+        await self._send("media", media={"payload": pybase64.b64encode_as_string(audio)})
+        await self._send("mark", mark={"name": str(mark.number)})
+
+    async def clear(self) -> None:
+        await self._send("clear")
+
+    async def _send(self, kind: str, **fields: object) -> None:
+        event = {"event": kind, "streamSid": self._stream_sid, **fields}
+        await self._link.send(orjson.dumps(event).decode())
+
+
+def is_signed(signature: str, auth_token: str, url: str, form: Iterable[tuple[str, str]]) -> bool:
+    """Whether Twilio sent this form to this address, which is the one that Twilio was given."""
+    fields = "".join(name + value for name, value in sorted(set(form)))
+    parts = URL(url, encoded=True)
+    host, rest = parts.host_subcomponent, parts.raw_path_qs
+    # Twilio signs the port or not as it pleases, and may end a socket's address with a slash.
+    endings = ("", "/") if parts.scheme in ("ws", "wss") else ("",)
+    forms = [
+        f"{parts.scheme}://{host}{port}{rest}{ending}{fields}"
+        for port in ("", f":{parts.port}")
+        for ending in endings
+    ]
+    digests = (hmac.digest(auth_token.encode(), text.encode(), "sha1") for text in forms)
+    return any(hmac.compare_digest(base64.b64encode(d), signature.encode()) for d in digests)
+
+
+def socket_url(http_url: str) -> str:
+    return http_url.replace("http", "ws", 1)
+
+
+def render_connect(call_url: str, parameters: Mapping[str, str]) -> str:
+    """TwiML that opens the call's socket, and asks for its outcome when that has closed."""
+    response = Element("Response")
+    connect = SubElement(response, "Connect", action=f"{call_url}/outcome")
+    stream = SubElement(connect, "Stream", url=socket_url(call_url))
+    for name, value in parameters.items():
+        SubElement(stream, "Parameter", name=name, value=value)
+    return tostring(response, "unicode")
+
+
+def render_busy() -> str:
+    return '<Response><Reject reason="busy" /></Response>'
+
+
+def render_outcome(outcome: Outcome) -> str:
+    """Twilio has answered by now, so a rejection is a hang-up."""
+    response = Element("Response")
+    if not isinstance(outcome, Transferred):
+        SubElement(response, "Hangup")
+    elif outcome.uri.startswith("tel:"):
+        SubElement(SubElement(response, "Dial"), "Number").text = outcome.uri.removeprefix("tel:")
+    else:
+        SubElement(SubElement(response, "Dial"), "Sip").text = outcome.uri
+    return tostring(response, "unicode")
