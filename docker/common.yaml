@@ -24,7 +24,8 @@ services:
     extends: base
     ports:
       - ${PUBLISH_ADDRESS:-127.0.0.1}:${PUBLISH_PORT:-8000}:8000
-      # One for each WebRTC call. The numbers must match, because the answer to an offer names them.
+      # One for each process, whose WebRTC calls share it: Docker runs a proxy for each published
+      # port. The numbers must match, because the answer to an offer names them.
       - ${PUBLISH_ADDRESS:-127.0.0.1}:${ANTIPHON_WEBRTC_PORTS:-8100-8131}:${ANTIPHON_WEBRTC_PORTS:-8100-8131}/udp
     # The folder and not its files, because most editors replace a file when they save it.
     volumes: ["${AGENTS_FOLDER:-./agents}:/agents:ro"]

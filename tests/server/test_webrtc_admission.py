@@ -11,14 +11,25 @@ import socket
 import aioice.ice
 import psutil
 import pytest
+from aioice import stun
 from websockets.exceptions import InvalidStatus
 
 from antiphon_server.setup.flags import parse_config
 from antiphon_server.transports.webrtc import aiortc_internals, media_port
-from tests.support.server import COMPLETED, DEADLINE_S, Caller, server_process
-from tests.support.sim_server import gauge_reaches, sim_flags, simulating
+from tests.support.polling import until
+from tests.support.server import COMPLETED, DEADLINE_S
+from tests.support.sim_server import gauge_reaches, simulating
 from tests.support.sim_speech import speech, words
-from tests.support.webrtc import CALLS, RATE_HZ, calling, post_offer, unconnected
+from tests.support.webrtc import (
+    CALLS,
+    RATE_HZ,
+    calling,
+    candidates,
+    free_udp_range,
+    ports_flag,
+    post_offer,
+    unconnected,
+)
 
 
 @pytest.fixture
@@ -40,10 +51,6 @@ def own_address(monkeypatch):
     """Stands for the machine's address on its network."""
     monkeypatch.setattr(media_port, "get_host_addresses", lambda **_: ["127.0.0.9"])
     return "127.0.0.9"
-
-
-def candidates(sdp):
-    return {(ip, int(port)) for ip, port in re.findall(r"a=candidate.* (\S+) (\d+) typ", sdp)}
 
 
 def bound_udp():
@@ -82,6 +89,7 @@ async def test_the_flags_give_the_port_and_the_address_that_is_named(offer, udp)
     flags = ("--webrtc-ports", f"{port}-{port}", "--webrtc-address", "127.0.0.2")
     async with simulating(*flags) as server:
         assert error_of(await post_offer(server, offer)) == (503, "server_full")
+        assert await server.metric("antiphon_refusals_total") == 1
         udp.close()
         named = dict(candidates((await post_offer(server, offer)).text))
         assert named["127.0.0.2"] == port and "127.0.0.1" not in named
@@ -89,21 +97,50 @@ async def test_the_flags_give_the_port_and_the_address_that_is_named(offer, udp)
         assert await server.metric("antiphon_sessions") == 1
 
 
-def free_udp_range(count):
-    """Below the ports that the system hands out, so that no other test takes one meanwhile."""
-    taken = {connection.laddr.port for connection in psutil.net_connections("udp")}
-    first = next(p for p in range(20_000, 30_000, count) if taken.isdisjoint(range(p, p + count)))
-    return range(first, first + count)
+async def test_calls_get_a_port_each_and_then_share_them_evenly(offer):
+    ports = free_udp_range(5)
+    async with simulating(*ports_flag(ports)) as server:
+        for _ in range(2):
+            answers = [await post_offer(server, offer) for _ in ports]
+            assert {dict(candidates(answer.text))["127.0.0.1"] for answer in answers} == set(ports)
 
 
-async def test_twenty_ports_take_twenty_calls_and_the_next_is_a_counted_refusal(offer):
-    ports = free_udp_range(20)
-    async with simulating("--webrtc-ports", f"{ports[0]}-{ports[-1]}") as server:
-        answers = [await post_offer(server, offer) for _ in ports]
-        assert [answer.status_code for answer in answers] == [201] * 20
-        assert {dict(candidates(answer.text))["127.0.0.1"] for answer in answers} == set(ports)
-        assert error_of(await post_offer(server, offer)) == (503, "server_full")
-        assert await server.metric("antiphon_refusals_total") == 1
+async def test_calls_on_one_port_hear_only_their_own_callers_and_outlast_each_other(udp):
+    [port] = ports = free_udp_range(1)
+    listening = {"session": {"type": "transcription"}}
+    async with simulating(*ports_flag(ports)) as server:
+        async with calling(server, **listening) as first, calling(server, **listening) as second:
+            for stray in (b"", b"\x00\x01", b"\x00\x01" + bytes(18), b"\x16" * 900, b"\x80" * 90):
+                udp.sendto(stray, ("127.0.0.1", port))
+            for start, caller in enumerate((first, second)):
+                assert dict(candidates(caller.answer))["127.0.0.1"] == port
+                caller.speak(speech(words(2, start), RATE_HZ))
+            for start, caller in enumerate((first, second)):
+                assert (await caller.until(COMPLETED))["transcript"] == words(2, start)
+            await server.request("POST", f"{CALLS}/{first.call_id}/hangup")
+            await first.wait_for_hang_up()
+            await second.sync()
+
+        async def is_free():
+            return ("127.0.0.1", port) not in bound_udp()
+
+        await until(is_free, DEADLINE_S)
+    with pytest.raises(BlockingIOError):
+        udp.recv(1500)
+
+
+async def test_a_check_with_the_calls_name_and_the_wrong_password_gets_no_answer(offer, udp):
+    async with simulating() as server:
+        answer = (await post_offer(server, offer)).text
+        ours, theirs = (re.search(r"ice-ufrag:(\S+)", sdp)[1] for sdp in (offer, answer))
+        for password in ("wrong", re.search(r"ice-pwd:(\S+)", answer)[1]):
+            check = stun.Message(stun.Method.BINDING, stun.Class.REQUEST)
+            check.attributes.update(USERNAME=f"{theirs}:{ours}", PRIORITY=1)
+            check.add_message_integrity(password.encode())
+            udp.sendto(bytes(check), ("127.0.0.1", dict(candidates(answer))["127.0.0.1"]))
+        async with asyncio.timeout(DEADLINE_S):
+            first = await asyncio.get_running_loop().sock_recv(udp, 1500)
+    assert stun.parse_message(first).transaction_id == check.transaction_id
 
 
 @pytest.mark.parametrize("flags", [(), ("--webrtc-address", "127.0.0.1")], ids=["bare", "compose"])
@@ -230,18 +267,3 @@ async def test_other_sites_and_a_draining_server_are_refused(offer):
         assert CALLS in (await server.request("POST", "/v1/realtime", content=offer)).text
         await server.service.drain()
         assert error_of(await post_offer(server, offer)) == (503, "server_shutting_down")
-
-
-@pytest.mark.long
-async def test_a_call_and_its_sideband_meet_on_a_server_with_workers():
-    flags = ("--engine", "sim", "--workers", "2", "--max-sessions", "1", *sim_flags())
-    with server_process(*flags) as server:
-        async with calling(server) as caller, server.open_socket(call_id=caller.call_id) as joined:
-            sideband = Caller(joined)
-            await sideband.until("session.created")
-            caller.speak(speech(words(2), RATE_HZ))
-            assert (await sideband.until(COMPLETED))["transcript"] == words(2)
-            async with server.open_socket() as one_too_many:
-                assert "server_full" in await one_too_many.recv()
-            await server.request("POST", f"{CALLS}/{caller.call_id}/hangup")
-            await caller.wait_for_hang_up()

@@ -8,11 +8,13 @@ import asyncio
 import contextlib
 import json
 import random
+import re
 from unittest import mock
 
 import aioice.ice
 import av
 import numpy as np
+import psutil
 from aiortc import MediaStreamTrack, RTCConfiguration, RTCPeerConnection, RTCSessionDescription
 from aiortc.mediastreams import MediaStreamError
 
@@ -143,6 +145,22 @@ async def unconnected():
         yield caller
     finally:
         await caller.connection.close()
+
+
+def candidates(sdp):
+    return {(ip, int(port)) for ip, port in re.findall(r"a=candidate.* (\S+) (\d+) typ", sdp)}
+
+
+def free_udp_range(count):
+    """Below the ports that the system hands out, and far from those of a test that runs beside."""
+    taken = {connection.laddr.port for connection in psutil.net_connections("udp")}
+    firsts = random.SystemRandom().sample(range(20_000, 30_000), 100)
+    first = next(p for p in firsts if taken.isdisjoint(range(p, p + count)))
+    return range(first, first + count)
+
+
+def ports_flag(ports):
+    return "--webrtc-ports", f"{ports[0]}-{ports[-1]}"
 
 
 def post_offer(server, offer, *, session=None, headers=None, params=None):

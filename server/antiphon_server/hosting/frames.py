@@ -3,7 +3,7 @@
 from typing import Any
 
 import orjson
-from websockets.frames import DATA_OPCODES, Frame, Opcode
+from websockets.frames import DATA_OPCODES, CloseCode, Frame, Opcode
 from websockets.protocol import OPEN, Protocol, Side
 
 # Far more than a resume or a refusal takes.
@@ -43,6 +43,13 @@ def _parse_event(message: bytes) -> dict[str, Any]:
     except orjson.JSONDecodeError:
         return {}
     return event if isinstance(event, dict) else {}
+
+
+def is_try_again_later(from_server: FirstMessageParser) -> bool:
+    """Whether the very first thing that a server did was to close with 1013."""
+    first = bytes((from_server.received or b"")[:4])
+    is_close = len(first) == 4 and first[0] & 0x0F == Opcode.CLOSE
+    return is_close and int.from_bytes(first[2:]) == CloseCode.TRY_AGAIN_LATER
 
 
 def take_whole_frames(from_server: bytearray) -> tuple[bytes, bool]:

@@ -16,20 +16,14 @@ from websockets.frames import Close, CloseCode, Frame, Opcode
 from websockets.protocol import Side
 
 from antiphon_engine.contract.ids import new_id
-from antiphon_server.hosting.frames import FirstMessageParser, take_whole_frames
-from antiphon_server.hosting.owners import SessionOwner, owner_to_resume
+from antiphon_server.hosting.frames import FirstMessageParser, is_try_again_later, take_whole_frames
+from antiphon_server.hosting.owners import SessionOwner, owner_of_call, owner_to_resume, route_of
 
 log = logging.getLogger(__name__)
 
 _READ_BYTES = 1 << 18
 _HANDSHAKE_DEADLINE_S = 10
 _LINGER_S = 10
-_ROUTES = ("/realtime", "/live/sessions")
-
-
-def route_of(path: str) -> str:
-    """The route that a caller means, whatever prefix it came by. Empty if it is not relayed."""
-    return next(filter(path.endswith, _ROUTES), "")
 
 
 class NotTaken(Exception):
@@ -52,6 +46,8 @@ class Relay:
         self._unread_s = unread_s
         self._opening = opening or FirstMessageParser(Side.SERVER)
         self._told_to_close = False
+        self.call_owner = owner_of_call(self._scope["path"], self._scope["query_string"])
+        """Set if the socket joins a call, which only that process can serve."""
 
     async def __aenter__(self) -> Self:
         return self
@@ -120,7 +116,7 @@ class Relay:
         self, address: tuple[str, int], owner: SessionOwner | None
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, bytes]:
         query = self._scope["query_string"] + (owner.query if owner else b"")
-        lines = [b"GET /v1%b?%b HTTP/1.1" % (route_of(self._scope["path"]).encode(), query)]
+        lines = [b"GET %b?%b HTTP/1.1" % (route_of(self._scope["path"]).encode(), query)]
         lines += [b"%b: %b" % header for header in self._scope["headers"]]
         try:
             with contextlib.ExitStack() as on_failure:
@@ -145,7 +141,7 @@ class Relay:
     async def _to_server(self, server: asyncio.StreamWriter) -> SessionOwner | None:
         with contextlib.suppress(OSError):
             while (data := await self._reader.read(_READ_BYTES)) and not server.is_closing():
-                if owner := owner_to_resume(self._opening.feed(data)):
+                if (owner := owner_to_resume(self._opening.feed(data))) and not self.call_owner:
                     return owner
                 server.write(data)
                 await server.drain()
@@ -161,7 +157,9 @@ class Relay:
                 pending += data
                 frames, has_close = take_whole_frames(pending)
                 error = opening.feed(frames).get("error", {}) if may_refuse else {}
-                if error.get("type") == "server_error" and self._opening.received is not None:
+                # A telephone's socket has no errors, and is refused by its closing alone.
+                is_refusal = error.get("type") == "server_error" or is_try_again_later(opening)
+                if is_refusal and self._opening.received is not None:
                     return False
                 self._told_to_close |= has_close
                 self._writer.write(frames)

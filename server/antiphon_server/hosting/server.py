@@ -6,11 +6,12 @@ import errno
 import functools
 import ipaddress
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, Protocol, cast
 
 import uvicorn
 from prometheus_client.registry import Collector
+from starlette.middleware import Middleware
 
 from antiphon_engine.contract.errors import StartupError
 from antiphon_server.hosting.http_protocol import BoundedHttpProtocol
@@ -19,6 +20,7 @@ from antiphon_server.http.app import create_app
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.limits import MAX_MESSAGE_BYTES
 from antiphon_server.setup.config import Config
+from antiphon_server.transports.webrtc.port_pool import PortPool, share_of
 
 _BACKLOG = 2048
 # uvloop accepts one connection from each listener in each pass of the loop. With one listener, a
@@ -30,6 +32,9 @@ class ServerProcess(Protocol):
     """A `Service`, with whatever else its process must start, drain and close."""
 
     service: Service
+    webrtc_ports: PortPool | None
+    """None where WebRTC is not served."""
+    middleware: Sequence[Middleware]
 
     def socket_protocol(self, **options: Any) -> AudioSocketProtocol:
         """Makes uvicorn's protocol for one WebSocket."""
@@ -50,6 +55,8 @@ class SingleProcess:
 
     def __init__(self, service: Service) -> None:
         self.service = service
+        self.webrtc_ports: PortPool | None = PortPool(share_of(service.config.webrtc_ports))
+        self.middleware: Sequence[Middleware] = ()
 
     def socket_protocol(self, **options: Any) -> AudioSocketProtocol:
         return AudioSocketProtocol(**options)
@@ -110,7 +117,7 @@ async def hosted(
     http_protocol = functools.partial(BoundedHttpProtocol, service.config.timeouts.http_s)
     server = _Server(
         uvicorn.Config(
-            create_app(service, process.scrape),
+            create_app(service, process.scrape, process.webrtc_ports, process.middleware),
             lifespan="off",
             log_config=None,
             access_log=False,

@@ -1,10 +1,11 @@
 """The ASGI application. Whoever hosts it starts, drains and closes its `Service`."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from fastapi import Depends, FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client.registry import Collector
+from starlette.middleware import Middleware
 from starlette.requests import HTTPConnection
 
 from antiphon_server.http.access import Access
@@ -29,12 +30,21 @@ from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.media.directory import CallDirectory
 from antiphon_server.transports.phone.switchboard import Switchboard
+from antiphon_server.transports.webrtc.port_pool import PortPool
 
 
-def create_app(service: Service, scrape: Callable[[], Awaitable[Collector]]) -> FastAPI:
-    """`scrape` gives the metrics of the whole server, which may have other processes."""
+def create_app(
+    service: Service,
+    scrape: Callable[[], Awaitable[Collector]],
+    webrtc_ports: PortPool | None,
+    inner: Sequence[Middleware],
+) -> FastAPI:
+    """`scrape` gives the metrics of the whole server, which may have other processes.
+
+    `inner` comes just before the routes, where it can pass a request to one of those processes.
+    """
     dependencies = [Depends(_continue_trace)] if service.tracing else []
-    app = FastAPI(title="Antiphon", openapi_url=None, dependencies=dependencies)
+    app = FastAPI(title="Antiphon", openapi_url=None, dependencies=dependencies, middleware=inner)
     app.state.service = service
     app.state.scrape = scrape
     app.state.uploads = UploadQueue(service.admission)
@@ -42,7 +52,7 @@ def create_app(service: Service, scrape: Callable[[], Awaitable[Collector]]) -> 
     app.state.calls = CallDirectory(service)
     app.state.switchboard = Switchboard(service, app.state.calls)
     app.state.access = Access(service)
-    app.state.serves_webrtc = True
+    app.state.webrtc_ports = webrtc_ports
     for routes in (calls, live, page, phone, realtime, secrets, speech, status, transcriptions):
         app.include_router(routes.router)
     app.include_router(unsupported.router)

@@ -53,11 +53,10 @@ class Antiphon:
         listener = self._lifetime.enter_context(listen(on_this_node))
         self._address = listener.getsockname()[:2]
         self._process = build_server(config, self._name)
+        self._process.webrtc_ports = None  # Ray's proxies carry no UDP.
         self._service = self._process.service
         server = await self._lifetime.enter_async_context(hosted(self._process, listener))
         self._app = cast(FastAPI, server.config.app)
-        # Ray would send a call's hangup and sideband to any replica, and its proxies carry no UDP.
-        self._app.state.serves_webrtc = False
         await start_server(self._process)
         self._lifetime.callback(asyncio.create_task(self._watch()).cancel)
         log.info("Ready for up to %d sessions", self._service.admission.max_sessions)
@@ -81,8 +80,8 @@ class Antiphon:
         if self._engine_is_lost():
             raise RuntimeError(f"The engine has been down for over {self._args.restart_s:g} s.")
 
-    async def record_routing_stats(self) -> dict[str, bool]:
-        return {"has_room": self._service.admission.has_room()}
+    async def record_routing_stats(self) -> dict[str, object]:
+        return {"has_room": self._service.admission.has_room(), "address": self._address}
 
     def _engine_is_lost(self) -> bool:
         if self._service.engine.healthy:

@@ -33,6 +33,9 @@ NO_MEMORY_CHECK = 0.01
 _SESSIONS_PER_WORKER = 64
 # Few sessions speak without a pause, so one process is enough for more than a worker carries.
 _SESSIONS_WITHOUT_WORKERS = 128
+WEBRTC_CALL_WEIGHT = 8
+"""How many sessions' share of a core one WebRTC call takes."""
+_CALLS_WITHOUT_WORKERS = 4
 
 
 def fitted_to_gpu(config: Config) -> Config:
@@ -119,9 +122,16 @@ def most_workers(config: Config) -> int:
         return 0
     workers = min(usable_cores() // 2, MAX_WORKERS)
     if config.max_sessions:
-        workers = min(workers, workers_for(config.max_sessions))
+        workers = min(workers, workers_for_calls(config.max_sessions))
     return workers if workers > 1 else 0
 
 
 def workers_for(sessions: int) -> int:
     return math.ceil(sessions / _SESSIONS_PER_WORKER) if sessions > _SESSIONS_WITHOUT_WORKERS else 0
+
+
+def workers_for_calls(webrtc_calls: int, sockets: int = 0) -> int:
+    """One more than they fill, since a worker takes seconds to start and a call cannot move."""
+    if webrtc_calls <= _CALLS_WITHOUT_WORKERS:
+        return 0
+    return math.ceil((webrtc_calls * WEBRTC_CALL_WEIGHT + sockets) / _SESSIONS_PER_WORKER) + 1

@@ -69,10 +69,11 @@ async def _handle(packet: Packet, member: PoolMember, server: uvicorn.Server) ->
     # The kernel leaves the socket out for a process that has no room for another file.
     attached = packet.attached
     if packet.kind is PacketKind.CALLER:
+        handover = pickle.loads(packet.payload)
         if attached:
-            await adopt(member, server, attached, packet.payload)
+            await adopt(member, server, attached, handover)
         else:
-            member.count_closed_socket()
+            member.count_closed(handover)
     elif packet.kind is PacketKind.DRAIN:
         await member.drain()
         _answer(attached, b"")

@@ -9,6 +9,7 @@ from enum import IntEnum
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.keys import Keys
+from antiphon_server.setup.sizing import WEBRTC_CALL_WEIGHT
 
 HEARTBEAT_S = 1.0
 # Holds a handshake with the longest client secret, or all keys, and fits Linux's socket buffer.
@@ -26,9 +27,27 @@ class WorkerSetup:
     keys: Keys
 
 
+@dataclass(frozen=True, slots=True)
+class Handover:
+    """What comes with a socket that the front gives to a worker."""
+
+    handshake: bytes = b""
+    """What has been read from a caller's WebSocket."""
+    reached_at: tuple[str, int] | None = None
+    """Set if the socket brings an HTTP request by way of the front: where its caller connected."""
+    worker: int | None = None
+    """The only one that can serve it."""
+    is_webrtc_offer: bool = False
+
+    @property
+    def weight(self) -> int:
+        """An offer counts as its call will, so that a burst of them is spread too."""
+        return WEBRTC_CALL_WEIGHT if self.is_webrtc_offer else 1
+
+
 class PacketKind(IntEnum):
     CALLER = 1
-    """On a worker's queue of callers: a socket, and the handshake that has been read from it."""
+    """On a worker's queue of callers: a socket, and its `Handover`."""
     DRAIN = 2
     METRICS = 3
     ANSWER = 4

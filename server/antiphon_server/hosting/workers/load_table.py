@@ -9,15 +9,17 @@ from typing import NamedTuple
 from antiphon_server.hosting.workers.control import HEARTBEAT_S
 from antiphon_server.runtime.admission.load_board import LocalLoadBoard
 
-_ROW = struct.Struct("qd?7x")
+_ROW = struct.Struct("qdi?3x")
 _COUNT = struct.Struct("i")
 
 
 class Load(NamedTuple):
     """How a worker is doing, by which the front chooses one for a caller."""
 
-    sockets_closed: int = 0
+    weight_closed: int = 0
+    """That of all the sockets that it has been handed and has closed."""
     posted_at_s: float = 0.0
+    webrtc_calls: int = 0
     short_of_cpu: bool = False
 
     @property
@@ -34,6 +36,7 @@ class LoadTable:
 
     def __init__(self, fd: int, workers: int) -> None:
         self.fd = fd
+        self.workers = workers
         self._rows_bytes = (workers + 1) * _ROW.size
         self._counter_bytes = (workers + 1) * _COUNT.size
 

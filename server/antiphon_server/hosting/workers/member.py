@@ -7,12 +7,22 @@ from collections.abc import Coroutine
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.hosting.owners import SessionOwner, session_id_prefix
 from antiphon_server.hosting.server import SingleProcess
+from antiphon_server.hosting.workers.control import Handover
 from antiphon_server.hosting.workers.load_table import Load, LoadTable, SharedLoadBoard
 from antiphon_server.runtime.service import Service
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.keys import Keys
+from antiphon_server.transports.webrtc.port_pool import PortPool, share_of
 
 _LAST_EVENTS_S = 2.0
+
+
+def webrtc_share(config: Config, index: int, workers: int) -> range:
+    """The ports are dealt out in turn, so that no process can leave another without any.
+
+    The front has the last index and the first port, since it takes calls while no worker runs.
+    """
+    return share_of(config.webrtc_ports, (index + 1) % (workers + 1), workers + 1)
 
 
 class PoolMember(SingleProcess):
@@ -33,8 +43,9 @@ class PoolMember(SingleProcess):
             Service(config, session_id_prefix=prefix, hosts=hosts, keys=keys, board=board)
         )
         self.index = index
+        self.webrtc_ports = PortPool(webrtc_share(config, index, loads.workers))
         self._loads = loads
-        self._sockets_closed = 0
+        self._weight_closed = 0
         self._relays: set[asyncio.Task[None]] = set()
         self._drained_by_s: float | None = None
 
@@ -58,10 +69,13 @@ class PoolMember(SingleProcess):
         for task in self._relays:
             task.cancel()
 
-    def count_closed_socket(self) -> None:
-        self._sockets_closed += 1
+    def count_closed(self, handover: Handover) -> None:
+        self._weight_closed += handover.weight
         self.post_load()
 
     def post_load(self) -> None:
         short_of_cpu = self.service.admission.loop_lag.is_high
-        self._loads.post(self.index, Load(self._sockets_closed, time.monotonic(), short_of_cpu))
+        calls = self.webrtc_ports.calls if self.webrtc_ports else 0
+        self._loads.post(
+            self.index, Load(self._weight_closed, time.monotonic(), calls, short_of_cpu)
+        )

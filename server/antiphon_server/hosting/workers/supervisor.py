@@ -5,12 +5,13 @@ import contextlib
 import dataclasses
 import logging
 import pickle
+import socket
 import sys
 from collections.abc import AsyncIterator
 
 from antiphon_engine.contract.delays import receive_with_timeout
 from antiphon_engine.contract.errors import StartupError
-from antiphon_server.hosting.workers.control import ControlSocket, Packet, PacketKind, WorkerSetup
+from antiphon_server.hosting.workers.control import ControlSocket, Handover, PacketKind, WorkerSetup
 from antiphon_server.hosting.workers.load_table import LoadTable
 from antiphon_server.setup.keys import Keys
 
@@ -28,7 +29,7 @@ class Supervisor:
         self.index = setup.index
         self.control: ControlSocket | None = None
         """Set while the worker is ready."""
-        self.sockets_handed = 0
+        self.weight_handed = 0
         self.restarts = 0
         self._setup = setup
         self._loads = loads
@@ -44,17 +45,22 @@ class Supervisor:
         self._task = asyncio.create_task(self._keep_running(first_start))
         await first_start
 
-    def take(self, caller_fd: int, handshake: bytes) -> bool:
-        """Send the worker a caller's socket. False if it cannot have one now."""
-        taken = self._callers.send(PacketKind.CALLER, handshake, caller_fd)
-        self.sockets_handed += taken
+    def start_in_background(self) -> None:
+        """For a server that is already open. A failure is logged, and the start is tried again."""
+        self._task = asyncio.create_task(self._keep_running(None))
+
+    def take(self, fd: int, handover: Handover) -> bool:
+        """Send the worker a socket. False if it cannot have one now."""
+        taken = self._callers.send(PacketKind.CALLER, pickle.dumps(handover), fd)
+        self.weight_handed += taken * handover.weight
         return taken
 
-    def take_back(self) -> list[Packet]:
-        """The callers whom the worker has not begun to serve."""
+    def take_back(self) -> list[tuple[socket.socket, Handover]]:
+        """The sockets that the worker has not begun to serve."""
         packets = ControlSocket(self._their_callers).receive_waiting()
-        self.sockets_handed -= len(packets)
-        return packets
+        waiting = [(packet.attached, pickle.loads(packet.payload)) for packet in packets]
+        self.weight_handed -= sum(handover.weight for _, handover in waiting)
+        return [(caller, handover) for caller, handover in waiting if caller]
 
     def replace_keys(self, keys: Keys) -> None:
         self._keys = keys
@@ -83,28 +89,28 @@ class Supervisor:
         ):
             self._keys_sent = self._keys
 
-    async def _keep_running(self, first_start: asyncio.Future[None]) -> None:
+    async def _keep_running(self, first_start: asyncio.Future[None] | None) -> None:
         delay_s = 1.0
         while not self._draining:
             try:
                 async with self._running() as control:
                     await _wait_ready(control)
-                    if not first_start.done():
+                    if first_start and not first_start.done():
                         first_start.set_result(None)
                     delay_s = 1.0
                     if not self._draining:
                         await self._follow(control)
             except (StartupError, OSError) as error:
-                if not first_start.done():
+                if first_start and not first_start.done():
                     first_start.set_exception(StartupError(f"A worker did not start: {error}"))
                     return
-                log.error("Worker %d did not restart: %s", self.index, error)
+                log.error("Worker %d did not start: %s", self.index, error)
                 await asyncio.sleep(delay_s)
                 delay_s = min(2 * delay_s, _MAX_RETRY_DELAY_S)
 
     async def _follow(self, control: ControlSocket) -> None:
         log.info("Worker %d is ready", self.index)
-        self.control, self.sockets_handed, fate = control, 0, "stopped"
+        self.control, self.weight_handed, fate = control, 0, "stopped"
         try:
             self._send_keys()
             while await receive_with_timeout(SILENCE_TIMEOUT_S, control.receive):

@@ -31,7 +31,7 @@ _MAX_OFFER_CHARS = 64_000
 @router.post(_CALLS)
 async def create_call(request: Request, service: ServiceDep, access: AccessDep) -> Response:
     key_name, grant = await access.check_socket(request)
-    if not request.app.state.serves_webrtc:
+    if (ports := request.app.state.webrtc_ports) is None:
         message = "WebRTC is not served behind Ray. Connect a WebSocket to /v1/realtime."
         raise Refused("unsupported_transport", message)
     offer, session = await _read_offer(request, service.config.timeouts.http_s)
@@ -47,7 +47,14 @@ async def create_call(request: Request, service: ServiceDep, access: AccessDep) 
     reached_at = request.scope["server"][0]
     extensions = query.get("extensions", "").lower() in ("1", "true")
     call = Call(
-        service, _calls(request), settings, key_name, offer, reached_at, extensions=extensions
+        service,
+        _calls(request),
+        settings,
+        key_name,
+        offer,
+        reached_at,
+        ports=ports,
+        extensions=extensions,
     )
     location = f"{request.scope.get('root_path', '')}{_CALLS}/{call.id}"
     return Response(await call.answer, 201, {"Location": location}, "application/sdp")

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
+import struct
 from collections.abc import Callable
 
 from aioice.candidate import Candidate, candidate_foundation, candidate_priority
 from aioice.ice import Connection, StunProtocol
-from aioice.stun import TransactionError
+from aioice.stun import TransactionError, parse_message
 from aiortc import RTCDtlsTransport, RTCRtpReceiver
 from aiortc.rtp import RtpPacket
 
@@ -17,18 +19,17 @@ _CONSENT_INTERVAL_S = 5
 _CONSENT_ATTEMPTS, _CONSENT_ATTEMPT_S = 4, 7.5
 
 
-async def use_ports(transport: RTCDtlsTransport, ports: list[MediaPort]) -> None:
+def use_ports(transport: RTCDtlsTransport, ports: list[MediaPort]) -> None:
     """Has ICE use these ports, and close them with the connection.
 
     Left to itself aioice takes a random port on every interface but loopback, and it has no
     settings for this.
     """
-    connection, loop = transport.transport._connection, asyncio.get_running_loop()
+    connection = transport.transport._connection
     candidates = connection._local_candidates
-    for udp, addresses in ports:
-        _, protocol = await loop.create_datagram_endpoint(
-            lambda: StunProtocol(connection), sock=udp
-        )
+    for port, addresses in ports:
+        protocol = StunProtocol(connection)
+        port.join(protocol, functools.partial(_is_signed_for, connection))
         for address in addresses:
             candidates.append(
                 Candidate(
@@ -37,13 +38,23 @@ async def use_ports(transport: RTCDtlsTransport, ports: list[MediaPort]) -> None
                     transport="udp",
                     priority=candidate_priority(1, "host") - len(candidates),
                     host=address,
-                    port=udp.getsockname()[1],
+                    port=port.number,
                     type="host",
                 )
             )
         protocol.local_candidate = candidates[-len(addresses)]
         connection._protocols.append(protocol)
     connection._local_candidates_start = connection._local_candidates_end = True
+
+
+def _is_signed_for(connection: Connection, check: bytes) -> bool:
+    # Most checks on a shared port are for other calls, and this spares parsing them.
+    if f"{connection.local_username}:".encode() not in check:
+        return False
+    try:
+        return parse_message(check).check_message_integrity(connection.local_password.encode())
+    except (ValueError, struct.error):
+        return False
 
 
 def wait_for_late_consent(transport: RTCDtlsTransport) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from antiphon_engine.audio.pcm import Resampler
 from antiphon_server.runtime.admission.errors import Unavailable
@@ -13,9 +14,11 @@ from antiphon_server.session.settings import SessionSettings
 from antiphon_server.transports.media.directory import CallDirectory
 from antiphon_server.transports.media.player import RealtimePlayer
 from antiphon_server.transports.webrtc.channel import EventChannel
+from antiphon_server.transports.webrtc.media_port import open_media_ports
 from antiphon_server.transports.webrtc.microphone import Microphone, Overrun
 from antiphon_server.transports.webrtc.opus import CLOCK_HZ
 from antiphon_server.transports.webrtc.peer import Peer
+from antiphon_server.transports.webrtc.port_pool import PortPool
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +36,7 @@ class Call:
         offer: str,
         reached_at: str,
         *,
+        ports: PortPool,
         extensions: bool,
     ) -> None:
         """Opens a session. Raises `Refused`, and so may `answer`."""
@@ -42,7 +46,7 @@ class Call:
         self.answer: asyncio.Future[str] = asyncio.Future()
         self._service = service
         self._offer = offer
-        self._reached_at = reached_at
+        self._open_ports = partial(open_media_ports, service.config, ports, reached_at)
         self._extensions = extensions
         # The same both ways, and no update can change it.
         self._rate_hz = settings.audio.input.format.rate_hz
@@ -59,7 +63,7 @@ class Call:
         left = SessionEnded("caller_left", "The WebRTC connection closed.")
         peer = Peer(self._microphone, self._rate_hz, lambda: self._runner.end(left))
         try:
-            answer = await peer.answer(self._offer, self._service.config, self._reached_at)
+            answer = await peer.answer(self._offer, self._open_ports)
             await self._converse(peer, answer)
         except Refused as refusal:
             self._refuse(self._service.admission.counted(refusal))

@@ -14,10 +14,9 @@ from aiortc import (
 
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_server.session.errors import Refused
-from antiphon_server.setup.config import Config
 from antiphon_server.transports.webrtc import aiortc_internals
 from antiphon_server.transports.webrtc.data_link import DataLink
-from antiphon_server.transports.webrtc.media_port import open_media_ports
+from antiphon_server.transports.webrtc.media_port import MediaPort
 from antiphon_server.transports.webrtc.microphone import Microphone
 from antiphon_server.transports.webrtc.opus import Encoder, Packet
 
@@ -62,7 +61,7 @@ class Peer:
             ),
         )
 
-    async def answer(self, offer: str, config: Config, reached_at: str) -> str:
+    async def answer(self, offer: str, open_ports: Callable[[], list[MediaPort]]) -> str:
         """Opens the call's ports, and returns the SDP answer. Raises `Refused`."""
         connection = self._connection
         description = RTCSessionDescription(_trimmed(offer), "offer")
@@ -82,7 +81,7 @@ class Peer:
             connection.on("datachannel", self.data_link.adopt)
         aiortc_internals.wait_for_late_consent(transport)
         aiortc_internals.drop_data_once_lost(transport)
-        await aiortc_internals.use_ports(transport, open_media_ports(config, reached_at))
+        aiortc_internals.use_ports(transport, open_ports())
         with _blaming_the_offer():
             await connection.setLocalDescription()
         return connection.localDescription.sdp
