@@ -10,7 +10,9 @@ import subprocess
 from tests.support.paths import ROOT, peer_env
 
 DOCKER = ROOT / "docker"
-VARIANTS = sorted(path.name for path in DOCKER.glob("compose*.yaml"))
+PHONE = "compose.phone.yaml"
+"""It is added to a variant."""
+VARIANTS = sorted(path.name for path in DOCKER.glob("compose*.yaml") if path.name != PHONE)
 
 
 def run(*command, **options):
@@ -20,14 +22,18 @@ def run(*command, **options):
 
 
 def compose_services(folder, variant, settings):
-    """`docker compose config` on a copy of docker/ whose .env holds these settings."""
+    """`docker compose config` on a copy of docker/ whose .env holds these settings.
+
+    `variant` is a file's name, or several.
+    """
     copy = shutil.copytree(DOCKER, folder / "docker", dirs_exist_ok=True)
     (copy / ".env").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
     compose = peer_env("deploy") / "bin/docker-compose"
     bare = {name: os.environ[name] for name in ("PATH", "HOME")}
-    return json.loads(run(compose, "-f", copy / variant, "config", "--format=json", env=bare))[
-        "services"
+    files = [
+        f"--file={copy / name}" for name in ([variant] if isinstance(variant, str) else variant)
     ]
+    return json.loads(run(compose, *files, "config", "--format=json", env=bare))["services"]
 
 
 def example_settings():

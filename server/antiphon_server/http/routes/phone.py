@@ -8,8 +8,10 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, Field
 from starlette.requests import HTTPConnection
 
+from antiphon_server.http.access import Caller
 from antiphon_server.http.routes.common import AccessDep, KeyDep, ServiceDep, read_body
 from antiphon_server.http.routes.sockets import serve_socket
+from antiphon_server.http.session_choice import chosen_settings
 from antiphon_server.runtime.admission.errors import Unavailable
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
@@ -19,7 +21,6 @@ from antiphon_server.transports.phone import asterisk, twilio
 from antiphon_server.transports.phone.call import PhoneCall
 from antiphon_server.transports.phone.line import HungUp, SipStatus
 from antiphon_server.transports.phone.switchboard import Switchboard
-from antiphon_server.transports.realtime.session_object import initial_settings, merge_settings
 from antiphon_server.transports.webrtc.channel import without_formats
 
 router = APIRouter()
@@ -114,7 +115,10 @@ class _Referral(BaseModel):
 async def accept(request: Request, service: ServiceDep, key: KeyDep) -> Response:
     session = await _read_object(request, service)
     call = _find(request, key.name)
-    await call.accept(merge_settings(initial_settings(service), without_formats(session)))
+    without_formats(session)
+    await call.accept(
+        chosen_settings(service, Caller(key.name), {}, session, offered=call.variables)
+    )
     return Response()
 
 
