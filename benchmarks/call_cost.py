@@ -1,4 +1,4 @@
-"""The server's CPU time for a WebRTC call, beside the same conversation on a WebSocket.
+"""The server's CPU time for a WebRTC or telephone call, beside the same one on a WebSocket.
 
     python -m benchmarks.call_cost [--calls 4] [--seconds 20]
 
@@ -9,15 +9,19 @@ the simulator and its cost is in both figures, so their difference is the transp
 import argparse
 import asyncio
 import functools
+import tempfile
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
 import numpy as np
 import psutil
 
+from antiphon_engine.audio.pcm import resample
 from antiphon_server.transports.webrtc.opus import Encoder
 from tests.support import webrtc
+from tests.support.phone import TWILIO_FLAGS, AsteriskCall, TwilioCall
 from tests.support.server import Caller, Server, server_process
 from tests.support.sim_server import RATE_HZ, sim_flags
 from tests.support.sim_speech import silence, speech, words
@@ -73,6 +77,13 @@ async def on_socket(server: Server, seconds: float, frames: int) -> AsyncIterato
             streaming.cancel()
 
 
+@asynccontextmanager
+async def on_telephone(server: Server, seconds: float, carrier: type) -> AsyncIterator[None]:
+    async with carrier.dial(server, agent="plain") as call, call.in_real_time():
+        call.microphone = resample(script(seconds), RATE_HZ, call.rate_hz)
+        yield
+
+
 async def read(caller: Caller) -> None:
     while True:
         await caller.receive()
@@ -81,26 +92,30 @@ async def read(caller: Caller) -> None:
 async def measure(server: Server, connections: list, seconds: float) -> str:
     """The count of replies shows whether the calls kept up with real time."""
     process = psutil.Process(server.process.pid)
+    replies = -await server.metric("antiphon_responses_total", status="completed")
     async with AsyncExitStack() as stack:
         callers = [await stack.enter_async_context(connection) for connection in connections]
-        for caller in callers:
+        for caller in filter(None, callers):
             stack.callback(asyncio.create_task(read(caller)).cancel)
         await asyncio.sleep(WARM_UP_S)
         before_s, began_s = sum(process.cpu_times()[:2]), time.monotonic()
         await asyncio.sleep(seconds)
         cores = (sum(process.cpu_times()[:2]) - before_s) / (time.monotonic() - began_s)
-        replies = sum(len(caller.all("response.done")) for caller in callers)
-    return f"{100 * cores / len(callers):.1f}% of a core for each call, {replies} replies"
+        replies += await server.metric("antiphon_responses_total", status="completed")
+    return f"{100 * cores / len(callers):.1f}% of a core for each call, {replies:.0f} replies"
 
 
-async def main(calls: int, seconds: float) -> None:
+async def main(calls: int, seconds: float, agents: str) -> None:
     ways = {
         "WebSocket, 80 ms appends": lambda server: on_socket(server, seconds, frames=4),
         "WebSocket, 20 ms appends": lambda server: on_socket(server, seconds, frames=1),
         "WebRTC, 20 ms packets": lambda server: on_webrtc(server, seconds),
+        "Asterisk's socket": lambda server: on_telephone(server, seconds, AsteriskCall),
+        "Twilio's socket": lambda server: on_telephone(server, seconds, TwilioCall),
     }
     opus_packets(seconds)
-    with server_process("--engine", "sim", *sim_flags()) as server:
+    flags = ("--engine", "sim", *sim_flags(), "--agents", agents, *TWILIO_FLAGS)
+    with server_process(*flags) as server:
         for name, connect in ways.items():
             cost = await measure(server, [connect(server) for _ in range(calls)], seconds)
             print(f"{name}: {cost}", flush=True)
@@ -111,4 +126,6 @@ if __name__ == "__main__":
     parser.add_argument("--calls", type=int, default=4)
     parser.add_argument("--seconds", type=float, default=20)
     args = parser.parse_args()
-    asyncio.run(main(args.calls, args.seconds))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "plain.yaml").write_text("description: Has the default settings")
+        asyncio.run(main(args.calls, args.seconds, folder))

@@ -7,7 +7,7 @@ async with AsteriskCall.dial(server, agent="clinic") as call:    # or TwilioCall
     outcome = await call.outcome()          # ("hangup",), ("reject", "486") or ("transfer", uri)
 
 They are written from `chan_websocket.c` and Twilio's reference, and keep their traps. They have no
-clock: audio is played, and its marks are returned, only as a test asks.
+clock: audio is played, and its marks are returned, only as a test asks, or `in_real_time`.
 """
 
 import asyncio
@@ -47,6 +47,7 @@ class _Call:
         self.played = bytearray()
         self.queue = deque()
         """Audio that has not been played, and the names of marks."""
+        self.microphone = pcm.NO_SAMPLES
         self.clears = 0
         self.is_answered = self.is_closed = False
         self._changed = asyncio.Event()
@@ -110,6 +111,32 @@ class _Call:
             return await awaitable
         finally:
             playing.cancel()
+
+    @contextlib.asynccontextmanager
+    async def in_real_time(self):
+        """Play what comes, and send what is put in `microphone` or else silence, as a line does."""
+
+        async def run():
+            now_s, step = asyncio.get_running_loop().time, self.rate_hz // 50
+            due_s, quiet = now_s(), silence(0.02, self.rate_hz)
+            busy_until_s = due_s
+            while True:
+                frame, self.microphone = self.microphone[:step], self.microphone[step:]
+                await self.send_audio(frame if len(frame) == step else quiet)
+                while self.queue and busy_until_s <= due_s + 0.001:
+                    before_s = self.played_s
+                    await self.play_next()
+                    busy_until_s = due_s + self.played_s - before_s
+                await asyncio.sleep((due_s := due_s + 0.02) - now_s())
+
+        await self.answered()
+        running = asyncio.create_task(run())
+        try:
+            yield self
+        finally:
+            running.cancel()
+            with contextlib.suppress(asyncio.CancelledError, ConnectionClosed):
+                await running
 
     async def outcome(self):
         await self.until(lambda: self.is_closed)

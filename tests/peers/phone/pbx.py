@@ -124,8 +124,10 @@ class Softphone:
     async def press(self, digits):
         await self.command("sndcode", digits)
 
-    def heard(self):
+    async def heard(self):
         """What the last call brought, once it has closed."""
+        await self.command("listcalls")  # By its answer, the call's files have been closed.
+        await self.until(None)
         newest = max(self._folder.glob("dump-*-dec.wav"))
         return soundfile.read(newest, dtype="int16")[0]
 

@@ -166,5 +166,5 @@ async def test_a_weak_setup_does_not_start(tmp_path, settings, cause):
 
 
 def test_there_is_no_default_password(tmp_path):
-    with pytest.raises(AssertionError, match="SOFTPHONE_PASSWORD.*set one in docker/.env"):
+    with pytest.raises(AssertionError, match=r"SOFTPHONE_PASSWORD.*set one in docker/.env"):
         asterisk_command(tmp_path, {"SOFTPHONE_PASSWORD": ""})
