@@ -35,7 +35,7 @@ from antiphon_engine.contract.parts import (
     Voice,
 )
 from antiphon_engine.contract.priority import Priority
-from antiphon_engine.contract.tracing import traced
+from antiphon_engine.contract.tracing import prompt_listener_var, traced
 from antiphon_engine.text.clauses import ClauseSplitter, is_speakable
 from antiphon_engine.text.reading.reader import Reader, ReplyReading, Utterance
 from antiphon_engine.text.reasoning import ReasoningFilter
@@ -55,6 +55,8 @@ class _Accepted:
     """The model has taken the prompt."""
 
     usage: Usage
+    request: ReplyRequest | None = None
+    """Without any history that did not fit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +117,8 @@ class ReplyPipeline:
             match piece:
                 case _Accepted():
                     self.usage = piece.usage
+                    if piece.request and (listener := prompt_listener_var.get()):
+                        listener(reply_id, piece.request)
                     if piece is first:
                         await emit(ReplyStarted(reply_id))
                 case Generated():
@@ -188,7 +192,7 @@ class ReplyPipeline:
                 if remembers:
                     speaker.dropped_history = truncation.dropped
                 prompt_tokens = output.usage.input_tokens if isinstance(output, Generated) else 0
-                await self._pieces.put(_Accepted(Usage(prompt_tokens)))
+                await self._pieces.put(_Accepted(Usage(prompt_tokens), truncation.request))
                 while output is not None:
                     yield output
                     output = await _next(outputs, stall_s, "language model")

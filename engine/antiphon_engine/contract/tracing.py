@@ -1,9 +1,11 @@
 """How an engine shows its work to a session's trace. With no trace, none of this does anything."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AbstractContextManager, aclosing
 from contextvars import ContextVar
 from typing import Literal, Protocol, TypeAlias, TypeVar
+
+from antiphon_engine.contract.engine import ReplyRequest
 
 _T = TypeVar("_T")
 
@@ -26,6 +28,10 @@ class SessionTrace(Protocol):
 
 
 session_trace_var: ContextVar[SessionTrace | None] = ContextVar("session_trace", default=None)
+prompt_listener_var: ContextVar[Callable[[str, ReplyRequest], None] | None] = ContextVar(
+    "prompt_listener", default=None
+)
+"""Gets a reply's id, and its request as the model took it, at the model's first output."""
 _call_var: ContextVar[TracedCall | None] = ContextVar("traced_call", default=None)
 
 

@@ -16,6 +16,7 @@ from antiphon_server.http.routes import (
     page,
     phone,
     realtime,
+    records,
     secrets,
     speech,
     status,
@@ -45,6 +46,7 @@ def create_app(
     """
     dependencies = [Depends(_continue_trace)] if service.tracing else []
     app = FastAPI(title="Antiphon", openapi_url=None, dependencies=dependencies, middleware=inner)
+    dependencies += [Depends(records.note_opt_out)] if service.recording else []
     app.state.service = service
     app.state.scrape = scrape
     app.state.uploads = UploadQueue(service.admission)
@@ -55,6 +57,7 @@ def create_app(
     app.state.webrtc_ports = webrtc_ports
     for routes in (calls, live, page, phone, realtime, secrets, speech, status, transcriptions):
         app.include_router(routes.router)
+    app.include_router(records.router)
     app.include_router(unsupported.router)
 
     @app.exception_handler(Refused)
@@ -67,7 +70,7 @@ def create_app(
         app.add_middleware(
             CORSMiddleware,
             allow_origins=service.config.allow_origin,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Location"],  # It names a WebRTC call.
         )

@@ -22,6 +22,7 @@ from antiphon_engine.contract.engine import (
     Usage,
 )
 from antiphon_engine.contract.turn_audio import TurnAudio, TurnInput
+from antiphon_server.records.notes import ModelAsked
 from antiphon_server.runtime.observers.usage import UsageMeter
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,9 @@ class EngineCalls:
         tasks: asyncio.TaskGroup,
         emit: Emit,
         meter: UsageMeter,
+        record: Callable[[object], None],
     ) -> None:
+        self._record = record
         self._meter = meter
         self._engine = engine
         self._group = tasks
@@ -75,6 +78,7 @@ class EngineCalls:
             listen.audio.abandon()
 
     def respond(self, reply_id: str, request: ReplyRequest) -> None:
+        self._record(ModelAsked(reply_id, request))
         failure = Failed("internal_error", _BUG, reply_id=reply_id)
         task = self._start(lambda: self._engine.respond(reply_id, request), failure)
         self._replies[reply_id] = task

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import (
+    Draft,
     Engine,
     EngineEvent,
     Failed,
@@ -16,6 +17,8 @@ from antiphon_engine.contract.engine import (
     ToolCall,
 )
 from antiphon_engine.contract.priority import Priority
+from antiphon_server.records.notes import TransportJoined
+from antiphon_server.records.recorder import Recorder
 from antiphon_server.runtime.engine_calls import EngineCalls
 from antiphon_server.runtime.intake import Intake
 from antiphon_server.runtime.observers.usage import UsageMeter
@@ -40,6 +43,8 @@ _TICK_S = 1.0
 # After this long without audio, replies stop waiting for the end of the caller's turn.
 _STALLED_INPUT_S = 2.0
 _LAST_EVENTS_S = 5.0
+# The other inputs all show in events.
+_RECORDED_INPUTS = Command | Draft
 
 
 class Runner:
@@ -56,6 +61,7 @@ class Runner:
         judges: Judges,
         tools: ToolPolicy,
         observers: Sequence[Callable[[TimedEvent], None]],
+        recorder: Recorder | None,
         meter: UsageMeter,
         priority: Priority,
         on_ending: Callable[[], None],
@@ -70,6 +76,7 @@ class Runner:
         self._judges = judges
         self._tool_policy = tools
         self._observers = observers
+        self._recorder = recorder
         self._meter = meter
         self._priority = priority
         self._on_ending = on_ending
@@ -92,7 +99,13 @@ class Runner:
     def attach(self, transport: Transport) -> None:
         """Join a transport to a session that is not ending. It gets the events from here on."""
         self.transports += (transport,)
+        self.note(TransportJoined.of(transport))
         self._wake.set()
+
+    def note(self, fact: object) -> None:
+        """Put a frozen dataclass that is no event of the session in its record, if it has one."""
+        if self._recorder:
+            self._recorder.note(fact, self._now_s() - self._opened_at_s)
 
     def submit(self, command: Command, *, more_follows: bool = False) -> Awaitable[None]:
         """Apply a command, then wait until there is room for the next. Raises `Refused`.
@@ -140,7 +153,7 @@ class Runner:
                 self._tools = ToolCalls(
                     self._tool_policy, tasks, self._receive, lambda: self.end(_AGENT_ENDED)
                 )
-                self._build(EngineCalls(engine, tasks, emit, self._meter))
+                self._build(EngineCalls(engine, tasks, emit, self._meter, self.note))
                 await self._wind_up(await self._supervise(tasks))
         except Exception:
             log.exception("Session failed")
@@ -239,6 +252,8 @@ class Runner:
             await transport.wait_for_room(for_reply=for_reply)
 
     def _receive(self, received: SessionInput) -> Pcm:
+        if self._recorder and isinstance(received, _RECORDED_INPUTS):
+            self.note(received)
         frames = self._session.receive(received, self._now_s())
         if self._draining_since_s is not None:
             self._wake.set()

@@ -10,10 +10,12 @@ from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.engine import Engine
 from antiphon_engine.contract.ids import new_id
 from antiphon_engine.contract.priority import LIVE, Priority
-from antiphon_engine.contract.tracing import session_trace_var
+from antiphon_engine.contract.tracing import prompt_listener_var, session_trace_var
 from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server import mcp_client
 from antiphon_server.agents.directory import AgentDirectory
+from antiphon_server.records.notes import ModelAnswered
+from antiphon_server.records.recording import Recording
 from antiphon_server.runtime.admission.admission import KEY_REVOKED, Admission, Place
 from antiphon_server.runtime.admission.errors import Unavailable
 from antiphon_server.runtime.admission.load_board import LoadBoard, LocalLoadBoard
@@ -69,6 +71,9 @@ class Service:
         keys = self._key_source.load() if self._key_source else keys or {}
         self.agents = AgentDirectory(config.agents)
         self.tool_policy = ToolPolicy.of(config)
+        self.recording = (
+            Recording(config, self.metrics.count_record_fault) if config.record else None
+        )
         self._detector = VoiceDetector()
         self.engine = engine or build_engine(config, Shared(self._detector, hosts or ModelHosts()))
         board = board or LocalLoadBoard()
@@ -106,6 +111,8 @@ class Service:
         if self._key_source:
             self._following_keys = asyncio.create_task(self._follow_keys(self._key_source))
         self.agents.start()
+        if self.recording:
+            self.recording.start()
         await self.engine.start()
         if self.config.mcp_servers or any(a.mcp_urls for a in self.agents.by_name.values()):
             await mcp_client.load()
@@ -177,6 +184,8 @@ class Service:
             _, stuck = await asyncio.wait(self._tasks, timeout=_CLOSE_DEADLINE_S)
             for task in stuck:
                 task.cancel()
+        if self.recording:
+            await self.recording.aclose()
         await self.engine.aclose()
         self._detector.close()
         if self.tracing:
@@ -195,6 +204,11 @@ class Service:
         context = contextvars.Context()
         observers = [context.run(factory, session) for factory in self._observer_factories]
         observers.append(partial(self._recount, place))
+        recorder = None
+        if self.recording:
+            recorder = self.recording.open(session.id, place.key, settings, session.engine)
+        if recorder:
+            observers.append(recorder.observe)
         meter = UsageMeter(self.metrics, session.key_name, session.engine.output_rate_hz)
         runner = Runner(
             session.id,
@@ -205,10 +219,13 @@ class Service:
             observers=observers,
             judges=build_judges(session.engine, self.config.interrupt_on),
             tools=self.tool_policy,
+            recorder=recorder,
             meter=meter,
             priority=place.priority,
             on_ending=lambda: self._release(place),
         )
+        if recorder:
+            context.run(prompt_listener_var.set, lambda *given: runner.note(ModelAnswered(*given)))
         task = asyncio.create_task(self._run(runner, meter), context=context)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -263,6 +263,8 @@ class ReplyHeard:
     response_id: str
     heard_ms: int
     text: str
+    is_cut: bool = False
+    """The rest will never be played."""
 
 
 @dataclass(frozen=True, slots=True)

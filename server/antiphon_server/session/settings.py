@@ -162,6 +162,8 @@ class SessionSettings(Frozen):
     reasoning: Reasoning | None = None
     temperature: float | None = Field(default=None, ge=0, le=2)
     prompt: object = None
+    record: bool | None = None
+    """Antiphon's own. False keeps the session out of the server's call records."""
     ref_audio: str | None = Field(default=None, max_length=MAX_IMAGE_CHARS)
     ignored: dict[str, str] = Field(default={}, exclude=True)
     """The path of each field that was sent and has no effect, with the reason."""

@@ -119,6 +119,7 @@ def _port_range(text: str) -> tuple[int, int]:
 _listening = partial(Setting, "listening")
 _replying = partial(Setting, "replying")
 _access = partial(Setting, "access")
+_records = partial(Setting, "call records")
 _operation = partial(Setting, "operation")
 _telephone = partial(Setting, "telephone")
 _VOXTRAL: tuple[EngineName, ...] = ("voxtral", "auto")
@@ -311,6 +312,18 @@ class Config:
     twilio_key_name: Annotated[
         str, _telephone("NAME", "the key of --keys-file that Twilio's calls belong to")
     ] = "default"
+
+    record: Annotated[
+        str | None, _records("FOLDER", "keep a record of each call here (default: none)")
+    ] = None
+    record_days: Annotated[int, _records("N", "delete records after this long", minimum=1)] = 30
+    record_max_mb: Annotated[
+        int, _records("N", "delete the oldest records past this size in all", minimum=1)
+    ] = 20_000
+    record_cards: Annotated[
+        Literal["masked", "kept"],
+        _records("masked|kept", "card numbers, in a record's text and audio", str.lower),
+    ] = "masked"
 
     workers: Annotated[
         int | None,

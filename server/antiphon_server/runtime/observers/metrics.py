@@ -39,6 +39,9 @@ class Metrics:
         self.keys_file_broken = Gauge(
             "antiphon_keys_file_broken", "1 while an edit cannot be used.", registry=self.registry
         )
+        self.incomplete_records = self._counter(
+            "incomplete_records", "Calls whose record was given up.", "reason"
+        )
         self.commit_to_final = self._histogram(
             "commit_to_final", "From a turn's commit to its final transcript."
         )
@@ -49,6 +52,9 @@ class Metrics:
     def watch(self, engine: Engine, count_sessions: Callable[[], tuple[int, int]]) -> None:
         """Read the engine, and the open and most sessions, at each scrape."""
         self.registry.register(_LiveValues(engine, count_sessions))
+
+    def count_record_fault(self, reason: str) -> None:
+        self.incomplete_records.labels(reason).inc()
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"antiphon_{name}", text, labels, registry=self.registry)

@@ -113,4 +113,5 @@ class PlaybackTracker:
             reply_id, heard_ms = playback.reply_id, playback.heard_ms
             samples = heard_ms * self._context.engine_info.output_rate_hz // 1000
             self._context.engine.heard(reply_id, samples)
-            self._context.emit(events.ReplyHeard(reply_id, heard_ms, playback.heard_text()))
+            is_cut = playback.stage is PlaybackStage.CUT
+            self._context.emit(events.ReplyHeard(reply_id, heard_ms, playback.heard_text(), is_cut))

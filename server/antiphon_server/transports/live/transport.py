@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 
+from antiphon_server.records import notes
 from antiphon_server.runtime.service import Service
 from antiphon_server.session import commands, events
 from antiphon_server.session.errors import Refused
@@ -164,6 +165,7 @@ class LiveTransport:
         except Refused as refusal:
             await self._runner.catch_up()
             self._metrics.refused_events.labels(refusal.code).inc()
+            self._runner.note(notes.EventRefused(refusal.code, refusal.message))
             error = {
                 "type": "invalid_request_error",
                 "code": refusal.code,

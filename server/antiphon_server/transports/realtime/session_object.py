@@ -133,6 +133,8 @@ def render_session(session_id: str, settings: SessionSettings) -> Json:
     if settings.temperature is None:
         del session["temperature"]  # The GA object has no such field.
     session["tools"] = [_render_tool(tool) for tool in settings.tools]
+    if settings.record is None:
+        del session["record"]
     audio = session["audio"]
     audio["input"]["format"] = render_format(settings.audio.input.format)
     audio["output"]["format"] = render_format(settings.audio.output.format)

@@ -9,6 +9,7 @@ import orjson
 
 from antiphon_engine.contract.engine import Failed
 from antiphon_engine.contract.ids import new_id
+from antiphon_server.records import notes
 from antiphon_server.runtime.runner import Runner
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.commands import Abandon, AppendAudio
@@ -108,6 +109,7 @@ class RealtimeTransport:
         self._outbox.rewind(seq)
         self._resume_token.rotate(request)
         self._metrics.resumes.inc()
+        self._runner.note(notes.ConnectionResumed())
         resumed = {
             "type": "session.resumed",
             "event_id": new_id("event"),
@@ -203,6 +205,8 @@ class RealtimeTransport:
                 self._outbox.discard()
             elif on_purpose or not self._dialect.extensions:
                 self._runner.end(SessionEnded("caller_left", close.reason))
+            else:
+                self._runner.note(notes.ConnectionLost(close.reason))
 
     async def _write(self, connection: _Connection) -> None:
         with contextlib.suppress(LinkClosed):
@@ -271,6 +275,7 @@ class RealtimeTransport:
         except Refused as refusal:
             await self._runner.catch_up()
             self._metrics.refused_events.labels(refusal.code).inc()
+            self._runner.note(notes.EventRefused(refusal.code, refusal.message))
             self.send(render_refusal(refusal, event.get("event_id")))
 
     async def _append(self, event: Json, more_follows: bool) -> None:

@@ -1,0 +1,1 @@
+"""Finds card numbers in a call, and says which text and audio must be hidden."""
