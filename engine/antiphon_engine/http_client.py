@@ -1,5 +1,7 @@
 """What every HTTP request to another server shares: its address, its proxy, a GET and a POST."""
 
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from urllib.request import getproxies, proxy_bypass
 
@@ -63,6 +65,38 @@ async def _request(
     data: bytes | None = None,
     headers: dict[str, str] | None = None,
 ) -> Page:
+    timeout = aiohttp.ClientTimeout(total=timeout_s)
+    async with _opened(method, address, timeout, use_proxy, api_key, data, headers) as response:
+        return await read_page(response)
+
+
+def stream(
+    method: str, address: str, stall_s: float, api_key: str | None
+) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    """For an answer of any length, through the environment's proxy. It raises as `get` does."""
+    timeout = aiohttp.ClientTimeout(connect=stall_s, sock_read=stall_s)
+    return _opened(method, address, timeout, True, api_key)
+
+
+async def read_page(response: aiohttp.ClientResponse) -> Page:
+    body = bytearray()
+    async for chunk in response.content.iter_any():
+        body += chunk
+        if len(body) > _MAX_PAGE_BYTES:
+            raise OSError("the answer is too long")
+    return Page(response.status, bytes(body))
+
+
+@asynccontextmanager
+async def _opened(
+    method: str,
+    address: str,
+    deadlines: aiohttp.ClientTimeout,
+    use_proxy: bool,
+    api_key: str | None,
+    data: bytes | None = None,
+    headers: dict[str, str] | None = None,
+) -> AsyncIterator[aiohttp.ClientResponse]:
     try:
         url = http_url(address)
         async with aiohttp.request(
@@ -71,15 +105,10 @@ async def _request(
             data=data,
             headers=authorization(url, api_key) | (headers or {}),
             proxy=proxy_for(url) if use_proxy else None,
-            timeout=aiohttp.ClientTimeout(total=timeout_s),
+            timeout=deadlines,
             allow_redirects=False,
         ) as response:
-            body = bytearray()
-            async for chunk in response.content.iter_any():
-                body += chunk
-                if len(body) > _MAX_PAGE_BYTES:
-                    raise OSError("the answer is too long")
-            return Page(response.status, bytes(body))
+            yield response
     except aiohttp.ClientConnectorError as error:
         raise error.os_error from None
     except TimeoutError:

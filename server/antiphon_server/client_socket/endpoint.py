@@ -1,6 +1,7 @@
 """Opens one socket to a server, and says plainly why when that fails."""
 
 import os
+from collections.abc import AsyncGenerator
 from typing import Any, TypeAlias
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
@@ -15,6 +16,7 @@ Event: TypeAlias = dict[str, Any]
 """An OpenAI Realtime event, or one of Antiphon's extensions, as JSON."""
 
 GREETING_DEADLINE_S = 20
+_STALL_S = 60
 _SCHEMES = {"http": "ws", "ws": "ws", "https": "wss", "wss": "wss"}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -71,6 +73,23 @@ class Endpoint:
             )
             raise ClientError("connection_failed", message) from error
         raise self._refusal(page.status, page.body)
+
+    async def request(self, method: str, path: str, **query: str) -> AsyncGenerator[bytes]:
+        """The answer of a route under /v1, as it comes. Raises `ClientError`."""
+        from antiphon_engine import http_client
+
+        url = f"http{self._root.removeprefix('ws')}/{path}?{urlencode(query)}"
+        try:
+            async with http_client.stream(method, url, _STALL_S, self._key) as response:
+                if response.status != 200:
+                    raise self._refusal(
+                        response.status, (await http_client.read_page(response)).body
+                    )
+                async for chunk in response.content.iter_any():
+                    yield chunk
+        except OSError as error:
+            message = f"Cannot reach {self.name}: {_cause(error)}. Is the server running?"
+            raise ClientError("connection_failed", message) from error
 
     def _refusal(self, status: int, body: bytes) -> ClientError:
         if status == 401:

@@ -45,8 +45,8 @@ def create_app(
     `inner` comes just before the routes, where it can pass a request to one of those processes.
     """
     dependencies = [Depends(_continue_trace)] if service.tracing else []
-    app = FastAPI(title="Antiphon", openapi_url=None, dependencies=dependencies, middleware=inner)
     dependencies += [Depends(records.note_opt_out)] if service.recording else []
+    app = FastAPI(title="Antiphon", openapi_url=None, dependencies=dependencies, middleware=inner)
     app.state.service = service
     app.state.scrape = scrape
     app.state.uploads = UploadQueue(service.admission)

@@ -7,13 +7,14 @@ import sys
 from collections.abc import Sequence
 
 from antiphon_engine.contract.errors import StartupError
-from antiphon_server.tools.cli import bench, doctor, replay, serve, talk, transcribe
+from antiphon_server.tools.cli import bench, calls, doctor, replay, serve, talk, transcribe
 from antiphon_server.tools.cli.common import CommandError, tell
 
 _COMMANDS = {
     "serve": serve,
     "transcribe": transcribe,
     "talk": talk,
+    "calls": calls,
     "replay": replay,
     "bench": bench,
     "doctor": doctor,

@@ -1,0 +1,3 @@
+from tests.support.command import antiphon
+
+__all__ = ["antiphon"]
