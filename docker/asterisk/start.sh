@@ -56,7 +56,6 @@ END
 outbound_auth = trunk
 server_uri = sip:$(setting TRUNK_HOST)
 client_uri = sip:$(setting TRUNK_USER)@$(setting TRUNK_HOST)
-contact_user = $(setting TRUNK_USER)
 END
 }
 
@@ -106,6 +105,7 @@ astkeydir => $state
 astspooldir => $state
 astrundir => $state
 astlogdir => $state
+astcachedir => $state
 END
 
 # Asterisk complains of each of these that is missing. Empty, they turn their features off.

@@ -16,6 +16,7 @@ STOPPED = "output_audio_buffer.stopped"
 AGENTS = {
     "plain": "{description: No greeting}",
     "counter": f"greeting: {words(20)}",
+    "operator": "{end_call: true, transfer: {desk: 'tel:+15555550199'}}",
     "personal": """
         variables: {caller: nobody, called: nobody, branch: none}
         greeting: "{{caller}} {{called}} {{branch}}"
@@ -123,6 +124,26 @@ async def test_silence_gets_two_prompts_and_then_a_hang_up(phone_server, carrier
         assert await server.metric("antiphon_phone_calls_total", outcome="hung_up") == 1
 
 
+@pytest.mark.parametrize(
+    ("request_text", "outcome"),
+    [
+        ("end_call", ("hangup",)),
+        ('transfer_call {"target": "desk"}', ("transfer", "tel:+15555550199")),
+    ],
+)
+async def test_an_agent_ends_or_transfers_a_call_after_its_last_words(
+    phone_server, carrier, request_text, outcome
+):
+    async with phone_server() as server, carrier.dial(server, agent="operator") as call:
+        async with watching(call) as sideband:
+            await sideband.type(request_text)
+            await sideband.send("response.create")
+            await call.hear_until(sideband.until(STOPPED))
+            async with call.in_real_time():
+                assert await call.outcome() == outcome
+        assert call.played and not call.queue
+
+
 async def test_a_turn_ends_when_the_phone_stops_sending(phone_server):
     async with phone_server() as server, AsteriskCall.dial(server, agent="plain") as call:
         async with watching(call) as sideband:
@@ -140,7 +161,7 @@ async def test_the_numbers_and_the_carriers_values_fill_an_agents_variables(
     async with phone_server() as server, carrier.dial(server, **options) as call:
         await call.answered()
         await call.until(lambda: call.queue)
-        runner = server.service.find_session(*server.service._sessions)
+        [runner] = server.service._sessions.values()
         assert runner.settings.agent.greeting == f'{shown} {CALLED} <"a&b">'
 
 

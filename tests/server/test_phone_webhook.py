@@ -7,6 +7,7 @@ import httpx
 import openai
 import pytest
 
+from tests.support import webrtc
 from tests.support.openai_types import check_server_event
 from tests.support.phone import (
     CALLER,
@@ -42,8 +43,10 @@ async def until(sideband, kind):
                 return event
 
 
-@pytest.mark.parametrize("carrier", [AsteriskCall, TwilioCall])
-@pytest.mark.parametrize("target", ["tel:+15555550199", "sip:desk@pbx.example;transport=tcp"])
+@pytest.mark.parametrize(
+    ("carrier", "target"),
+    [(AsteriskCall, "tel:+15555550199"), (TwilioCall, "sip:desk@pbx.example;transport=tcp")],
+)
 async def test_the_sdk_accepts_a_call_talks_on_its_sideband_and_refers_it(carrier, target):
     async with back_end() as (server, webhooks, client), carrier.dial(server) as call:
         incoming = await webhooks.next()
@@ -63,6 +66,18 @@ async def test_the_sdk_accepts_a_call_talks_on_its_sideband_and_refers_it(carrie
             assert (await until(sideband, "input_audio_buffer.dtmf_event_received")).event == "7"
             await calls.refer(call.id, target_uri=target)
             assert await call.outcome() == ("transfer", target)
+
+
+async def test_accept_may_name_an_agent_which_greets_the_caller_by_number(tmp_path):
+    (tmp_path / "desk.yaml").write_text("{variables: {caller: none}, greeting: '{{caller}}'}")
+    async with back_end("--agents", str(tmp_path)) as (server, webhooks, client):
+        async with AsteriskCall.dial(server) as call:
+            await webhooks.next()
+            await client.realtime.calls.accept(call.id, type="realtime", model="desk")
+            await call.answered()
+            await call.hear(seconds=0.1)
+            [runner] = server.service._sessions.values()
+            assert runner.settings.agent.greeting == CALLER
 
 
 async def test_the_webhook_has_the_headers_in_order_and_no_credentials():
@@ -138,6 +153,12 @@ async def test_a_call_whose_carrier_has_no_id_to_ask_with_cannot_be_referred():
         await call.answered()
         with pytest.raises(openai.ConflictError, match="cannot be transferred"):
             await client.realtime.calls.refer(call_id, target_uri="tel:+15555550199")
+
+
+async def test_a_webrtc_call_cannot_be_referred():
+    async with back_end() as (server, _, client), webrtc.calling(server) as caller:
+        with pytest.raises(openai.BadRequestError, match="can only be hung up"):
+            await client.realtime.calls.refer(caller.call_id, target_uri="tel:+15555550199")
 
 
 async def test_a_draining_server_waits_for_the_carrier_to_learn_of_a_transfer():

@@ -6,7 +6,7 @@ set -euo pipefail
 folder=$1
 state=$folder/apt
 
-mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m1 '/debian/$') || {
+mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep '/debian/$' | sed -n 1p) || {
     echo "These tests need a Debian machine, whose apt sources name a mirror." >&2
     exit 1
 }
@@ -22,7 +22,9 @@ private_apt() {
 }
 private_apt update
 private_apt install --download-only --no-install-recommends -y asterisk baresip-core
-printf '%s\0' "$state"/archives/*.deb | xargs -0 -P 2 -I DEB dpkg-deb -x DEB "$folder/root"
+for package in "$state"/archives/*.deb; do
+    dpkg-deb -x "$package" "$folder/root"
+done
 rm -rf "$state"
 
 libraries=$(echo "$folder"/root/usr/lib/*-linux-gnu)

@@ -5,13 +5,15 @@ import contextlib
 import re
 import secrets
 import socket
+import sys
 
 import httpx
 import openai
 import pytest
 
 from tests.peers.phone.pbx import KEY, asterisk, asterisk_command, running
-from tests.support.phone import CALLED, CALLER, webhook_receiver
+from tests.support.paths import ROOT
+from tests.support.phone import CALLED, CALLER, WEBHOOK_SECRET, AsteriskCall, webhook_receiver
 from tests.support.server import DEADLINE_S, INSTANT, serving
 
 pytestmark = pytest.mark.usefixtures("loopback_only")
@@ -29,8 +31,8 @@ class SipPeer:
         self._host, self._port = udp.getsockname()
 
     def invite(self, user=CALLER, *headers, name="Caller", number=CALLED):
-        self._call_id, self._uri = secrets.token_hex(8), f"sip:{number}@127.0.0.1"
-        self._from = f'"{name}" <sip:{user}@{self._host}>;tag={self._call_id}'
+        self.call_id, self._uri = secrets.token_hex(8), f"sip:{number}@127.0.0.1"
+        self._from = f'"{name}" <sip:{user}@{self._host}>;tag={self.call_id}'
         sdp = (
             f"v=0\r\no=- 1 1 IN IP4 {self._host}\r\ns=-\r\nc=IN IP4 {self._host}\r\nt=0 0\r\n"
             "m=audio 4000 RTP/AVP 0\r\n"
@@ -40,7 +42,7 @@ class SipPeer:
         )
 
     async def final_status(self):
-        answer = await self.receive(rf"SIP/2.0 [2-6]\d\d .*Call-ID: {self._call_id}")
+        answer = await self.receive(rf"SIP/2.0 [2-6]\d\d .*Call-ID: {self.call_id}")
         self._send("ACK", re.search(r"^To: [^\r]*", answer, re.MULTILINE)[0])
         return int(answer.split()[1])
 
@@ -54,9 +56,9 @@ class SipPeer:
     def _send(self, method, *headers, body=""):
         lines = [
             f"{method} {self._uri} SIP/2.0",
-            f"Via: SIP/2.0/UDP {self._host}:{self._port};branch=z9hG4bK{self._call_id}",
+            f"Via: SIP/2.0/UDP {self._host}:{self._port};branch=z9hG4bK{self.call_id}",
             f"From: {self._from}",
-            f"Call-ID: {self._call_id}",
+            f"Call-ID: {self.call_id}",
             f"CSeq: 1 {method}",
             f"Contact: <sip:peer@{self._host}:{self._port}>",
             "Max-Forwards: 70",
@@ -99,7 +101,9 @@ async def test_only_the_trunks_address_calls_without_a_password(tmp_path):
             for inner in ("call", "transfer", "sip%3Adesk%40pbx"):
                 trunk.invite(number=inner)
                 assert await trunk.final_status() == 404
-            await trunk.receive(r"REGISTER sip:127.0.0.2:5070 .*From: <sip:clinic@")
+            register = await trunk.receive(r"REGISTER sip:127.0.0.2:5070 .*From: <sip:clinic@")
+            trunk.invite(number=re.search(r"Contact: <sip:(\w+)@", register)[1])
+            assert await trunk.final_status() == 486
 
 
 async def test_the_sdks_rejection_and_a_full_server_reach_the_caller(tmp_path):
@@ -144,11 +148,24 @@ async def test_a_referral_dials_a_listed_target_and_no_other(tmp_path):
                     await calls.accept(call_id, type="realtime")
                     assert await trunk.final_status() == 200
                     await calls.refer(call_id, target_uri=target)
-                    request = await trunk.receive(f"INVITE |BYE .*Call-ID: {trunk._call_id}")
+                    request = await trunk.receive(f"INVITE |BYE .*Call-ID: {trunk.call_id}")
                     if target != LISTED:
                         assert request.startswith("BYE")
                         await pbx.printed(f"lacks {target}")
                 assert request.startswith("INVITE sip:+15555550199@127.0.0.2:5070 ")
+
+
+async def test_the_example_back_end_greets_a_caller_and_transfers_on_zero():
+    flags = ("--port", "8000", "--webhook-url", "http://127.0.0.1:8300/incoming")
+    program = (sys.executable, "-u", ROOT / "examples/bakery/back_end.py")
+    async with running(*program, env={"ANTIPHON_WEBHOOK_SECRET": WEBHOOK_SECRET}) as example:
+        await example.printed("Running on")
+        async with serving(*flags, "--webhook-secret", WEBHOOK_SECRET) as server:
+            async with AsteriskCall.dial(server) as call:
+                await call.answered()
+                await call.hear(seconds=0.2)
+                await call.press("0")
+                assert await call.outcome() == ("transfer", "sip:desk@pbx")
 
 
 @pytest.mark.parametrize(

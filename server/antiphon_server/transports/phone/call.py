@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import re
+from dataclasses import dataclass
 
 from antiphon_server.runtime.admission.admission import Place
 from antiphon_server.runtime.admission.errors import Unavailable
@@ -32,6 +33,15 @@ log = logging.getLogger(__name__)
 _NUMBER = re.compile(r"\+?[0-9]{1,20}")
 _WEBHOOK_RETRY_S = 2
 _CARRIER_DEADLINE_S = 3
+
+
+@dataclass(frozen=True, slots=True)
+class CallAnswered:
+    """A note for the session's record."""
+
+    call_id: str
+    caller: str
+    called: str
 
 
 class PhoneCall:
@@ -106,7 +116,10 @@ class PhoneCall:
         if not self.can_transfer:
             message = "This call's socket was opened with no call id, so it cannot be transferred."
             raise HttpRefused(409, "transfer_unavailable", message)
-        self._end(Transferred(uri), SessionEnded("transferred", "The call was transferred."))
+        outcome = Transferred(uri)
+        if self._transport:
+            self._transport.runner.note(outcome)
+        self._end(outcome, SessionEnded("transferred", "The call was transferred."))
 
     def hang_up(self) -> None:
         outcome = Rejected(SipStatus.DECLINE) if self._place else HungUp()
@@ -130,6 +143,7 @@ class PhoneCall:
         timeouts = service.config.timeouts
         self._transport = PhoneTransport(runner, self._line, audio_format, timeouts, self)
         self._calls.add(runner, self.id)
+        runner.note(CallAnswered(self.id, self._invitation.caller, self._invitation.called))
         log.info("The call %s is answered by the session %s", self.id, runner.id)
         return self._transport
 

@@ -69,10 +69,10 @@ class Switchboard:
         return call_id or self._directory.new_id()
 
     def _retire(self, call: PhoneCall) -> None:
-        outcome = call.outcome
+        outcome = call.outcome or HungUp()
         if isinstance(outcome, Rejected):
             log.info("The call %s was rejected with SIP status %d", call.id, outcome.sip_status)
-        self._service.metrics.phone_calls.labels(outcome.name if outcome else "").inc()
+        self._service.metrics.phone_calls.labels(outcome.name).inc()
         asyncio.get_running_loop().call_later(_OUTCOME_KEPT_S, self._calls.pop, call.id)
 
 
