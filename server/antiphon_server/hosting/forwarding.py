@@ -29,14 +29,15 @@ async def forward(
     send: Send,
     connecting: Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]],
     deadline_s: float,
-) -> None:
-    """If the server gives no answer in time, the caller gets 503."""
+) -> int:
+    """Returns the status that the caller got, which is 503 if the server gave no answer in time."""
     try:
         async with asyncio.timeout(deadline_s):
             answer = await _ask(scope, receive, *await connecting)
     except (OSError, EOFError, httptools.HttpParserError):
         answer = error_response(_UNANSWERED)
     await answer(scope, receive, send)
+    return answer.status_code
 
 
 async def _ask(

@@ -8,16 +8,20 @@ import asyncio
 
 import ray
 
+from antiphon_server.hosting.relay import NotTaken
+
 _DEADLINE_S = 10
 
 
 async def address_of(replica: str | None) -> tuple[str, int] | None:
-    """Where a replica's server listens, or None if the replica is gone."""
+    """Where a replica's server listens, or None if it is gone. Raises `NotTaken` if it is late."""
     try:
         async with asyncio.timeout(_DEADLINE_S):
             actor = await asyncio.to_thread(_actor_of, replica)
             stats = await actor.record_routing_stats.remote()
-    except (LookupError, ValueError, TimeoutError, ray.exceptions.RayError):
+    except TimeoutError:
+        raise NotTaken from None
+    except (LookupError, ValueError, ray.exceptions.RayError):
         return None
     address: tuple[str, int] | None = stats.get("address")
     return address

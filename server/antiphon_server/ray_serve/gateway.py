@@ -3,6 +3,8 @@
 Ray would carry each message as an actor call, which costs both ends about a millisecond of CPU and
 queues without bound. So Ray's request carries only the address. It stays open for as long as the
 call, so that Ray counts the call when it scales, and reports a replica's death.
+
+A request about a telephone call goes straight to the replica that the call's id names.
 """
 
 import asyncio
@@ -74,20 +76,22 @@ class Gateway:
         if not (request := call_request(scope)) or request.is_webrtc_offer:
             return False
         scope = {**scope, "path": route_of(scope["path"]), "root_path": ""}
-        if request.owner:
-            if address := await address_of(request.owner.replica):
-                await _forward_to(address, scope, receive, send)
-            return address is not None
         async with asyncio.TaskGroup() as tasks:
             try:
-                await _Call(self._proxy, scope, tasks).begin(receive, send)
+                if not request.owner:
+                    await _Call(self._proxy, scope, tasks).begin(receive, send)
+                elif address := await address_of(request.owner.replica):
+                    await _forward_to(address, scope, receive, send)
+                else:
+                    return False
             except (NotTaken, TimeoutError):
                 await error_response(_NO_REPLICA)(scope, receive, send)
         return True
 
 
-async def _forward_to(address: tuple[str, int], scope: Scope, receive: Receive, send: Send) -> None:
-    await forward(scope, receive, send, asyncio.open_connection(*address), 2 * Timeouts().http_s)
+async def _forward_to(address: tuple[str, int], scope: Scope, receive: Receive, send: Send) -> int:
+    connecting = asyncio.open_connection(*address)
+    return await forward(scope, receive, send, connecting, 2 * Timeouts().http_s)
 
 
 class _Call:
@@ -108,19 +112,22 @@ class _Call:
         """Has a replica with room answer a telephone call's request for an id."""
         full: list[str] = []
         while True:
-            async with self._ask_ray(f"not:{','.join(full)}", LINE_FOLLOWS_S) as offer:
+            async with self._ask_ray(f"not:{','.join(full)}") as offer:
                 full.append(offer.replica)
                 if offer.has_room or len(full) == _MAX_FULL_REPLICAS:
-                    await _forward_to(offer.address, self._scope, receive, send)
+                    if await _forward_to(offer.address, self._scope, receive, send) == 200:
+                        await asyncio.sleep(LINE_FOLLOWS_S)
                     return
 
     async def _join_call(self, relay: Relay, owner: SessionOwner) -> None:
+        address = await address_of(owner.replica)
+        is_sideband = route_of(self._scope["path"]) == "/v1/realtime"
+        if address and is_sideband:
+            await relay.join(address)
+            return
         # A replica that is stopping goes with its last request, and the dialplan has yet to ask.
-        async with self._ask_ray(f"to:{owner.replica}", _LAST_WORDS_S) as offer:
-            if offer.replica == owner.replica:
-                await relay.join(offer.address)
-                return
-        await relay.join(await address_of(owner.replica) or offer.address)
+        async with self._ask_ray(f"to:{owner.replica}", _LAST_WORDS_S if address else 0) as offer:
+            await relay.join(address or offer.address)
 
     async def _join_one_with_room(self, relay: Relay) -> SessionOwner | None:
         full: list[str] = []

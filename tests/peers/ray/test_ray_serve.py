@@ -18,6 +18,8 @@ from tests.peers.ray.cluster import RAY_TOKEN, ray_cluster
 from tests.support.collector import CALLER_SPAN_ID, TRACEPARENT, Collector
 from tests.support.keys import SALES, SUPPORT, toml
 from tests.support.live import dial
+from tests.support.phone import TWILIO_FLAGS, AsteriskCall, Busy, TwilioCall, webhook_receiver
+from tests.support.placed_calls import accept, act_on, talk_and_refer
 from tests.support.polling import until, until_gone
 from tests.support.server import COMPLETED, DEADLINE_S, Caller, Server
 from tests.support.sim_speech import speech, words
@@ -137,6 +139,10 @@ async def drop_in_mid_turn(calls, number, caller):
     assert resumed["input_audio_bytes_received"] == before.nbytes
     await back.send("input_audio_buffer.commit")
     assert (await back.until(COMPLETED))["transcript"] == words(6, number)
+
+
+def stopping(status):
+    return [name for name, found in status["replicas"].items() if found["state"] == "STOPPING"]
 
 
 async def until_ray_exports(cluster, by_replica, metric="sessions", **labels):
@@ -421,9 +427,6 @@ async def test_scaling_follows_open_sessions_and_scale_down_drains(cluster, call
     scaling = QUICK | {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 2.5}
     cluster.run(**SETUP, autoscaling=scaling)
 
-    def stopping(status):
-        return [name for name, found in status["replicas"].items() if found["state"] == "STOPPING"]
-
     [name] = stopping(await asyncio.to_thread(cluster.until, stopping))
     staying, leaving = sorted(pair, key=lambda caller: replica_of(caller) == name)
     # The call goes on, and the turn that is open when its time is up still gets its transcript.
@@ -448,6 +451,52 @@ def test_the_cluster_stays_on_loopback(cluster, replicas):
                 addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
     assert addresses
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
+
+
+async def test_telephone_calls_reach_their_replica_and_worker_even_while_it_stops(cluster):
+    server, before = Server(cluster.url), cluster.until(bool)["replicas"]
+    async with webhook_receiver() as webhooks, contextlib.AsyncExitStack() as stack:
+        flags = (*TWILIO_FLAGS, *webhooks.flags, "--workers", "2", "--max-sessions", "2")
+        flags += ("--silence-timeout", "0")
+        names = (f"ANTIPHON_{flag[2:].upper().replace('-', '_')}" for flag in flags[::2])
+        env = SETUP["env"] | dict(zip(names, flags[1::2], strict=True))
+        setup = SETUP | {"env": env, "args": {"linger_s": 600}}
+        cluster.run(**setup, autoscaling={"min_replicas": 2, "max_replicas": 2})
+        replicas = await asyncio.to_thread(cluster.replicas, 2, without=before)
+
+        async def ring(dialling):
+            call = await stack.enter_async_context(dialling)
+            call.id = (await webhooks.next()).data.call_id
+            return call
+
+        # The last has no id from the dialplan, so the gateway must find the one place that is left.
+        calls = [await ring(AsteriskCall.dial(server, key="test-key"))]
+        calls += [await ring(TwilioCall.dial(server)) for _ in range(2)]
+        calls.append(await ring(AsteriskCall.connect(server, "test-key")))
+        assert Counter(call.id.split("_")[1] for call in calls) == dict.fromkeys(replicas, 2)
+        assert {call.id.split("_")[2] for call in calls} <= {"w0", "w1"}
+        with pytest.raises(Busy):
+            await ring(TwilioCall.dial(server))
+        rejected, *accepted = calls
+        for call in accepted:
+            await accept(call, KEY)
+        await act_on(rejected, "reject", KEY, status_code=486)
+        assert await rejected.outcome() == ("reject", "486")
+        on_each = {call.id.split("_")[1]: call for call in accepted}.values()
+        [hung_up] = [call for call in accepted if call not in on_each]
+        await act_on(hung_up, "hangup", KEY)
+        assert await hung_up.outcome() == ("hangup",)
+        for call_id, headers, status in ((hung_up.id, None, 401), ("rtc_gone_w0_00", KEY, 404)):
+            path = f"/v1/realtime/calls/{call_id}/hangup"
+            assert (await server.request("POST", path, headers=headers)).status_code == status
+            with pytest.raises(InvalidStatus, match=str(status)):
+                await server.open_socket(call_id=call_id, headers=headers)
+
+        cluster.run(**setup, autoscaling={"min_replicas": 1, "max_replicas": 1})
+        [name] = stopping(await asyncio.to_thread(cluster.until, stopping))
+        for call in on_each:
+            await talk_and_refer(call, KEY)
+    await until_gone([replicas[name]], DEADLINE_S)
 
 
 async def test_a_replica_continues_the_callers_trace(cluster, replicas):
