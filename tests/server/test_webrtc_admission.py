@@ -14,6 +14,7 @@ import pytest
 from aioice import stun
 from websockets.exceptions import InvalidStatus
 
+from antiphon_server.runtime.admission.loop_lag import LoopLag
 from antiphon_server.setup.flags import parse_config
 from antiphon_server.transports.webrtc import aiortc_internals, media_port
 from tests.support.polling import until
@@ -98,11 +99,24 @@ async def test_the_flags_give_the_port_and_the_address_that_is_named(offer, udp)
 
 
 async def test_calls_get_a_port_each_and_then_share_them_evenly(offer):
-    ports = free_udp_range(5)
+    ports = free_udp_range(4)
     async with simulating(*ports_flag(ports)) as server:
         for _ in range(2):
             answers = [await post_offer(server, offer) for _ in ports]
             assert {dict(candidates(answer.text))["127.0.0.1"] for answer in answers} == set(ports)
+
+
+@pytest.mark.parametrize(("flags", "ninth"), [((), 503), (("--max-sessions", "9"), 201)])
+async def test_a_process_that_runs_late_takes_eight_calls_unless_it_is_given_a_limit(
+    offer, monkeypatch, flags, ninth
+):
+    async with simulating(*flags, timeouts={"connect_s": 600}) as server:
+        monkeypatch.setattr(LoopLag, "is_high", True)
+        answers = [await post_offer(server, offer) for _ in range(9)]
+        assert [answer.status_code for answer in answers] == [201] * 8 + [ninth]
+        assert ("its CPU" in answers[-1].text) == (ninth == 503)
+        monkeypatch.setattr(LoopLag, "is_high", False)
+        assert (await post_offer(server, offer)).is_success == (not flags)
 
 
 async def test_calls_on_one_port_hear_only_their_own_callers_and_outlast_each_other(udp):

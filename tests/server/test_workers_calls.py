@@ -48,7 +48,7 @@ def shared(tmp_path_factory):
     keys = tmp_path_factory.mktemp("calls") / "keys.toml"
     keys.write_text(toml(sales=(SALES, None), support=(SUPPORT, 2)))
     flags = ("--keys-file", str(keys), "--allow-origin", SITE, *ports_flag(free_udp_range(3)))
-    with server_process(*SIM, *flags) as server:
+    with server_process(*SIM, *flags, "--max-sessions", "50") as server:
         yield server, keys
     assert not [line for line in server.log if " INFO " not in line and "simulator" not in line]
 

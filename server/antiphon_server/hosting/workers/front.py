@@ -65,7 +65,8 @@ class Front:
         if named is None:
             able = self._able_workers() if self.service.started else []
             if handover.is_webrtc_offer:
-                able = [worker for worker in able if worker.index < self._workers_with_ports]
+                with_ports = self._workers_with_ports
+                able = [worker for worker in able if worker.index < with_ports]
             return any(worker.take(fd, handover) for worker in able)
         if named >= len(self._workers) or not self._workers[named].control:
             return False

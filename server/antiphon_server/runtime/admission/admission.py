@@ -85,6 +85,15 @@ class Admission:
         """Raise the `Refused` that `admit` would, and take no place."""
         self.release(self.admit(key_name, priority))
 
+    def check_cpu(self, sessions: int) -> None:
+        """Raises `Refused` if this process runs late with the work of so many sessions.
+
+        It is for callers who cost so much that a process is full long before they are a crowd.
+        """
+        if not self._given_limit and sessions >= _CROWD_SESSIONS and self.loop_lag.is_high:
+            message = "The server is full: its CPU can serve no more calls."
+            raise self.counted(Unavailable("server_full", message))
+
     def admit(self, key_name: str, priority: Priority = LIVE, *, is_stream: bool = False) -> Place:
         """Take a place, which must be given to `release`. Raises `Refused`."""
         # A key can go between a caller's handshake and its session.

@@ -11,6 +11,7 @@ from antiphon_server.session.commands import AppendAudio, AttachPlayer
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded, SessionEvent
 from antiphon_server.session.settings import SessionSettings
+from antiphon_server.setup.sizing import WEBRTC_CALL_WEIGHT
 from antiphon_server.transports.media.directory import CallDirectory
 from antiphon_server.transports.media.player import RealtimePlayer
 from antiphon_server.transports.webrtc.channel import EventChannel
@@ -40,6 +41,7 @@ class Call:
         extensions: bool,
     ) -> None:
         """Opens a session. Raises `Refused`, and so may `answer`."""
+        service.admission.check_cpu(ports.calls * WEBRTC_CALL_WEIGHT)
         self._runner = service.open_session(settings, key_name)
         self._runner.attach(self)
         self.id = calls.add(self._runner)

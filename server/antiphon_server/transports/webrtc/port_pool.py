@@ -6,6 +6,7 @@ import errno
 import random
 import socket
 from collections.abc import Callable
+from itertools import chain, filterfalse
 from typing import Any
 
 from antiphon_server.runtime.admission.errors import Unavailable
@@ -41,8 +42,10 @@ class PortPool:
         A port of its own gives a call a buffer of its own. Raises `Refused`.
         """
         self._ports = [port for port in self._ports if port.users]
-        free = set(self._numbers) - {port.number for port in self._ports}
-        for number in random.sample(sorted(free), len(free)):
+        held, numbers = {port.number for port in self._ports}, self._numbers
+        # From anywhere, so that the last call's stray packets seldom reach the next.
+        start = random.randint(0, len(numbers))
+        for number in filterfalse(held.__contains__, chain(numbers[start:], numbers[:start])):
             try:
                 self._ports.append(SharedPort(bind_udp(address, number)))
                 return self._ports[-1]
