@@ -17,6 +17,7 @@ from antiphon_server.http.routes import (
     phone,
     realtime,
     records,
+    scenarios,
     secrets,
     speech,
     status,
@@ -58,6 +59,7 @@ def create_app(
     for routes in (calls, live, page, phone, realtime, secrets, speech, status, transcriptions):
         app.include_router(routes.router)
     app.include_router(records.router)
+    app.include_router(scenarios.router)
     app.include_router(unsupported.router)
 
     @app.exception_handler(Refused)

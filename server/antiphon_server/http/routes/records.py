@@ -31,7 +31,7 @@ _Milliseconds = Annotated[int, Field(ge=0, le=LATEST_MS)]
 _UnixSeconds = Annotated[float, Field(ge=0, le=LATEST_MS // 1000)]
 _RANGE = re.compile(r"bytes=([0-9]{0,15})-([0-9]{0,15})")
 # A record is what callers said, so no browser or proxy may keep a copy or guess at its type.
-_PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+PRIVATE_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _LINES_AT_ONCE = 500
 
 
@@ -155,7 +155,7 @@ async def call_audio(request: Request, record: RecordDep, recording: RecordingDe
     audio = await read_disk(recording, record.audio)
     wav = WavSlice(audio, audio.frames_of(query.from_ms, query.to_ms))
     status, part = 200, range(wav.size_bytes)
-    headers = _PRIVATE | {"Accept-Ranges": "bytes"}
+    headers = PRIVATE_HEADERS | {"Accept-Ranges": "bytes"}
     if (asked := _RANGE.fullmatch(request.headers.get("range", ""))) and any(asked.groups()):
         first, last = asked.groups()
         part = part[int(first) : int(last) + 1 if last else None] if first else part[-int(last) :]
@@ -184,7 +184,7 @@ async def call_events(record: _WholeRecordDep, access: AccessDep, key: KeyDep) -
         while batch := list(islice(events, _LINES_AT_ONCE)):
             yield b"".join(orjson.dumps(e, option=orjson.OPT_APPEND_NEWLINE) for e in batch)
 
-    return StreamingResponse(lines(), 200, _PRIVATE, "application/x-ndjson")
+    return StreamingResponse(lines(), 200, PRIVATE_HEADERS, "application/x-ndjson")
 
 
 @router.get("/{call_id}/model_input/{response_id}")
@@ -209,7 +209,7 @@ def _given(request: Request) -> Json:
 
 
 def _json(body: Json) -> Response:
-    return Response(orjson.dumps(body), 200, _PRIVATE, "application/json")
+    return Response(orjson.dumps(body), 200, PRIVATE_HEADERS, "application/json")
 
 
 def _not_found() -> HttpRefused:

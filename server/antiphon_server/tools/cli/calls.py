@@ -1,4 +1,4 @@
-"""List, show, save and delete the records of a server's calls."""
+"""List, show, save, export and delete the records of a server's calls."""
 
 import argparse
 import contextlib
@@ -6,7 +6,9 @@ import json
 import os
 import re
 import sys
+import tempfile
 import time
+import zipfile
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from pathlib import Path
@@ -61,6 +63,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = action("audio", _save_audio).add_argument
     add("-o", "--output", type=Path, metavar="FILE", help="(default: ID.wav)")
 
+    add = action("scenario", _save_scenario).add_argument
+    add("-o", "--output", type=Path, metavar="FOLDER", help="a new or empty one (default: ID)")
+    add("--replies", action="store_true", help="also expect each reply's words")
+
     action("delete", _delete)
 
 
@@ -112,6 +118,25 @@ async def _save_audio(server: "Endpoint", args: argparse.Namespace) -> None:
             async for chunk in chunks:
                 file.write(chunk)
     print(f"Wrote {path}", file=sys.stderr)
+
+
+async def _save_scenario(server: "Endpoint", args: argparse.Namespace) -> None:
+    """Write a call as a scenario, with its audio, for `antiphon replay`."""
+    folder = args.output or Path(args.id)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise CommandError(f"Cannot write to {folder}: it is a file, or is not empty.")
+    with tempfile.TemporaryFile() as archive:
+        path = f"calls/{args.id}/scenario"
+        async for chunk in server.request("GET", path, replies=str(args.replies)):
+            archive.write(chunk)
+        try:
+            with zipfile.ZipFile(archive) as files:
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+                files.extractall(folder)
+        except zipfile.BadZipFile:
+            message = f"{server.name} did not answer as an Antiphon server does."
+            raise CommandError(message) from None
+    print(f"Wrote {folder / 'scenario.yaml'}", file=sys.stderr)
 
 
 async def _delete(server: "Endpoint", args: argparse.Namespace) -> None:

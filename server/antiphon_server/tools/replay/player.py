@@ -65,7 +65,7 @@ class Outcome:
     """Of the step that was under way."""
     failure: str | None = None
     timed_out: bool = False
-    session_id: str | None = None
+    session_id: str = ""
 
 
 async def play(scenario: Scenario, endpoint: Endpoint, *, realtime: bool) -> Outcome:
@@ -75,11 +75,11 @@ async def play(scenario: Scenario, endpoint: Endpoint, *, realtime: bool) -> Out
     async with open_socket(
         endpoint, transcription=transcription, resume_timeout_s=_RESUME_TIMEOUT_S
     ) as socket:
+        outcome.session_id = socket.created["session"]["id"]
         differs = any(step.on_simulator is not step.on_model for step in scenario.steps)
         simulated = differs and (await endpoint.first_model()).get("simulated") is True
         try:
             settings = await apply_settings(socket, scenario.settings)
-            outcome.session_id = settings["id"]
             await ScenarioPlayer(socket, settings, outcome, realtime).run(simulated)
         except (Failure, ClientError) as failure:
             outcome.failure = str(failure)
@@ -117,7 +117,8 @@ class ScenarioPlayer:
                 self._outcome.line = step.line
                 await self._within_time(step.on_simulator if simulated else step.on_model)
             # Once this is answered, any error that the last steps caused has come.
-            await self._within_time(ScenarioPlayer._catch_up)
+            if self._script[-1].name != "expect_end":
+                await self._within_time(ScenarioPlayer._catch_up)
         finally:
             listening.cancel()
             await asyncio.wait([listening])
@@ -303,6 +304,13 @@ class ScenarioPlayer:
         if len(listens) == self._taken["listens"]:
             raise Failure("Expected the model to listen, and it began a reply.")
         self._taken["listens"] += 1
+
+    async def expect_end(self) -> None:
+        try:
+            await self._until("the server to end the session", lambda: False)
+        except ClientError as error:
+            if error.code != "session_closed":
+                raise
 
     async def expect_heard(self, wording: Wording) -> None:
         _check_wording(wording, await self._heard_text())

@@ -142,6 +142,8 @@ def _check_order(script: list[ScenarioStep]) -> None:
         if step.name in ("play", "listen", "expect_heard") and not has_reply:
             message = f"{step.name} needs a reply. Put expect_speaking or expect_reply before it."
             raise Mistake(step.line, message)
+        if step.name == "expect_end" and step is not script[-1]:
+            raise Mistake(step.line, "expect_end must be the last step.")
         if open_calls < 0:
             raise Mistake(step.line, "There is no call to answer. Put expect_tool_call before it.")
 
@@ -278,6 +280,7 @@ _SIMPLE: dict[str, Callable[[Value], Action]] = {
     "send": lambda value: _send(_event(value)),
     "expect_speaking": _bare(partial(ScenarioPlayer.expect_speaking)),
     "expect_listening": _bare(partial(ScenarioPlayer.expect_listening)),
+    "expect_end": _bare(partial(ScenarioPlayer.expect_end)),
     "expect_tool_call": _expect_tool_call,
     "expect_event": lambda value: partial(ScenarioPlayer.expect_event, pattern=_event(value)),
 }
