@@ -1,5 +1,6 @@
 """What is taken for a reply's echo, and what becomes of speech that was taken for it wrongly."""
 
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
@@ -9,11 +10,20 @@ from antiphon_engine.audio.echo import EchoDetector
 from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_engine.audio.vad import FRAME_SAMPLES
-from antiphon_engine.contract.engine import Draft
+from antiphon_engine.contract.engine import (
+    Draft,
+    ReplyAudio,
+    ReplyEnded,
+    ReplyStarted,
+    ReplyText,
+    Transcript,
+)
 from antiphon_engine.contract.turn_audio import Pause
 from antiphon_engine.sim.voice import SimVoice
+from antiphon_server.session.commands import AppendAudio
+from antiphon_server.session.inputs import SpeechScores
 from benchmarks.call_audio import at_speaking_level, down_the_line, echo_of
-from tests.support.bare_session import LOUD, BareSession
+from tests.support.bare_session import INFO, LOUD, BareSession
 from tests.support.paths import FIXTURES
 from tests.support.sim_speech import speech, words
 
@@ -125,3 +135,25 @@ def test_an_echo_is_given_up_when_the_speakerphone_goes_off_and_found_when_it_co
     heard = np.pad(reply // 10, (LISTEN_RATE_HZ // 5, LISTEN_RATE_HZ))
     found = [finds_echo(reply, heard * is_on, echo) for is_on in (1, 0, 1)]
     assert found == [True, False, True]
+
+
+@pytest.mark.parametrize("after_end_ms", [-300, 100], ids=["before its end", "after it"])
+def test_a_word_of_the_question_is_an_answer_on_a_line_with_an_echo(after_end_ms):
+    rng, reply = np.random.default_rng(0), at_speaking_level(read_audio(FIXTURES / "long.wav"))
+    word = at_speaking_level(read_audio(FIXTURES / "capital.wav"))[4000:10_000]
+    start = len(reply) + after_end_ms * LISTEN_RATE_HZ // 1000
+    sounds = [(0, echo_of(reply, -25, 200, rng)), (start, word)]
+    info = replace(INFO, output_rate_hz=LISTEN_RATE_HZ, gives_drafts=False)
+    bare = BareSession({"type": "server_vad"}, info=info)
+    bare.send("response.create")
+    asked, question = bare.last_reply_id, "Would you like the small or the large one?"
+    bare.engine(ReplyStarted(asked), ReplyText(asked, question), ReplyAudio(asked, reply))
+    bare.engine(ReplyEnded(asked))
+    for frame in frames_of(down_the_line(sounds, start + 2 * LISTEN_RATE_HZ, rng)):
+        bare.session.receive(AppendAudio(frame.tobytes()), 0)
+        bare.receive(SpeechScores([float(frame.std() > 40)]))
+        for turn_id in bare.port.committed:
+            bare.engine(Transcript(turn_id, "Small.", final=True))
+    (started,) = bare.all("speech_started")
+    assert started["audio_start_ms"] > start * 1000 // LISTEN_RATE_HZ - 500
+    assert bare.port.requests[bare.last_reply_id].history[-1].text == "Small."

@@ -62,16 +62,6 @@ def test_a_single_word_stops_the_reply_and_is_answered(info, text):
     assert bare.port.requests[bare.last_reply_id].history[-1].text == text
 
 
-@pytest.mark.parametrize("quiet_frames", [75, 95], ids=["before its end", "after it"])
-def test_a_word_of_the_question_is_an_answer_on_a_line_with_an_echo(monkeypatch, quiet_frames):
-    monkeypatch.setattr(EchoDetector, "line_echoes", True)
-    monkeypatch.setattr(EchoDetector, "expects_echo", True)
-    bare = replying([("Would you like the small or the large one?", 3000)], end=True)
-    bare.quiet(quiet_frames)
-    say(bare, "Small.")
-    assert bare.port.requests[bare.last_reply_id].history[-1].text == "Small."
-
-
 def test_each_verdict_gives_its_reason():
     bare = replying(end=True)
     for text in ("", "Yeah.", "Emma."):
