@@ -19,6 +19,11 @@ VOICES = {
     "john": "en/en_US/john/medium/en_US-john-medium.onnx",
     "cori": "en/en_GB/cori/high/en_GB-cori-high.onnx",
 }
+# Piper spells out a hum unless it is given the sounds. The last is not on the list of assents.
+BACKCHANNELS = (
+    *("[[\u0259mh\u02c8\u0259m]].", "[[\u028ch\u02c8\u028c]].", "Yeah.", "Okay.", "Right."),
+    *("Yes.", "Sure.", "I see.", "Oh, yeah.", "Great."),
+)
 COMMANDS = ("No.", "Stop.", "Wait.")
 _SPEECH_RMS = 0.08
 _NOISE_RMS = 0.0003
@@ -26,14 +31,12 @@ _NOISE_RMS = 0.0003
 
 @dataclass(frozen=True)
 class Half:
-    """The halves share no text, room, recording of a digit or LibriSpeech speaker."""
+    """The halves share no reply, single word, take, room, recording or LibriSpeech speaker."""
 
     seed: int
     pitches: tuple[float, ...]
     """Each of Piper's voices is shifted by each of these, as by a larger or a smaller speaker."""
     digit_takes: range
-    backchannels: tuple[str, ...]
-    """Piper spells out a hum unless it is given the sounds."""
     words: str
     """Names, places and answers, each of which is said alone."""
     replies: tuple[str, ...]
@@ -42,36 +45,11 @@ class Half:
 HALVES = {
     "tuning": Half(
         1,
-        (1.0,),
-        range(5, 6),
-        (
-            "[[\u0259mh\u02c8\u0259m]].",
-            "[[\u028ch\u02c8\u028c]].",
-            *("Yeah.", "Okay.", "Right."),
-        ),
-        "Emma Home Miami Me Huh Bye Pardon Where Friday Small",
-        (
-            "Your order left our warehouse on Monday, and it should reach you by the end of the "
-            "week. The driver will call you an hour before he arrives.",
-            "Sure, I can help with that. First unplug the router, then count to ten, and plug it "
-            "in again. The green light should come on within a minute.",
-            "The museum opens at nine in the morning and closes at six. Children go free, and "
-            "there is a small cafe on the second floor, next to the shop.",
-        ),
-    ),
-    "held-out": Half(
-        2,
         (0.9, 1.12),
-        range(2),
-        (
-            "[[m\u02d0h\u02c8m\u02d0]].",
-            "[[\u0259h\u02c8\u0259\u02d0]].",
-            "[[h\u02c8\u0259m\u02d0]].",
-            *("Yes.", "Yep.", "Sure.", "I see.", "All right.", "Got it.", "Oh, yeah.", "Great."),
-        ),
-        "Anna Mia Noah Omar Amy Hugh Ian Maya Owen Hannah Leo Priya Ahmed Yuki "
-        "Rome Ohio Maine Oman Hawaii Omaha Leeds Utah Tokyo York Lima Iowa "
-        "Morning Large Cash Card Monday Never Both Later Mine None Email Here Maybe Hi",
+        range(1),
+        "Anna Mia Noah Omar Amy Hugh Ian Maya Owen Hannah Leo Priya Ahmed Emma "
+        "Rome Ohio Maine Oman Hawaii Omaha Leeds Utah Tokyo Miami Lima Iowa "
+        "Morning Large Cash Home Monday Never Both Later Mine None Email Me Bye Hi",
         (
             "I have found three flights to Lisbon on that day. The first leaves early in the "
             "morning, the second around noon, and the last one shortly after dinner.",
@@ -81,6 +59,24 @@ HALVES = {
             "for a refund, which usually shows on your statement within five days.",
             "Heat the oil in a large pan, add the onions, and wait until they turn golden. Then "
             "stir in the rice and pour the stock over it, a little at a time.",
+        ),
+    ),
+    "held-out": Half(
+        3,
+        (0.94, 1.07),
+        range(3, 5),
+        "Ava Eve Joe Mona Nina Ali Hana Liam Uma Ben Ruth Mei Aaron Zoe "
+        "Maui Nome Reno Ghana Milan Yemen Perth Oslo Idaho Bath Hanoi Peru "
+        "Noon Small Blue Hello Sunday Neither More Now Him Phone Window Half Why Help",
+        (
+            "The engineer can come on Wednesday between eight and one. Someone must be at home "
+            "to let her in, and the water will be off for about half an hour.",
+            "Your prescription is ready at the pharmacy on Mill Lane. It is open until seven, "
+            "and you will need to show something with your name and address on it.",
+            "That room has a view of the harbour and a small balcony. Breakfast is included, "
+            "and you can cancel without charge until the day before you arrive.",
+            "I have blocked the old card and ordered a new one. It will come by post early next "
+            "week, and the number that you use at the machine stays the same.",
         ),
     ),
 }

@@ -35,8 +35,9 @@ from antiphon_server.session.inputs import InputStalled, SessionInput, SpeechSco
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.judges import build_judges
 from benchmarks import call_audio, spoken_digits
-from benchmarks.call_audio import COMMANDS, HALVES, VOICES, at_speaking_level
+from benchmarks.call_audio import BACKCHANNELS, COMMANDS, HALVES, VOICES, at_speaking_level
 from benchmarks.turn_detection import clips
+from tests.support.bare_session import RecordingTools
 from tests.support.server import serving
 
 ECHO_CALLS = 64
@@ -139,10 +140,9 @@ class Trial:
         info = replace(service.engine.info, output_rate_hz=LISTEN_RATE_HZ)
         judges = build_judges(info, service.config.interrupt_on)
         async with service.engine.open_session(self._on_event) as engine, asyncio.TaskGroup() as g:
-            self._port = port = EngineCalls(engine, g, self._on_event, meter)
-            self._session = Session(
-                Context("sess", settings, info, port, self._told.append, judges)
-            )
+            self._port = port = EngineCalls(engine, g, self._on_event, meter, lambda _: None)
+            context = Context("sess", settings, info, port, self._told.append, judges)
+            self._session = Session(context, RecordingTools())
             self._receive(contract.ReplyStarted("resp"))
             self._receive(contract.ReplyText("resp", call.text))
             self._receive(contract.ReplyAudio("resp", call.reply))
@@ -231,7 +231,7 @@ async def measure(options: argparse.Namespace, flags: list[str]) -> None:
     for name, said in {
         "Digits": source.digits(options.digits),
         "Names, places and answers": source.words(),
-        "Backchannels": source.in_every_voice(source.half.backchannels),
+        "Backchannels": source.in_every_voice(BACKCHANNELS),
         "No, stop, wait": source.in_every_voice(COMMANDS),
         "Sentences": [Said(read_audio(path)) for path in clips(options.folder, options.half)],
     }.items():

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, encode, join, resample
+from antiphon_engine.audio.vad import VadStream
 from antiphon_engine.cascade import Cascade
 from antiphon_engine.contract.parts import Progress
+from benchmarks.interruptions import Call, Trial
 from tests.support.scripted_parts import (
     ScriptedModel,
     ScriptedRecogniser,
@@ -96,3 +98,13 @@ async def test_the_rest_of_the_answer_comes_after_a_long_murmur():
         await caller.say(silence(1))
         [rest] = (await caller.until("response.done"))["response"]["output"]
     assert rest["content"][0]["transcript"] == ANSWER.removeprefix("Let me see. ")
+
+
+@pytest.mark.parametrize(("heard", "stops"), [("Emma.", True), ("Yeah.", False), ("", False)])
+async def test_the_benchmark_tells_a_stop_from_a_kept_word_and_a_lost_one(heard, stops):
+    line = join([silence(1), speech("amber"), silence(1.16)])
+    call = Call(ANSWER, np.zeros(8 * LISTEN_RATE_HZ, np.int16), line.reshape(80, -1), 1000)
+    async with serving(engine=cascade(heard)) as server:
+        scores = await detector().score(VadStream(), line)
+        result = await Trial(call, server.service).run(scores, wants_words=True)
+    assert (result.stopped_at_ms is not None, result.transcript) == (stops, heard)
