@@ -18,6 +18,9 @@ from antiphon_engine.whisper.prompting import fit_prompt
 from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from antiphon_server.setup import registry
 from antiphon_server.setup.config import Config
+from antiphon_server.turn_taking.backchannel import is_backchannel
+from benchmarks.call_audio import at_speaking_level, down_the_line
+from tests.support.hard_sounds import cough, steady_speech
 from tests.support.paths import FIXTURES, shared
 from tests.support.polling import until
 
@@ -266,3 +269,31 @@ def test_a_segment_follows_the_limit_up_to_what_whisper_holds():
 )
 def test_a_loop_is_cut_back_to_its_first_round(tokens, kept):
     assert without_repeated_tail(tokens) == kept
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", [3, 8, 10])
+async def test_a_cough_over_a_reply_is_not_made_into_an_assent(whisper, passes, seed):
+    assert await transcribe(whisper, cough(seed), language="en", expects_backchannel=True) == ""
+    assert passes.started
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("text", "is_assent"),
+    [("Amy.", False), ("Home.", False), ("[[\u0259mh\u02c8\u0259m]].", True)],
+)
+async def test_a_hum_over_a_reply_is_read_as_one_and_a_name_is_not(whisper, text, is_assent):
+    said = at_speaking_level(steady_speech(text))
+    line = down_the_line([(4800, said)], len(said) + 8000, np.random.default_rng(0))
+    heard = await transcribe(whisper, line, language="en", expects_backchannel=True)
+    assert heard and is_backchannel(heard) == is_assent, heard
+
+
+@pytest.mark.long
+async def test_a_callers_sure_speech_is_kept_although_whisper_takes_it_for_noise(
+    whisper, monkeypatch
+):
+    monkeypatch.setattr("antiphon_engine.whisper.model._NO_SPEECH_PROBABILITY", 0)
+    monkeypatch.setattr("antiphon_engine.whisper.model._LOW_LOGPROB", 0)
+    assert await transcribe(whisper, CAPITAL) == CAPITAL_TEXT

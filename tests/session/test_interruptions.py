@@ -24,7 +24,8 @@ on_every_cascade = pytest.mark.parametrize("info", ENGINES.values(), ids=ENGINES
 
 
 @pytest.mark.parametrize(
-    "text", ["Mm-hm.", "Mhmm", "Uh-huh.", "Oh, okay.", "I see.", "Hmm...", "Ja.", "Yes, all right."]
+    "text",
+    ["Mm-hm.", "Um-hmm", "Uh-huh.", "Oh, okay.", "I see.", "Hmm...", "Ja.", "Yes, all right."],
 )
 def test_an_assent_or_a_hum_is_a_backchannel(text):
     assert is_backchannel(text)
@@ -116,9 +117,10 @@ def test_speech_that_trailed_off_at_the_limit_is_judged_without_waiting_for_a_pa
 
 
 @pytest.mark.parametrize(
-    ("clauses", "expected"), [(STATEMENT, True), ([("How many?", 1000)], False)]
+    ("clauses", "expected"),
+    [(STATEMENT, True), ([("How many? Tell me.", 1000)], False), ([("Say yes.", 1000)], False)],
 )
-def test_the_recogniser_expects_a_backchannel_over_a_statement(clauses, expected):
+def test_the_recogniser_expects_a_backchannel_only_where_it_would_be_no_answer(clauses, expected):
     bare = replying(clauses)
     bare.sound(3)
     assert [turn.expects_backchannel for turn in bare.port.turns.values()] == [expected]

@@ -9,9 +9,9 @@ _PROMPT = "Mm-hmm. Uh-huh. Yeah. No. Wait. Okay. What? Um-hum."
 _LONGEST_FRAMES = 736 // FRAME_MS
 
 
-def prompt_for(turn: Turn, voiced_frames: int) -> str:
-    """The turn's own prompt, after the backchannels if it may be one in English."""
+def backchannel_prompt(turn: Turn, voiced_frames: int) -> str:
+    """The backchannels and then the turn's own prompt, if it may be one in English."""
     is_english = (turn.language or turn.memory.language or "en").lower().startswith("en")
     if turn.expects_backchannel and is_english and voiced_frames <= _LONGEST_FRAMES:
         return f"{_PROMPT} {turn.prompt or ''}".rstrip()
-    return turn.prompt or ""
+    return ""

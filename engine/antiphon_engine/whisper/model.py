@@ -37,6 +37,8 @@ _LANGUAGE_PADDING_SAMPLES = LISTEN_RATE_HZ // 2
 # Whisper's own rule for noise, which a shortened window makes a little less sure of.
 _NO_SPEECH_PROBABILITY = 0.5
 _LOW_LOGPROB = -1.0
+# A prompt draws other words towards its own, such as "Amy" to "mm-hmm", but less surely than this.
+_TRIAL_LOGPROB = -0.7
 _STEP_SAMPLES = 2 * HOP_SAMPLES
 _ALIGNMENT_STEP_S = _STEP_SAMPLES / LISTEN_RATE_HZ
 
@@ -57,6 +59,9 @@ class Clip:
     aligned: bool = False
     stretch_edges: tuple[int, ...] = ()
     """Places from the clip's start to its end, between which the language may differ."""
+    trial_prompt: str = ""
+    """Tried in place of `prompt`. Its reading is kept only if Whisper is sure of it."""
+    may_be_noise: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,16 +109,23 @@ class WhisperModel:
             spoken = self._stretch_languages(clip, decoder, language, cancel)
             if set(spoken) - {language}:
                 return Hypothesis((), language, False, 0, 0, False, stretch_languages=spoken)
-        heard = self._decode(decoder, clip, language, sure)
+        heard = self._first_reading(decoder, clip, language, sure)
         if final and window < FULL_WINDOW_SAMPLES and self._is_unsafe(heard):
             # The window that Whisper was trained on decides.
             decoder = self._encode(clip.samples, FULL_WINDOW_SAMPLES, cancel)
             # It doubts that a lone word is speech more often, so it is not asked again.
-            heard = self._decode(decoder, clip, language, sure, may_be_noise=False)
+            heard = self._decode(decoder, replace(clip, may_be_noise=False), language, sure)
         if heard.ran_on:
             kept = max(len(clip.prefix), len(without_repeated_tail(heard.tokens)))
             heard = replace(heard, tokens=heard.tokens[:kept])
         return self._align(decoder, clip, heard) if clip.aligned and heard.tokens else heard
+
+    def _first_reading(self, decoder: Decoder, clip: Clip, language: str, sure: bool) -> Hypothesis:
+        if clip.trial_prompt:
+            heard = self._decode(decoder, replace(clip, prompt=clip.trial_prompt), language, sure)
+            if heard.avg_logprob >= _TRIAL_LOGPROB:
+                return heard
+        return self._decode(decoder, clip, language, sure)
 
     def _is_unsafe(self, heard: Hypothesis) -> bool:
         """Whether a quick pass should be made again with the full window.
@@ -160,9 +172,7 @@ class WhisperModel:
             spoken.append(stretch_language(odds, language, likely))
         return tuple(spoken)
 
-    def _decode(
-        self, decoder: Decoder, clip: Clip, language: str, sure: bool, *, may_be_noise: bool = True
-    ) -> Hypothesis:
+    def _decode(self, decoder: Decoder, clip: Clip, language: str, sure: bool) -> Hypothesis:
         # Text in another language would draw Whisper into translating.
         context = clip.context if clip.remembered_language in (None, language) else ""
         prompt = fit_prompt(self._tokenizer, clip.prompt or "", clip.keywords, context)
@@ -185,7 +195,7 @@ class WhisperModel:
         else:
             best = search(decoder, first, logits[-1:], self._bans, self._end_id, _BEAMS, cap)
         is_noise = no_speech_prob >= _NO_SPEECH_PROBABILITY and best.avg_logprob < _LOW_LOGPROB
-        tokens = () if is_noise and may_be_noise and not clip.prefix else best.tokens
+        tokens = () if is_noise and clip.may_be_noise and not clip.prefix else best.tokens
         ran_on = len(tokens) >= cap
         return Hypothesis(
             tokens,

@@ -7,7 +7,7 @@ from antiphon_engine.audio.vad import VoiceDetector
 from antiphon_engine.contract.details import TranscriptDetails
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.onnx_kit.tokenizer import UNFINISHED_CHARACTER, Tokenizer
-from antiphon_engine.whisper.backchannel_prompt import prompt_for
+from antiphon_engine.whisper.backchannel_prompt import backchannel_prompt
 from antiphon_engine.whisper.chinese_script import tidy
 from antiphon_engine.whisper.model import Clip, Hypothesis
 from antiphon_engine.whisper.speech_map import SpeechMap
@@ -38,11 +38,18 @@ class Reader:
         turn, speech = self.turn, self.speech
         if speech.voiced_frames(start, end) < _MIN_SPEECH_FRAMES:
             return None
+        # Whisper's rule for noise also drops a caller's lone word, and the backchannel prompt
+        # turns a cough into "uh-huh". So the voice detector says which of them applies.
+        is_speech = not turn.from_file and speech.is_surely_speech(start, end)
         return Clip(
             speech.clip(start, end),
             language=language,
             remembered_language=turn.memory.language,
-            prompt=prompt_for(turn, speech.voiced_frames(0, end)),
+            prompt=turn.prompt or "",
+            trial_prompt=backchannel_prompt(turn, speech.voiced_frames(0, end))
+            if is_speech
+            else "",
+            may_be_noise=not is_speech,
             keywords=turn.keywords,
             temperature=turn.temperature,
         )

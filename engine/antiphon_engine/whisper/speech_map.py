@@ -17,6 +17,8 @@ FRAMES_PER_S = LISTEN_RATE_HZ // FRAME_SAMPLES
 _FRAME_S = FRAME_SAMPLES / LISTEN_RATE_HZ
 # Below the usual 0.5, because a word that is skipped here is lost.
 _SPEECH_PROBABILITY = 0.35
+# A cough can pass for speech, but seldom this surely.
+_SURE_PROBABILITY, _SURE_FRAMES = 0.9, 3
 _MARGIN_FRAMES = FRAMES_PER_S
 # A phrase of at least this length ends at a gap of at least that: the longer, the readier.
 _PHRASE_AND_GAP_FRAMES = ((2 * FRAMES_PER_S, 18), (8 * FRAMES_PER_S, 10))
@@ -34,6 +36,7 @@ class SpeechMap:
         self._scored: list[Pcm] = []
         self._unscored: list[Pcm] = []
         self._voiced: list[bool] = []
+        self._sure: list[bool] = []
         self._phrase_start_frame: int | None = None
         self.samples = 0
         self.speech_end_samples = 0
@@ -50,6 +53,7 @@ class SpeechMap:
             self._scored.append(whole)
             self._unscored = [rest]
             for probability in await self._detector.score(self._stream, whole):
+                self._sure.append(probability >= _SURE_PROBABILITY)
                 self._add_frame(probability >= _SPEECH_PROBABILITY)
 
     def _add_frame(self, is_voiced: bool) -> None:
@@ -66,6 +70,10 @@ class SpeechMap:
 
     def voiced_frames(self, start_samples: int, end_samples: int) -> int:
         return sum(self._voiced[start_samples // FRAME_SAMPLES : end_samples // FRAME_SAMPLES])
+
+    def is_surely_speech(self, start_samples: int, end_samples: int) -> bool:
+        frames = self._sure[start_samples // FRAME_SAMPLES : end_samples // FRAME_SAMPLES]
+        return sum(frames) >= _SURE_FRAMES
 
     def clip(self, start_samples: int, end_samples: int) -> Pcm:
         """A stretch of the audio, without whatever is more than a margin away from its speech."""

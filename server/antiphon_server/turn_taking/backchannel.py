@@ -5,7 +5,7 @@ import re
 _BACKCHANNELS = (
     *("yes", "yeah", "yep", "yup", "okay", "ok", "right", "all right", "alright", "sure"),
     *("i see", "got it", "go on", "oh", "ah"),
-    *("mm", "mmm", "hm", "hmm", "mhm", "mhmm", "uh huh", "um hum"),
+    *("mm", "mmm", "hm", "hmm", "mhm", "mhmm", "uh huh", "um", "um hum"),
     # German, French, Spanish, Japanese and Chinese.
     *("ja", "genau", "oui", "d'accord", "s\u00ed", "vale", "claro"),
     *("\u306f\u3044", "\u3046\u3093", "\u597d", "\u597d\u7684", "\u5bf9", "\u55ef"),

@@ -128,8 +128,8 @@ class IntentJudge(AnySpeechJudge):
         return FRAME_MS if self._timer.is_overdue else _PAUSE_MS
 
     def expects_backchannel(self, place: ReplyPlace) -> bool:
-        # An echo blurs the caller's words, and a question makes any answer as likely as a hum.
-        return not (self._echo.line_echoes or follows_question(place.played, place.unplayed))
+        # An echo blurs the caller's words, and an answer must not be drawn towards consent.
+        return not (self._echo.line_echoes or self.is_answer(place))
 
     def was_false_stop(self, text: str, place: ReplyPlace) -> bool:
         return not has_words(text) or (is_backchannel(text) and not self.is_answer(place))
