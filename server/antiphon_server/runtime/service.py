@@ -110,6 +110,7 @@ class Service:
         """Load and warm the engine. Raises `StartupError`."""
         if self._key_source:
             self._following_keys = asyncio.create_task(self._follow_keys(self._key_source))
+        self.metrics.agent_files_broken.set_function(lambda: self.agents.faults)
         self.agents.start()
         if self.recording:
             self.recording.start()
@@ -147,6 +148,9 @@ class Service:
         if runner and runner.ending is None and self._key_name_of_session[session_id] == key_name:
             return runner
         return None
+
+    def key_name_of(self, runner: Runner) -> str:
+        return self._key_name_of_session[runner.id]
 
     def replace_keys(self, keys: Keys) -> None:
         """Sessions belong to a name, so they outlast a new value or a lower limit."""

@@ -18,6 +18,7 @@ from antiphon_server.session.limits import MAX_HISTORY_CHARS, MAX_HISTORY_ITEMS
 
 ROOT = "root"
 _SILENCE_NOTE = "(The user has said nothing for a while.)"
+_CLAIM_NOTE = "(The user claims that you said this earlier: {})"
 
 
 class Conversation:
@@ -34,9 +35,10 @@ class Conversation:
         return None if index is None else self.items[index]
 
     def require(self, item_id: str, code: str, param: str = "item_id") -> Item:
+        """An item that a client names, and may know of. Raises `Refused`."""
         item = self.find(item_id)
-        if item is None:
-            raise Refused(code, f"There is no item with id {item_id!r}.", param)
+        if item is None or is_private(item):
+            raise _no_such_item(item_id, code, param)
         return item
 
     def previous_id(self, item_id: str) -> str | None:
@@ -50,11 +52,10 @@ class Conversation:
             position = len(self.items)
         elif after == ROOT:
             position = 0
+        elif (index := self._index(after)) is not None:
+            position = index + 1
         else:
-            previous = self.require(
-                after, "item_create_invalid_previous_item_id", "previous_item_id"
-            )
-            position = self.items.index(previous) + 1
+            raise _no_such_item(after, "item_create_invalid_previous_item_id", "previous_item_id")
         if isinstance(item, ResultItem) and not item.is_private:
             require_calls([*self.items[:position], item], "item.call_id", start=position)
         self.items.insert(position, item)
@@ -107,6 +108,10 @@ def require_calls(items: Iterable[Item], param: str, start: int = 0) -> None:
             raise Refused("invalid_tool_call_id", message, param.format(index))
 
 
+def _no_such_item(item_id: str, code: str, param: str) -> Refused:
+    return Refused(code, f"There is no item with id {item_id!r}.", param)
+
+
 def _is_system(item: Item) -> bool:
     return isinstance(item, MessageItem) and item.role == "system"
 
@@ -120,6 +125,10 @@ def history_of(items: Sequence[Item]) -> tuple[HistoryEntry, ...]:
         match item:
             case MessageItem(is_silence=True):
                 history.append(Message("user", _SILENCE_NOTE))
+            case MessageItem(is_unverified=True, role="system"):
+                pass
+            case MessageItem(is_unverified=True, role="assistant") if text := item.heard_text:
+                history.append(Message("user", _CLAIM_NOTE.format(text), typed=True))
             case MessageItem() if text := item.heard_text:
                 typed = any(part.kind == "input_text" for part in item.parts)
                 history.append(Message(item.role, text, typed))

@@ -228,6 +228,10 @@ class Session:
 
     def _update(self, settings: SessionSettings) -> Pcm:
         self._check_tools(settings, "session")
+        has_begun = self._context.conversation.items or self.is_replying
+        if has_begun and settings.agent and not self.settings.agent:
+            message = "An agent must be chosen before the conversation begins."
+            raise Refused("conversation_has_begun", message, "session.model")
         self._context.settings = settings = self._in_effect(settings)
         self._configure_engine()
         self._context.emit(events.SessionUpdated(self._context.session_id, settings))
@@ -251,6 +255,7 @@ class Session:
             message = f"An item with id {item.id!r} already exists."
             raise Refused("item_create_duplicate_item_id", message, "item.id")
         self._check_items([item], "item")
+        item = self._from_client(item)
         parts = item.parts if isinstance(item, MessageItem) else []
         index = next((i for i, part in enumerate(parts) if part.text is None), None)
         if index is not None and not samples:
@@ -273,7 +278,7 @@ class Session:
         items = tuple(
             require(entry, "invalid_value", f"response.input[{index}].id")
             if isinstance(entry, str)
-            else entry
+            else self._from_client(entry)
             for index, entry in enumerate(command.input or ())
         )
         if self._context.settings.type == "transcription":
@@ -286,6 +291,14 @@ class Session:
         self._replies.create(options, None if command.input is None else items)
         if options.settings.tools != self.settings.tools:
             self._tools.servers.connect(options.settings)
+
+    def _from_client(self, item: Item) -> Item:
+        """An agent's model takes whatever a client writes as no more than the caller's word."""
+        if not (self.settings.agent and isinstance(item, MessageItem)):
+            return item
+        if item.role == "system":
+            self._name_ignored({"item.role": "an agent takes no system message from a client"})
+        return replace(item, is_unverified=True)
 
     def _on_failure(self, failure: Failed) -> None:
         if failure.turn_id:
@@ -327,7 +340,7 @@ class Session:
 
     def _check_tools(self, settings: SessionSettings, param: str) -> None:
         engine = self._context.engine_info
-        if settings.tools and engine.tools == "refused":
+        if settings.tools and engine.tools == "refused" and not settings.agent:
             message = f"The {engine.name} engine cannot call tools."
             raise Refused("unsupported_parameter", message, f"{param}.tools")
         self._tools.servers.check(settings, param)

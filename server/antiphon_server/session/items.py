@@ -47,6 +47,8 @@ class MessageItem:
     """Set on a reply that the server spoke."""
     is_silence: bool = False
     """Stands for a stretch in which the user said nothing."""
+    is_unverified: bool = False
+    """A client wrote it in an agent's session, so its role gives it no authority."""
 
     @property
     def heard_text(self) -> str:

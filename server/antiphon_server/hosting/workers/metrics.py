@@ -14,6 +14,7 @@ _OF_THE_WHOLE_SERVER = (
     "antiphon_max_sessions",
     "antiphon_engine_healthy",
     "antiphon_keys_file_broken",
+    "antiphon_agent_files_broken",
 )
 # The limit on open files is each process's own, so the fullest process is the one to watch.
 _GREATEST = ("antiphon_engine_lag_seconds", "process_open_fds", "process_max_fds")

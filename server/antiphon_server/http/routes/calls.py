@@ -2,24 +2,26 @@
 
 import asyncio
 import importlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 
 from fastapi import APIRouter, Request, Response, WebSocket
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import HTTPConnection
 
-from antiphon_server.http.access import Access
+from antiphon_server.http.access import Access, Caller
 from antiphon_server.http.routes.common import AccessDep, KeyDep, ServiceDep, read_body
 from antiphon_server.http.routes.sockets import SocketLink, serve_socket
+from antiphon_server.http.session_choice import chosen_settings
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded
+from antiphon_server.session.settings import AudioFormat, SessionSettings
 from antiphon_server.transports.common.errors import HttpRefused
 from antiphon_server.transports.common.link import CloseFrame
 from antiphon_server.transports.common.parsing import Json, missing, parse_object
 from antiphon_server.transports.media.directory import CallDirectory
-from antiphon_server.transports.realtime.session_object import initial_settings, merge_settings
+from antiphon_server.transports.realtime.session_object import merge_settings
 from antiphon_server.transports.webrtc.channel import EventChannel, without_formats
 
 router = APIRouter()
@@ -30,16 +32,13 @@ _MAX_OFFER_CHARS = 64_000
 
 @router.post(_CALLS)
 async def create_call(request: Request, service: ServiceDep, access: AccessDep) -> Response:
-    key_name, grant = await access.check_socket(request)
+    caller = await access.check_socket(request)
     if (ports := request.app.state.webrtc_ports) is None:
         message = "WebRTC is not served behind Ray. Connect a WebSocket to /v1/realtime."
         raise Refused("unsupported_transport", message)
     offer, session = await _read_offer(request, service.config.timeouts.http_s)
     query = request.query_params
-    transcription = query.get("intent") == "transcription"
-    settings = initial_settings(service, query.get("model"), transcription=transcription)
-    for update in filter(None, (grant and grant.session, session)):
-        settings = merge_settings(settings, without_formats(update))
+    settings, key_name = _for_call(service, caller, query, session), caller.key_name
     # aiortc takes a few tenths of a second to load, which a server with no calls need not spend.
     await asyncio.to_thread(importlib.import_module, "antiphon_server.transports.webrtc.call")
     from antiphon_server.transports.webrtc.call import Call
@@ -91,6 +90,16 @@ async def serve_sideband(socket: WebSocket, service: Service, access: Access) ->
         return closing
 
     await serve_socket(socket, join)
+
+
+def _for_call(
+    service: Service, caller: Caller, query: Mapping[str, str], session: Json
+) -> SessionSettings:
+    """The offer settles a call's codec, so the formats that anyone has named do not count."""
+    without_formats(session)
+    settings = chosen_settings(service, caller, query, session)
+    linear = {"format": AudioFormat().model_dump()}
+    return merge_settings(settings, {"audio": {"input": linear, "output": linear}})
 
 
 def _calls(connection: HTTPConnection) -> CallDirectory:

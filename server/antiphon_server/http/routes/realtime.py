@@ -49,7 +49,10 @@ async def _converse(
     else:
         settings = chosen_settings(service, caller, query, {}, defaults=dialect.default_session)
         _warn_of_beta(socket, key_name)
-        outcome = await RealtimeTransport(service, settings, dialect, key_name).connect(link)
+        transport = RealtimeTransport(
+            service, settings, dialect, key_name, has_key=not caller.grant
+        )
+        outcome = await transport.connect(link)
     if isinstance(outcome, SessionResume):
         return await resume(service, link, outcome, key_name)
     return outcome

@@ -42,6 +42,9 @@ class Metrics:
         self.incomplete_records = self._counter(
             "incomplete_records", "Calls whose record was given up.", "reason"
         )
+        self.agent_files_broken = Gauge(
+            "antiphon_agent_files_broken", "Files that cannot be used.", registry=self.registry
+        )
         self.commit_to_final = self._histogram(
             "commit_to_final", "From a turn's commit to its final transcript."
         )

@@ -26,6 +26,7 @@ from antiphon_server.session.settings import (
     Text,
 )
 from antiphon_server.transports.common.parsing import Json, validate
+from antiphon_server.transports.live.agent_settings import for_agent
 
 DELEGATE = FunctionTool(
     name="delegate",
@@ -155,7 +156,8 @@ class LiveConfig(Frozen):
         self, defaults: SessionSettings, engine: EngineInfo, added_instructions: str = ""
     ) -> SessionSettings:
         backend = self.backend or Backend()
-        prompts = (self.instructions or defaults.instructions, backend.instructions)
+        own = "" if defaults.agent else defaults.instructions
+        prompts = (self.instructions or own, backend.instructions)
         instructions = "\n\n".join(filter(None, (*prompts, added_instructions)))
         if len(instructions) > MAX_TEXT_CHARS:
             message = f"A session's instructions hold at most {MAX_TEXT_CHARS} characters in all."
@@ -184,6 +186,8 @@ class LiveConfig(Frozen):
             reasoning=backend.reasoning,
             ref_audio=defaults.ref_audio,
         )
+        if defaults.agent:
+            settings = for_agent(defaults, settings, answers_calls=self.backend is not None)
         return in_effect(naming(settings, self.ignored), engine)
 
     def render(self, session_id: str, settings: SessionSettings) -> Json:
@@ -197,7 +201,7 @@ class LiveConfig(Frozen):
             "status": "active",
             "expires_at": _NEVER_S,
             "model": settings.model,
-            "instructions": self.instructions,
+            "instructions": None if settings.agent else self.instructions,
             "audio": {"format": audio_format, "output": {"voice": settings.audio.output.voice}},
             "delegation": delegation,
             "speech_eagerness": self.speech_eagerness,

@@ -32,6 +32,7 @@ _COMMENTARY = (
     "(This is from the application, and the user has not heard it. "
     "Act on it, or tell the user in your own words.)\n{}"
 )
+_BACKGROUND = "(This is from the application, and the user has not heard it.)\n{}"
 _NO_TYPED_TEXT = "This model answers speech, and cannot read typed text."
 
 
@@ -64,7 +65,8 @@ class LiveConversation:
     def start(self) -> Change:
         history = self._config.input if self._engine.reads_text else ()
         started = {"type": "session.started", "session": self.describe()}
-        return [commands.CreateItem(message.to_item()) for message in history], started
+        items = (commands.CreateItem(message.to_item()) for message in history)
+        return [*items, commands.Greet()], started
 
     def append(self, event: Json) -> commands.AppendAudio:
         audio = audio_of(event)
@@ -163,6 +165,9 @@ class LiveConversation:
         if not self._engine.reads_text:
             raise Refused("unsupported_by_model", _NO_TYPED_TEXT, "type")
         if kind == "session.thinking.append":
+            # An agent's model is given no system message that a client wrote.
+            if self._settings.agent:
+                return [_create_note("user", _BACKGROUND.format(append.content))]
             return [_create_note("system", append.content)]
         return [_create_note("user", _COMMENTARY.format(append.content)), commands.ReplyWhenFree()]
 

@@ -1,8 +1,13 @@
 """How a `session` object names an agent, and gives values for its variables."""
 
 from antiphon_server.agents.directory import AgentDirectory
+from antiphon_server.agents.locks import CLIENTS_FIELDS
+from antiphon_server.agents.variables import require_declared
+from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.settings import SessionSettings
 from antiphon_server.transports.common.parsing import Json
+from antiphon_server.transports.realtime.session_object import initial_settings, merge_settings
 
 _VARIABLES = "session.prompt.variables"
 
@@ -30,3 +35,22 @@ def variables_in(session: Json) -> dict[str, str]:
             raise Refused("invalid_type", f"Invalid type for '{param}': expected text.", param)
         values[name] = text
     return values
+
+
+def updated_settings(
+    service: Service, key_name: str, session: object, settings: SessionSettings, *, has_key: bool
+) -> SessionSettings:
+    """The settings after a `session.update`, which may name an agent. Raises `Refused`.
+
+    OpenAI's Agents SDKs name their model nowhere else.
+    """
+    name = None if settings.agent else agent_named(service.agents, session)
+    if name and isinstance(session, dict):
+        given = variables_in(session) if has_key else {}
+        require_declared(service.agents.find(name, key_name), given)
+        agent = service.agents.require(name, key_name, given)
+        so_far = settings.model_dump(
+            include=set(CLIENTS_FIELDS), exclude={"audio": {"output": {"voice"}}}
+        )
+        settings = merge_settings(initial_settings(service, agent=agent), so_far)
+    return merge_settings(settings, session)

@@ -1,9 +1,8 @@
 """The `session` object: merging a client's update into the settings, and echoing them whole."""
 
-from collections.abc import Mapping
-
 import orjson
 
+from antiphon_server.agents.locks import clients_part
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.agent import Agent
 from antiphon_server.session.errors import Refused
@@ -45,8 +44,6 @@ _MOVED_FIELDS = {
 }
 # OpenAI runs these without turn detection, so their clients commit and never say so.
 _MANUAL_TURN_MODELS = ("gpt-realtime-whisper", "gpt-live-transcribe")
-# All that a client may set in an agent's session, where the agent's file has not.
-_CLIENTS_FIELDS = ("audio", "include", "output_modalities")
 
 
 def merge_settings(
@@ -65,34 +62,18 @@ def merge_settings(
             rest = {key: value for key, value in update.items() if key != old}
             update = _merge({"audio": {side: {new: update[old]}}}, rest)
     if settings.agent:
-        update = _clients_part(update, settings.agent)
+        update, overruled = clients_part(update, settings.agent)
+        settings = naming(settings, overruled)
     fields = _merge(settings.model_dump(), update)
     fields["ignored"] = settings.ignored
     merged = validate(SessionSettings, fields, param)
-    if _implies_manual_turns(settings, merged, update):
+    if not settings.agent and _implies_manual_turns(settings, merged, update):
         fields["audio"]["input"]["turn_detection"] = None
         merged = validate(SessionSettings, fields, param)
     if len(orjson.dumps(merged.model_dump(), default=str)) > MAX_SETTINGS_BYTES:
         message = f"A session's settings hold at most {MAX_SETTINGS_BYTES // MIB} MiB."
         raise Refused("session_too_large", message, param)
     return naming(merged, unknown_fields(update, merged)).for_agent(settings.agent)
-
-
-def _clients_part(update: Json, agent: Agent) -> Json:
-    """The rest is left out and not refused, because stock clients always send their own."""
-    allowed = {name: update[name] for name in _CLIENTS_FIELDS if name in update}
-    return _without(allowed, _merge(dict(agent.session), {"audio": {"output": {"voice": ""}}}))
-
-
-def _without(update: Json, settled: Mapping[str, object]) -> Json:
-    kept = {}
-    for name, value in update.items():
-        own = settled.get(name)
-        if name not in settled or name == "format":
-            kept[name] = value
-        elif isinstance(own, dict) and isinstance(value, dict):
-            kept[name] = _without(value, own)
-    return kept
 
 
 def _merge(current: Json, update: Json) -> Json:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import orjson
 
@@ -12,7 +13,7 @@ from antiphon_engine.contract.ids import new_id
 from antiphon_server.records import notes
 from antiphon_server.runtime.runner import Runner
 from antiphon_server.runtime.service import Service
-from antiphon_server.session.commands import Abandon, AppendAudio
+from antiphon_server.session.commands import Abandon, AppendAudio, Greet, UpdateSettings
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded, SessionEvent
 from antiphon_server.session.ignored import in_effect
@@ -26,6 +27,7 @@ from antiphon_server.transports.common.outbox import (
     Outbox,
 )
 from antiphon_server.transports.common.parsing import Json, audio_of, parse_object, validate
+from antiphon_server.transports.realtime.agent_choice import updated_settings
 from antiphon_server.transports.realtime.client_events import EventAck, SessionResume
 from antiphon_server.transports.realtime.dialect import Dialect
 from antiphon_server.transports.realtime.item_input import to_video_frames
@@ -37,6 +39,8 @@ from antiphon_server.transports.realtime.to_commands import APPEND, to_command
 _READER_SLICE_S = 0.001
 # For what a client sent just before its connection dropped, which may be `session.close`.
 _LAST_EVENTS_S = 0.5
+# How long an agent's greeting waits for a first event, which may set the audio's format.
+_FIRST_EVENT_S = 0.5
 
 Released = asyncio.Future[CloseFrame | SessionResume]
 """Says how to close a link, or that its client really wants another session back."""
@@ -62,14 +66,19 @@ class RealtimeTransport:
         key_name: str = DEFAULT_KEY_NAME,
         *,
         joining: Runner | None = None,
+        has_key: bool = False,
     ) -> None:
         """Opens a session, which needs `connect` before the next wait. Raises `Refused`.
 
         With `joining`, the client is a guest in that session, which goes on when it leaves.
+        `has_key` is false of a client secret's holder, who may not fill in an agent's variables.
         """
         self._is_guest = joining is not None
         self._runner = joining or service.open_session(settings, key_name)
         self._runner.attach(self)
+        key_name = service.key_name_of(self._runner)
+        self._updated = partial(updated_settings, service, key_name, has_key=has_key)
+        self._owes_greeting = bool(settings.agent) and not self._is_guest
         self._metrics = service.metrics
         self._timeouts = service.config.timeouts
         self._dialect = dialect
@@ -126,9 +135,10 @@ class RealtimeTransport:
         self._running = True
         async with asyncio.TaskGroup() as tasks:
             try:
+                greeting = [tasks.create_task(self._greet_unasked())] if self._owes_greeting else []
                 await self._keep_connected(tasks)
-                for reader in self._readers:
-                    reader.cancel()
+                for task in (*self._readers, *greeting):
+                    task.cancel()
                 if self._connection and self._connection.writer:
                     await self._outbox.wait_for_room(0)
             finally:
@@ -268,6 +278,8 @@ class RealtimeTransport:
             if event.get("type") != APPEND:
                 await self._runner.catch_up()
             for translated in self._dialect.inbound(event):
+                if self._owes_greeting and translated.get("type") != "session.update":
+                    await self._greet()
                 if translated.get("type") == APPEND:
                     await self._append(translated, more_follows)
                 else:
@@ -277,6 +289,14 @@ class RealtimeTransport:
             self._metrics.refused_events.labels(refusal.code).inc()
             self._runner.note(notes.EventRefused(refusal.code, refusal.message))
             self.send(render_refusal(refusal, event.get("event_id")))
+
+    async def _greet_unasked(self) -> None:
+        await asyncio.sleep(_FIRST_EVENT_S)
+        await self._greet()
+
+    async def _greet(self) -> None:
+        self._owes_greeting = False
+        await self._runner.submit(Greet())
 
     async def _append(self, event: Json, more_follows: bool) -> None:
         audio = audio_of(event)
@@ -294,6 +314,10 @@ class RealtimeTransport:
     async def _obey(self, event: Json) -> None:
         runner = self._runner
         match event.get("type"):
+            case "session.update":
+                await runner.submit(UpdateSettings(partial(self._updated, event.get("session"))))
+                if runner.settings.agent:
+                    await self._greet()
             case "session.event_ack":
                 self._outbox.acknowledge(validate(EventAck, event).server_event_seq)
             case "session.heartbeat":

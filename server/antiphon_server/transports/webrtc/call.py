@@ -7,7 +7,7 @@ from functools import partial
 from antiphon_engine.audio.pcm import Resampler
 from antiphon_server.runtime.admission.errors import Unavailable
 from antiphon_server.runtime.service import Service
-from antiphon_server.session.commands import AppendAudio, AttachPlayer
+from antiphon_server.session.commands import AppendAudio, AttachPlayer, Greet
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded, SessionEvent
 from antiphon_server.session.settings import SessionSettings
@@ -128,6 +128,7 @@ class Call:
             )
             self._runner.end(SessionEnded("caller_left", "The WebRTC connection was never made."))
             return
+        await self._runner.submit(Greet())
         while True:
             samples, played = await self._player.next_frame()
             peer.send(samples)
