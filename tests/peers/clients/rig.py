@@ -35,12 +35,12 @@ async def start_example(name, address, folder, **env):
         # Node looks for packages beside the program.
         (folder / "node_modules").symlink_to(clients / "node_modules")
         command = ["node", "--import", _GUARD / "loopback.mjs", shutil.copy(program, folder)]
+    env.setdefault("ANTIPHON_API_KEY", KEY)
     env |= {
         "PATH": os.environ["PATH"],
         "HOME": str(folder),
         "PYTHONPATH": str(_GUARD),
         "PYTHONDONTWRITEBYTECODE": "1",
-        "ANTIPHON_API_KEY": KEY,
         "OPENAI_AGENTS_DISABLE_TRACING": "1",
         "OTEL_SDK_DISABLED": "true",
         "HF_HUB_OFFLINE": "1",

@@ -34,6 +34,7 @@ SETUP = {
     "env": {
         "ANTIPHON_API_KEY": "test-key",
         "ANTIPHON_KEYS_FILE": "~/keys.toml",
+        "ANTIPHON_AGENTS": "~/agents",
         "ANTIPHON_MAX_SESSIONS": str(SLOTS),
         "ANTIPHON_RESUME_GRACE": "300",
         "ANTIPHON_SIM_OPTIONS": json.dumps(SIM_OPTIONS),
@@ -41,6 +42,7 @@ SETUP = {
     "args": {"restart_s": 1, "linger_s": 8},
     "health_check_period_s": 1,
 }
+AGENT = "variables: {name: }\ngreeting: Hello, {{name}}."
 QUICK = {"upscale_delay_s": 0, "downscale_delay_s": 0, "look_back_period_s": 2}
 
 
@@ -48,6 +50,8 @@ QUICK = {"upscale_delay_s": 0, "downscale_delay_s": 0, "look_back_period_s": 2}
 def cluster():
     with ray_cluster() as cluster:
         (cluster.folder / "keys.toml").write_text(toml(support=(SUPPORT, 1), sales=(SALES, None)))
+        (cluster.folder / "agents").mkdir()
+        (cluster.folder / "agents/clinic.yaml").write_text(AGENT)
         yield cluster
 
 
@@ -302,6 +306,19 @@ async def test_a_long_client_secret_works_on_every_replica(calls, replicas):
     for caller in callers:
         assert caller.socket.subprotocol == "realtime"
         assert caller.events[0]["session"]["instructions"] == session["instructions"]
+
+
+async def test_an_agents_secret_works_on_every_replica(calls, replicas):
+    session = {"type": "realtime", "prompt": {"id": "clinic", "variables": {"name": "Ada"}}}
+    issued = await calls.server.request(
+        "POST", "/v1/realtime/client_secrets", headers=KEY, json={"session": session}
+    )
+    secret = {"Authorization": f"Bearer {issued.json()['value']}"}
+    callers = [await calls.dial(secret) for _ in range(SLOTS + 1)]
+    for caller in callers:
+        greeting = await caller.until("response.output_audio_transcript.done")
+        assert greeting["transcript"] == "Hello, Ada."
+    assert set(map(replica_of, callers)) == set(replicas)
 
 
 async def test_a_live_call_goes_through_the_gateway(calls, replicas):

@@ -30,6 +30,7 @@ async def _work(setup: WorkerSetup, control_fd: int, callers_fd: int, loads_fd: 
     assert setup.config.workers
     loads = LoadTable(loads_fd, setup.config.workers)
     member = PoolMember(setup.config, setup.hosts, setup.replica, setup.index, loads, setup.keys)
+    member.service.agents.replace(setup.agents)
     to_front = ControlSocket(socket.socket(fileno=control_fd))
     callers = ControlSocket(socket.socket(fileno=callers_fd))
     tasks: set[asyncio.Task[None]] = set()
@@ -85,6 +86,8 @@ async def _handle(packet: Packet, member: PoolMember, server: uvicorn.Server) ->
         )
     elif packet.kind is PacketKind.KEYS:
         member.service.replace_keys(pickle.loads(packet.payload))
+    elif packet.kind is PacketKind.AGENTS and packet.payload:
+        member.service.agents.replace(pickle.loads(packet.payload))
 
 
 def _answer(asker: socket.socket | None, payload: bytes) -> None:

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 from dataclasses import dataclass
 from enum import IntEnum
 
 from antiphon_engine.host.supervisor import ModelHosts
+from antiphon_server.agents.folder import Agents
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.keys import Keys
 from antiphon_server.setup.sizing import WEBRTC_CALL_WEIGHT
@@ -25,6 +27,7 @@ class WorkerSetup:
     index: int
     hosts: ModelHosts
     keys: Keys
+    agents: Agents
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +61,8 @@ class PacketKind(IntEnum):
     """From a worker: why it cannot start."""
     KEYS = 7
     """To a worker: all keys. Only the front reads their file, so a broken one stops no restart."""
+    AGENTS = 8
+    """To a worker: all agents, for the same reason. They go by `send_large`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +93,16 @@ class ControlSocket:
         except OSError:
             return False
         return True
+
+    def send_large(self, kind: PacketKind, payload: bytes) -> bool:
+        """Like `send`, for what no packet could hold. It goes as a file in memory."""
+        try:
+            with open(os.memfd_create(kind.name), "wb") as file:
+                file.write(payload)
+                file.flush()
+                return self.send(kind, fd=file.fileno())
+        except OSError:
+            return False
 
     async def receive(self) -> Packet | None:
         """None once the other end has closed."""
@@ -128,6 +143,10 @@ class ControlSocket:
 
     def _receive_now(self) -> Packet | None:
         data, fds, _, _ = socket.recv_fds(self._socket, 1 + _MAX_PAYLOAD_BYTES, 1)
+        if fds and data[0] == PacketKind.AGENTS:
+            with open(fds[0], "rb") as file:
+                file.seek(0)
+                return Packet(PacketKind.AGENTS, file.read(), None)
         attached = socket.socket(fileno=fds[0]) if fds else None
         return Packet(PacketKind(data[0]), data[1:], attached) if data else None
 

@@ -17,6 +17,7 @@ from starlette.middleware import Middleware
 
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.supervisor import ModelHosts
+from antiphon_server.agents.folder import Agents
 from antiphon_server.hosting.workers.control import HEARTBEAT_S, Handover, PacketKind, WorkerSetup
 from antiphon_server.hosting.workers.handover import ForwardCalls, FrontProtocol
 from antiphon_server.hosting.workers.load_table import Load, LoadTable
@@ -52,6 +53,7 @@ class Front:
         forwarding = Middleware(ForwardCalls, self.hand_over, 2 * config.timeouts.http_s)
         self.middleware: Sequence[Middleware] = [forwarding]
         self.service.key_listeners.append(self._pass_on_keys)
+        self.service.agents.listeners.append(self._pass_on_agents)
         self._workers: list[Supervisor] = []
         self._summed = SummedMetrics()
         self._tending: asyncio.Task[None] | None = None
@@ -117,6 +119,10 @@ class Front:
         for worker in self._workers:
             worker.replace_keys(keys)
 
+    def _pass_on_agents(self, agents: Agents) -> None:
+        for worker in self._workers:
+            worker.replace_agents(agents)
+
     @property
     def _workers_with_ports(self) -> int:
         """So many can take WebRTC calls, and they are the first."""
@@ -125,10 +131,11 @@ class Front:
         return with_ports if self.webrtc_ports else 0
 
     def _add_worker(self) -> Supervisor:
-        # A worker finds its rows in the table of loads by this number.
-        config = dataclasses.replace(self.service.config, workers=self._loads.workers)
+        # A worker finds its rows in the table of loads by this number. It reads no agent's file.
+        config = dataclasses.replace(self.service.config, workers=self._loads.workers, agents=None)
         hosts, keys = dataclasses.replace(self._hosts, in_worker=True), self.service.admission.keys
-        setup = WorkerSetup(config, self._replica, len(self._workers), hosts, keys)
+        agents = self.service.agents.by_name
+        setup = WorkerSetup(config, self._replica, len(self._workers), hosts, keys, agents)
         self._workers.append(Supervisor(setup, self._loads))
         return self._workers[-1]
 

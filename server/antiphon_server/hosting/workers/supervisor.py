@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 
 from antiphon_engine.contract.delays import receive_with_timeout
 from antiphon_engine.contract.errors import StartupError
+from antiphon_server.agents.folder import Agents
 from antiphon_server.hosting.workers.control import ControlSocket, Handover, PacketKind, WorkerSetup
 from antiphon_server.hosting.workers.load_table import LoadTable
 from antiphon_server.setup.keys import Keys
@@ -31,9 +32,9 @@ class Supervisor:
         """Set while the worker is ready."""
         self.weight_handed = 0
         self.restarts = 0
-        self._setup = setup
+        self._setup = self._sent = setup
+        """What the worker should have, and what it has been sent."""
         self._loads = loads
-        self._keys = self._keys_sent = setup.keys
         # The front keeps the worker's end of this queue too, to take back what it leaves there.
         self._callers, self._their_callers = ControlSocket.pair()
         self._draining = False
@@ -63,8 +64,12 @@ class Supervisor:
         return [(caller, handover) for caller, handover in waiting if caller]
 
     def replace_keys(self, keys: Keys) -> None:
-        self._keys = keys
-        self._send_keys()
+        self._setup = dataclasses.replace(self._setup, keys=keys)
+        self._send_changes()
+
+    def replace_agents(self, agents: Agents) -> None:
+        self._setup = dataclasses.replace(self._setup, agents=agents)
+        self._send_changes()
 
     async def drain(self) -> None:
         """The worker keeps the drain's deadline, or is killed for its silence."""
@@ -79,15 +84,16 @@ class Supervisor:
         self._callers.close()
         self._their_callers.close()
 
-    def _send_keys(self) -> None:
+    def _send_changes(self) -> None:
         """What cannot go now goes at the worker's next heartbeat."""
-        is_behind = self._keys_sent is not self._keys
-        if (
-            is_behind
-            and self.control
-            and self.control.send(PacketKind.KEYS, pickle.dumps(self._keys))
-        ):
-            self._keys_sent = self._keys
+        control, keys, agents = self.control, self._setup.keys, self._setup.agents
+        if control is None:
+            return
+        if keys is not self._sent.keys and control.send(PacketKind.KEYS, pickle.dumps(keys)):
+            self._sent = dataclasses.replace(self._sent, keys=keys)
+        is_behind = agents is not self._sent.agents
+        if is_behind and control.send_large(PacketKind.AGENTS, pickle.dumps(agents)):
+            self._sent = dataclasses.replace(self._sent, agents=agents)
 
     async def _keep_running(self, first_start: asyncio.Future[None] | None) -> None:
         delay_s = 1.0
@@ -112,9 +118,9 @@ class Supervisor:
         log.info("Worker %d is ready", self.index)
         self.control, self.weight_handed, fate = control, 0, "stopped"
         try:
-            self._send_keys()
+            self._send_changes()
             while await receive_with_timeout(SILENCE_TIMEOUT_S, control.receive):
-                self._send_keys()
+                self._send_changes()
         except TimeoutError:
             fate = f"not answered for {SILENCE_TIMEOUT_S:g} s"
         finally:
@@ -134,9 +140,8 @@ class Supervisor:
                 )
             lifetime.push_async_callback(self._kill, process)
             assert process.stdin
-            self._keys_sent = self._keys
-            setup = dataclasses.replace(self._setup, keys=self._keys)
-            process.stdin.write(pickle.dumps((setup, fds)))
+            self._sent = self._setup
+            process.stdin.write(pickle.dumps((self._setup, fds)))
             process.stdin.close()
             try:
                 yield control
