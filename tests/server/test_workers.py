@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import json
+import math
 import socket
 import time
 
@@ -78,6 +79,12 @@ async def fronting(*flags):
         async with hosted(front, listener):
             await front.start()
             yield FrontServer(url_of(listener), front.service, front=front), keep
+
+
+def never_late(server, monkeypatch):
+    """On a busy machine, the front might otherwise pass a worker over."""
+    read, well = server.front._loads.read, {"short_of_cpu": False, "posted_at_s": math.inf}
+    monkeypatch.setattr(server.front._loads, "read", lambda: [r._replace(**well) for r in read()])
 
 
 @pytest.fixture(scope="module")

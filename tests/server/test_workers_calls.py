@@ -12,7 +12,7 @@ from websockets.exceptions import InvalidStatus
 
 from antiphon_server.hosting.workers import supervisor
 from antiphon_server.session.limits import MIB
-from tests.server.test_workers import SIM, children, fronting, worker_of
+from tests.server.test_workers import SIM, children, fronting, never_late, worker_of
 from tests.support.keys import SALES, SUPPORT, toml
 from tests.support.paced_voxtral import paced_voxtral
 from tests.support.polling import until
@@ -160,7 +160,7 @@ async def test_a_keys_limit_counts_every_workers_calls_and_its_removal_ends_them
             await caller.wait_for_hang_up()
 
 
-async def test_sigterm_lets_a_call_on_a_worker_hear_its_reply_out(offer):
+async def test_sigterm_lets_a_call_on_a_worker_hear_its_reply_out():
     with server_process(*SIM, "--drain-timeout", "120") as server:
         async with calling(server) as caller:
             await caller.type("sim:words=15")
@@ -208,11 +208,19 @@ async def test_a_frozen_workers_offers_are_moved_and_a_dead_one_loses_only_its_o
         await until(its_port_is_used_again, DEADLINE_S)
 
 
+async def test_offers_that_come_together_are_spread(offer, monkeypatch):
+    async with fronting() as (server, _):
+        never_late(server, monkeypatch)
+        answers = await asyncio.gather(*(post_offer(server, offer) for _ in range(8)))
+    placed = Counter(worker_in(id_in(answer)) for answer in answers)
+    assert min(placed["w0"], placed["w1"]) >= 2
+
+
 async def test_workers_with_no_port_get_no_offers_and_the_log_says_so(offer, caplog):
     async with fronting(*ports_flag(free_udp_range(2))) as (server, _):
         answers = await asyncio.gather(*(post_offer(server, offer) for _ in range(4)))
     assert {worker_in(id_in(answer)) for answer in answers} <= {"w0", "w2"}
-    assert "Only 1 of the 2 workers can take WebRTC calls" in caplog.text
+    assert "Only 1 of the workers can take WebRTC calls" in caplog.text
 
 
 async def test_a_small_card_starts_workers_once_calls_come(offer):
@@ -221,7 +229,7 @@ async def test_a_small_card_starts_workers_once_calls_come(offer):
         assert Counter(map(worker_in, first)) == {"w2": 4} and not children(server.process, WORKERS)
 
         async def a_worker_takes_the_next():
-            if await server.metric("antiphon_sessions") >= 8:
+            if await server.metric("antiphon_sessions") >= 6:
                 await hang_up(server, first.pop())
             first.append(id_in(await post_offer(server, offer)))
             return worker_in(first[-1]) != "w2"

@@ -33,9 +33,8 @@ NO_MEMORY_CHECK = 0.01
 _SESSIONS_PER_WORKER = 64
 # Few sessions speak without a pause, so one process is enough for more than a worker carries.
 _SESSIONS_WITHOUT_WORKERS = 128
-WEBRTC_CALL_WEIGHT = 8
-"""How many sessions' share of a core one WebRTC call takes."""
-_CALLS_WITHOUT_WORKERS = 4
+# A call's weight is how many such sessions cost as much CPU, since its audio comes every 20 ms.
+WEBRTC_CALL_WEIGHT, PHONE_CALL_WEIGHT = 8, 4
 
 
 def fitted_to_gpu(config: Config) -> Config:
@@ -122,7 +121,7 @@ def most_workers(config: Config) -> int:
         return 0
     workers = min(usable_cores() // 2, MAX_WORKERS)
     if config.max_sessions:
-        workers = min(workers, workers_for_calls(config.max_sessions))
+        workers = min(workers, workers_for_calls(config.max_sessions * WEBRTC_CALL_WEIGHT))
     return workers if workers > 1 else 0
 
 
@@ -130,8 +129,8 @@ def workers_for(sessions: int) -> int:
     return math.ceil(sessions / _SESSIONS_PER_WORKER) if sessions > _SESSIONS_WITHOUT_WORKERS else 0
 
 
-def workers_for_calls(webrtc_calls: int, sockets: int = 0) -> int:
+def workers_for_calls(call_weight: int, sockets: int = 0) -> int:
     """One more than they fill, since a worker takes seconds to start and a call cannot move."""
-    if webrtc_calls <= _CALLS_WITHOUT_WORKERS:
+    if call_weight <= _SESSIONS_PER_WORKER // 2:
         return 0
-    return math.ceil((webrtc_calls * WEBRTC_CALL_WEIGHT + sockets) / _SESSIONS_PER_WORKER) + 1
+    return math.ceil((call_weight + sockets) / _SESSIONS_PER_WORKER) + 1

@@ -11,7 +11,7 @@ from antiphon_engine.host.supervisor import ModelHosts
 from antiphon_server.agents.folder import Agents
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.keys import Keys
-from antiphon_server.setup.sizing import WEBRTC_CALL_WEIGHT
+from antiphon_server.setup.sizing import PHONE_CALL_WEIGHT, WEBRTC_CALL_WEIGHT
 
 HEARTBEAT_S = 1.0
 # Holds a handshake with the longest client secret, or all keys, and fits Linux's socket buffer.
@@ -43,9 +43,15 @@ class Handover:
     is_webrtc_offer: bool = False
 
     @property
+    def begins_phone_call(self) -> bool:
+        return bool(self.reached_at) and self.worker is None and not self.is_webrtc_offer
+
+    @property
     def weight(self) -> int:
-        """An offer counts as its call will, so that a burst of them is spread too."""
-        return WEBRTC_CALL_WEIGHT if self.is_webrtc_offer else 1
+        """A request counts as the call that it begins, so that a burst of them is spread too."""
+        if self.is_webrtc_offer:
+            return WEBRTC_CALL_WEIGHT
+        return PHONE_CALL_WEIGHT if self.begins_phone_call else 1
 
 
 class PacketKind(IntEnum):

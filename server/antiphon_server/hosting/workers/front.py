@@ -27,7 +27,7 @@ from antiphon_server.hosting.workers.supervisor import Supervisor
 from antiphon_server.setup.config import Config
 from antiphon_server.setup.keys import Keys
 from antiphon_server.setup.registry import choose_engine
-from antiphon_server.setup.sizing import WEBRTC_CALL_WEIGHT, workers_for, workers_for_calls
+from antiphon_server.setup.sizing import workers_for, workers_for_calls
 
 log = logging.getLogger(__name__)
 
@@ -82,13 +82,6 @@ class Front:
         await service.load()
         count = service.config.workers or min(most, workers_for(service.admission.max_sessions))
         await asyncio.gather(*(self._add_worker().start() for _ in range(count)))
-        if self.webrtc_ports and self._workers_with_ports < count:
-            log.warning(
-                "Only %d of the %d workers can take WebRTC calls. Give --webrtc-ports one port for "
-                "each, and one more.",
-                self._workers_with_ports,
-                count,
-            )
         self._tending = asyncio.create_task(self._tend_workers())
         service.open()
 
@@ -131,6 +124,12 @@ class Front:
         return with_ports if self.webrtc_ports else 0
 
     def _add_worker(self) -> Supervisor:
+        if self.webrtc_ports and len(self._workers) == self._workers_with_ports:
+            log.warning(
+                "Only %d of the workers can take WebRTC calls. Give --webrtc-ports one port for "
+                "each, and one more.",
+                self._workers_with_ports,
+            )
         # A worker finds its rows in the table of loads by this number. It reads no agent's file.
         config = dataclasses.replace(self.service.config, workers=self._loads.workers, agents=None)
         hosts, keys = dataclasses.replace(self._hosts, in_worker=True), self.service.admission.keys
@@ -158,11 +157,11 @@ class Front:
         """Only once the calls come, since they need far more workers than sockets do."""
         self._member.post_load()
         loads = self._loads.read()
-        calls = sum(load.webrtc_calls for load in loads)
+        call_weight = sum(load.call_weight for load in loads)
         sockets = sum(_open_weight(worker, loads) for worker in self._workers if worker.control)
-        wanted = min(workers_for_calls(calls, sockets), self._workers_with_ports)
+        wanted = min(workers_for_calls(call_weight, sockets), self._loads.workers)
         while len(self._workers) < wanted:
-            log.info("Starting worker %d, for %d WebRTC calls", len(self._workers), calls)
+            log.info("Starting worker %d, for the calls that have come", len(self._workers))
             self._add_worker().start_in_background()
 
     def _able_workers(self) -> list[Supervisor]:
@@ -171,8 +170,7 @@ class Front:
 
         def rank(worker: Supervisor) -> tuple[bool, int]:
             load = loads[worker.index]
-            of_calls = load.webrtc_calls * WEBRTC_CALL_WEIGHT
-            return load.short_of_cpu, _open_weight(worker, loads) + of_calls
+            return load.short_of_cpu, _open_weight(worker, loads) + load.call_weight
 
         alive = (w for w in self._workers if w.control and not loads[w.index].is_stale)
         return sorted(alive, key=rank)

@@ -135,11 +135,8 @@ class _AdoptedRequest(BoundedHttpProtocol):
         self.server = self._handover.reached_at
 
     def connection_lost(self, exc: Exception | None) -> None:
-        handover = self._handover
-        if handover.worker is None and not handover.is_webrtc_offer:
-            self.loop.call_later(LINE_FOLLOWS_S, self._member.count_closed, handover)
-        else:
-            self._member.count_closed(handover)
+        delay_s = LINE_FOLLOWS_S if self._handover.begins_phone_call else 0
+        self.loop.call_later(delay_s, self._member.count_closed, self._handover)
         super().connection_lost(exc)
 
 

@@ -19,7 +19,7 @@ class Load(NamedTuple):
     weight_closed: int = 0
     """That of all the sockets that it has been handed and has closed."""
     posted_at_s: float = 0.0
-    webrtc_calls: int = 0
+    call_weight: int = 0
     short_of_cpu: bool = False
 
     @property

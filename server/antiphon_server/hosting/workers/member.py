@@ -74,8 +74,6 @@ class PoolMember(SingleProcess):
         self.post_load()
 
     def post_load(self) -> None:
-        short_of_cpu = self.service.admission.loop_lag.is_high
-        calls = self.webrtc_ports.calls if self.webrtc_ports else 0
-        self._loads.post(
-            self.index, Load(self._weight_closed, time.monotonic(), calls, short_of_cpu)
-        )
+        admission, now_s = self.service.admission, time.monotonic()
+        load = Load(self._weight_closed, now_s, admission.call_weight, admission.loop_lag.is_high)
+        self._loads.post(self.index, load)

@@ -1,7 +1,8 @@
 """The limits on callers: the server's, each key's, and those of the CPU and the models."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from antiphon_engine.contract.engine import Engine
@@ -51,6 +52,8 @@ class Admission:
         """`given_limit` is --max-sessions. `unhealthy` says why nobody at all can be served."""
         self.keys = keys
         self.loop_lag = LoopLag()
+        self.call_weight = 0
+        """How many sessions would take the CPU that this process's calls do."""
         self._engine = engine
         self._board = board
         self._metrics = metrics
@@ -85,14 +88,19 @@ class Admission:
         """Raise the `Refused` that `admit` would, and take no place."""
         self.release(self.admit(key_name, priority))
 
-    def check_cpu(self, sessions: int) -> None:
-        """Raises `Refused` if this process runs late with the work of so many sessions.
-
-        It is for callers who cost so much that a process is full long before they are a crowd.
-        """
-        if not self._given_limit and sessions >= _CROWD_SESSIONS and self.loop_lag.is_high:
+    def check_cpu_for_call(self) -> None:
+        """Raises `Refused`. Calls fill a process long before they are as many as a crowd."""
+        if not self._given_limit and self.call_weight >= _CROWD_SESSIONS and self.loop_lag.is_high:
             message = "The server is full: its CPU can serve no more calls."
             raise self.counted(Unavailable("server_full", message))
+
+    @contextlib.contextmanager
+    def carrying_call(self, weight: int) -> Iterator[None]:
+        self.call_weight += weight
+        try:
+            yield
+        finally:
+            self.call_weight -= weight
 
     def admit(self, key_name: str, priority: Priority = LIVE, *, is_stream: bool = False) -> Place:
         """Take a place, which must be given to `release`. Raises `Refused`."""

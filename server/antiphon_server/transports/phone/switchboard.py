@@ -6,6 +6,7 @@ import logging
 from antiphon_server.runtime.admission.errors import Unavailable
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
+from antiphon_server.setup.sizing import PHONE_CALL_WEIGHT
 from antiphon_server.transports.common.link import CLOSE_POLICY, CLOSE_TRY_LATER, CloseFrame
 from antiphon_server.transports.media.directory import CallDirectory
 from antiphon_server.transports.phone.call import PhoneCall
@@ -29,17 +30,20 @@ class Switchboard:
         A carrier learns nothing from the socket, so it gets the id first, to ask for the outcome.
         """
         self._service.admission.check(key_name)
+        self._service.admission.check_cpu_for_call()
         return self._directory.new_id()
 
     async def serve(self, line: Line, key_name: str) -> CloseFrame:
         """Carry one call, and return how to close its socket. Raises `LinkClosed`."""
         try:
             invitation = await _read_invitation(line)
+            self._service.admission.check_cpu_for_call()
             call_id = self._claim(invitation.call_id)
             call = PhoneCall(self._service, self._directory, call_id, key_name, line, invitation)
             self._calls[call_id] = call
             try:
-                await call.run()
+                with self._service.admission.carrying_call(PHONE_CALL_WEIGHT):
+                    await call.run()
             finally:
                 self._retire(call)
         except Unavailable as refusal:

@@ -41,7 +41,7 @@ class Call:
         extensions: bool,
     ) -> None:
         """Opens a session. Raises `Refused`, and so may `answer`."""
-        service.admission.check_cpu(ports.calls * WEBRTC_CALL_WEIGHT)
+        service.admission.check_cpu_for_call()
         self._runner = service.open_session(settings, key_name)
         self._runner.attach(self)
         self.id = calls.add(self._runner)
@@ -65,8 +65,9 @@ class Call:
         left = SessionEnded("caller_left", "The WebRTC connection closed.")
         peer = Peer(self._microphone, self._rate_hz, lambda: self._runner.end(left))
         try:
-            answer = await peer.answer(self._offer, self._open_ports)
-            await self._converse(peer, answer)
+            with self._service.admission.carrying_call(WEBRTC_CALL_WEIGHT):
+                answer = await peer.answer(self._offer, self._open_ports)
+                await self._converse(peer, answer)
         except Refused as refusal:
             self._refuse(self._service.admission.counted(refusal))
             self._runner.end(SessionEnded("closed", refusal.message))

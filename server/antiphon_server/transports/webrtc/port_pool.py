@@ -32,10 +32,6 @@ class PortPool:
         self._numbers = numbers
         self._ports: list[SharedPort] = []
 
-    @property
-    def calls(self) -> int:
-        return sum(len(port.users) for port in self._ports)
-
     def take(self, address: str) -> "SharedPort":
         """A free port, or else the one with the fewest calls. Join it before awaiting anything.
 
