@@ -34,6 +34,9 @@ class Workload:
     sentences: tuple[bytes, ...] = field(default=(), repr=False)
     """Given these, callers hold conversations with them, and `speech` is not used."""
     ramp_s: float | None = None
+    prompt_words: int = 0
+    """The length of the instructions that all conversations share."""
+    reply_tokens: int = 24
 
     @property
     def arrivals_s(self) -> float:

@@ -20,7 +20,6 @@ _CHUNK_BYTES = _BYTES_PER_S * _CHUNK_MS // 1000
 _SILENCE = bytes(_CHUNK_BYTES)
 _PAUSE_CHUNKS = (5, 20)
 _SPEECH_SHARE_OF_PEAK = 0.05
-_MAX_REPLY_TOKENS = 24
 _REPLY_TIMEOUT_S = 2 * TURN_TIMEOUT_S
 
 
@@ -32,11 +31,12 @@ def as_sentence(clip: Pcm) -> bytes:
     return bytes(-len(speech) % _CHUNK_BYTES) + speech
 
 
-def conversation_settings(rng: random.Random) -> Event:
+def conversation_settings(load: Workload, rng: random.Random) -> Event:
+    # Callers differ after the shared words, so that a chat server cannot cache one prompt for all.
+    own = f"You take calls for branch {rng.randrange(2000)}. Keep answers short."
     return {
-        # Callers differ from the start, so that a chat server cannot cache one prompt for all.
-        "instructions": f"You take calls for branch {rng.randrange(2000)}. Keep answers short.",
-        "max_output_tokens": _MAX_REPLY_TOKENS,
+        "instructions": "rule " * load.prompt_words + own,
+        "max_output_tokens": load.reply_tokens,
     }
 
 

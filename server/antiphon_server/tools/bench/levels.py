@@ -110,7 +110,7 @@ async def _open_caller(
             await caller.send({"type": "session.update", "model": load.model})
             yield caller
         return
-    settings = settings_for(load) | (conversation_settings(rng) if load.sentences else {})
+    settings = settings_for(load) | (conversation_settings(load, rng) if load.sentences else {})
     async with connect(
         load.url, api_key=load.api_key, settings=settings, resume_timeout_s=0
     ) as session:

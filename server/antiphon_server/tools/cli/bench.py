@@ -77,6 +77,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="callers say a sentence, play the whole reply in real time, and speak again",
     )
     add(
+        "--prompt-words",
+        type=positive(int, 100_000),
+        default=0,
+        metavar="N",
+        help="with --conversations, instructions of this length that all calls share",
+    )
+    add(
+        "--reply-tokens",
+        type=positive(int, 4096),
+        default=24,
+        metavar="N",
+        help="with --conversations, the longest reply (default: 24)",
+    )
+    add(
         "--limit-ms",
         type=positive(float, 600_000),
         metavar="MS",
@@ -166,6 +180,8 @@ def _workload(args: argparse.Namespace) -> "Workload":
         args.dialect,
         sentences=sentences,
         ramp_s=args.ramp_seconds,
+        prompt_words=args.prompt_words,
+        reply_tokens=args.reply_tokens,
     )
 
 
