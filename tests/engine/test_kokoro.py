@@ -1,6 +1,7 @@
 """Kokoro's queue, phonemes, voices and files. tests/peers/kokoro has the real weights."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,6 @@ import pytest
 
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.messages import HostKind
-from antiphon_engine.host.step_time import StepTimeMonitor
 from antiphon_engine.kokoro import DEFAULT_MODEL, RATE_HZ
 from antiphon_engine.kokoro.files import Files
 from antiphon_engine.kokoro.messages import KokoroKind, Order
@@ -25,18 +25,26 @@ STYLES = np.zeros((510, STYLE_SIZE), np.float32)
 SPOILT = 99
 
 
-class Queue:
-    """A speaker whose clock moves only while it speaks: one second for each step."""
+class Lane:
+    """Takes one second by the queue's clock for each phrase."""
 
+    def __init__(self, queue):
+        self._queue = queue
+
+    def start(self, phrase):
+        self._done_s = self._queue.now_s + 1
+        self._wave = np.full(100, np.nan if SPOILT in phrase.ids else 0.5, np.float32)
+
+    def wave(self):
+        return self._wave if self._queue.now_s >= self._done_s else None
+
+
+class Queue:
     name, max_phonemes, strained_s = "scripted", 100, 2.0
 
-    def __init__(self, group_phonemes=0):
-        self.group_phonemes, self.now_s = group_phonemes, 100.0
+    def __init__(self, lanes=1):
+        self.lanes, self.now_s = [Lane(self) for _ in range(lanes)], 100.0
         self.speaker = PhraseQueue(Files(Path(), {}, {"amy": STYLES}), self, lambda: self.now_s)
-
-    def say(self, phrases):
-        self.now_s += 1
-        return [np.full(100, np.nan if SPOILT in p.ids else 0.5, np.float32) for p in phrases]
 
     def ask(self, name, due_s=0.0, is_background=False, phonemes=(1, 2, 3)):
         order = Order(
@@ -44,13 +52,21 @@ class Queue:
         )
         self.speaker.apply(KokoroKind.SAY, name, orjson.dumps(order))
 
+    def fill_lanes(self):
+        for _ in self.lanes:
+            self.speaker.step(self.now_s)
+
     def step(self):
-        self.speaker.step()
-        return [name for _, name, _ in self.speaker.report(self.now_s)]
+        """The phrases that are said in the next second."""
+        self.fill_lanes()
+        self.now_s += 1
+        self.late_s = self.speaker.step(self.now_s)
+        self.news = self.speaker.report(self.now_s)
+        return [name for _, name, _ in self.news]
 
     def rest(self):
         steps = []
-        while self.speaker.busy:
+        while self.speaker.wait_s(self.now_s) < math.inf:
             steps.append(self.step())
         return steps
 
@@ -88,51 +104,56 @@ def test_a_phrase_that_nobody_wants_any_more_is_not_said():
     assert queue.rest() == [["wanted"]]
 
 
-def test_phrases_share_a_step_up_to_a_size_and_never_hold_up_more_urgent_ones():
-    queue = Queue(group_phonemes=10)
+def test_a_phrase_that_is_given_up_while_it_is_said_gets_no_answer():
+    queue = Queue()
+    queue.ask("interrupted")
+    queue.fill_lanes()
+    queue.speaker.apply(HostKind.CLOSE, "interrupted", b"")
+    assert queue.rest() == [[]]
+
+
+def test_lanes_say_the_most_urgent_phrases_side_by_side():
+    queue = Queue(lanes=2)
     queue.ask("for no call", is_background=True)
     queue.ask("later", due_s=200)
     for name in "abc":
         queue.ask(name)
-    assert queue.rest() == [["a", "b"], ["c"], ["later"], ["for no call"]]
+    assert queue.rest() == [["a", "b"], ["c", "later"], ["for no call"]]
 
 
-@pytest.mark.parametrize("reason", ["time", "a full step", "first words", "nearly due"])
-def test_a_phrase_that_can_wait_gathers_company_until_there_is_a_reason(reason):
-    queue = Queue(group_phonemes=10 if reason == "a full step" else 100)
+@pytest.mark.parametrize("reason", ["time", "one for each lane", "first words", "nearly due"])
+def test_a_phrase_that_can_wait_gathers_others_until_there_is_a_reason(reason):
+    queue = Queue(lanes=2 if reason == "one for each lane" else 9)
     queue.ask("later", due_s=105)
-    assert queue.step() == []
+    queue.fill_lanes()
+    assert queue.speaker.wait_s(queue.now_s) == pytest.approx(0.15)
     if reason == "time":
         queue.now_s += 0.2
     else:
-        queue.ask(reason, due_s={"a full step": 106, "first words": 0, "nearly due": 100.2}[reason])
-    assert queue.step()
+        queue.ask(reason, due_s={"first words": 0, "nearly due": 100.2}.get(reason, 106))
+    assert "later" in queue.step()
 
 
 def test_a_wave_that_is_not_finite_fails_only_its_own_phrase():
-    queue = Queue(group_phonemes=100)
+    queue = Queue(lanes=2)
     queue.ask("spoilt", phonemes=[SPOILT])
     queue.ask("sound")
-    queue.speaker.step()
-    assert [news[:2] for news in queue.speaker.report(0)] == [
+    queue.step()
+    assert [news[:2] for news in queue.news] == [
         (KokoroKind.FAILED, "spoilt"),
         (KokoroKind.SAMPLES, "sound"),
     ]
 
 
 @pytest.mark.parametrize(
-    ("need", "is_strained"), [({}, True), ({"due_s": 500}, False), ({"is_background": True}, False)]
+    ("priority", "late_s"), [({}, 3), ({"due_s": 500}, 0), ({"is_background": True}, 0)]
 )
-def test_only_callers_who_are_kept_waiting_count_as_strain(need, is_strained):
+def test_only_callers_who_are_kept_waiting_count_as_late(priority, late_s):
     queue = Queue()
-    pace, verdicts = StepTimeMonitor(queue.speaker.strained_step_s), []
-    for name in range(40):
-        queue.ask(name, **need)
-    while queue.speaker.busy:
-        queue.step()
-        late_s = queue.speaker.late_s
-        verdicts.append(pace.is_strained(queue.now_s, back_to_back=True, late_s=late_s))
-    assert not verdicts[0] and verdicts[-1] == is_strained
+    for name in "abc":
+        queue.ask(name, **priority)
+    queue.rest()
+    assert queue.late_s == late_s
 
 
 def test_a_phrase_starts_at_once_ends_in_a_pause_and_never_clips():

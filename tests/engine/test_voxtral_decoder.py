@@ -1,7 +1,7 @@
-"""The host's bookkeeping, over an engine that emits scripted tokens."""
+"""The host's bookkeeping, over a model that emits scripted tokens."""
 
 import itertools
-from types import SimpleNamespace
+import math
 
 import numpy as np
 import pytest
@@ -10,42 +10,20 @@ from antiphon_engine.audio.framing import TOKEN_SAMPLES, VOXTRAL_DEFAULT_FRAMING
 from antiphon_engine.audio.pcm import NO_SAMPLES
 from antiphon_engine.contract.parts import Progress
 from antiphon_engine.voxtral.built_in import _HostedSegment
-from antiphon_engine.voxtral.decode.decoder import CROWD_HOLD_S, CROWD_STREAMS, Decoder, Vocabulary
+from antiphon_engine.voxtral.decode.decoder import CROWD_HOLD_S, CROWD_STREAMS, Vocabulary
 from antiphon_engine.voxtral.messages import STEP_SEPARATOR, VoxtralKind
+from tests.support.toy_voxtral import PROMPT, ToyVoxtral
 
 CONTROL, EURO_START, EURO_END, LETTER, END_TOKEN = range(5)
 PIECES = [b"", "€".encode()[:1], "€".encode()[1:], b"a", b""]
 
 
-class ScriptedEngine:
-    batch_queue = None
-    preemptions = 0
-    stepped_id = "7"
-
-    def __init__(self, tokens):
-        self.scheduler = self
-        self.all_token_ids = [CONTROL] * VOXTRAL_DEFAULT_FRAMING.prompt_tokens
-        self._script = iter(tokens)
-
-    def open(self, *_):
-        return self
-
-    open_silence = gate = open
-
-    def has_requests(self):
-        return False
-
-    def sound_tokens(self, _):
-        return len(self.all_token_ids)
-
-    def step_fn(self):
-        self.all_token_ids.append(next(self._script))
-        return {0: SimpleNamespace(outputs=[SimpleNamespace(request_id=self.stepped_id)])}, True
+def scripted(tokens, **more):
+    return ToyVoxtral(tokens, Vocabulary(PROMPT, PIECES, END_TOKEN, CONTROL), **more)
 
 
-def scripted(tokens):
-    vocabulary = Vocabulary([], PIECES, END_TOKEN)
-    return Decoder(ScriptedEngine(tokens), vocabulary, {"slots": 1, "delay_ms": 480})
+def audio_for(steps):
+    return bytes(2 * VOXTRAL_DEFAULT_FRAMING.samples_heard(steps))
 
 
 def letters(count):
@@ -53,16 +31,14 @@ def letters(count):
 
 
 async def outputs_of(tokens, steps_a_report):
-    decoder, segment = scripted(tokens), _HostedSegment(VOXTRAL_DEFAULT_FRAMING, 1024)
-    segment.send = lambda kind, payload: decoder.apply(kind, 7, payload)
+    toy, segment = scripted(tokens), _HostedSegment(VOXTRAL_DEFAULT_FRAMING, 1024)
+    segment.send = lambda kind, payload: toy.decoder.apply(kind, 7, payload)
     segment.feed(np.zeros(VOXTRAL_DEFAULT_FRAMING.samples_heard(0), np.int16))
     outputs = []
     while segment.steps < len(tokens):
         segment.feed(np.zeros(steps_a_report * TOKEN_SAMPLES, np.int16))
-        for _ in range(steps_a_report):
-            decoder.step()
-        ((kind, _, payload),) = decoder.report(0)
-        segment.take(kind, payload)
+        for kind, _, payload in toy.run():
+            segment.take(kind, payload)
         outputs.append(await anext(segment))
         while outputs[-1].decoded_samples < segment.fed_samples:
             outputs.append(await anext(segment))
@@ -90,73 +66,51 @@ async def test_words_that_arrive_together_keep_their_own_ends():
 
 
 def test_end_tokens_count_in_mid_stream_and_not_in_the_flush():
-    decoder = scripted([END_TOKEN, LETTER, END_TOKEN] + [END_TOKEN] * 17)
-    decoder.apply(VoxtralKind.AUDIO, 7, bytes(2 * VOXTRAL_DEFAULT_FRAMING.samples_heard(3)))
-    decoder.apply(VoxtralKind.END, 7)
-    for _ in range(20):
-        decoder.step()
-    ((_, _, payload),) = decoder.report(0)
+    toy = scripted([END_TOKEN, LETTER, END_TOKEN] + [END_TOKEN] * 17)
+    toy.decoder.apply(VoxtralKind.AUDIO, 7, audio_for(3))
+    toy.decoder.apply(VoxtralKind.END, 7)
+    ((_, _, payload),) = toy.run()
     assert payload.replace(STEP_SEPARATOR, b"") == b"a"
-    assert decoder.counts == {"end_tokens": 2}
+    assert toy.decoder.counts == {"end_tokens": 2}
+
+
+def crowded():
+    toy = scripted([LETTER] * 30, slots=2 + CROWD_STREAMS)
+    for other in range(100, 100 + CROWD_STREAMS):
+        toy.decoder.apply(VoxtralKind.AUDIO, other, bytes(2))
+    return toy
 
 
 def test_in_a_crowd_partial_text_waits_briefly_and_a_final_does_not():
-    decoder = scripted([LETTER] * 20)
-    for other in range(100, 100 + CROWD_STREAMS):
-        decoder.apply(VoxtralKind.AUDIO, other, bytes(2))
-    decoder.apply(VoxtralKind.AUDIO, 7, bytes(2 * VOXTRAL_DEFAULT_FRAMING.samples_heard(3)))
-    for _ in range(3):
-        decoder.step()
-        assert decoder.report(0) == []
-    assert decoder.report(CROWD_HOLD_S) == letters(3)
-    decoder.apply(VoxtralKind.END, 7)
-    for _ in range(17):
-        decoder.step()
-    assert decoder.report(CROWD_HOLD_S) == letters(17)
+    toy = crowded()
+    toy.decoder.apply(VoxtralKind.AUDIO, 7, audio_for(1))
+    assert toy.run() == []
+    toy.now_s = CROWD_HOLD_S
+    assert toy.run() == letters(1)
+    toy.decoder.apply(VoxtralKind.END, 7)
+    assert toy.run() == letters(17)
 
 
 def test_a_crowds_partial_text_leaves_together():
-    decoder = scripted([LETTER] * 2)
-    for stream_id in range(7, 8 + CROWD_STREAMS):
-        decoder.apply(
-            VoxtralKind.AUDIO, stream_id, bytes(2 * VOXTRAL_DEFAULT_FRAMING.samples_heard(1))
-        )
-    for decoder.engine.stepped_id, now_s in (("7", 0), ("8", CROWD_HOLD_S / 2)):
-        decoder.step()
-        assert decoder.report(now_s) == []
-    assert sorted(stream_id for _, stream_id, _ in decoder.report(CROWD_HOLD_S)) == [7, 8]
-    assert not decoder.holds_output
+    toy = crowded()
+    for stream_id, toy.now_s in ((7, 0), (8, CROWD_HOLD_S / 2)):
+        toy.decoder.apply(VoxtralKind.AUDIO, stream_id, audio_for(1))
+        assert toy.run() == []
+    toy.now_s = CROWD_HOLD_S
+    assert sorted(stream_id for _, stream_id, _ in toy.run()) == [7, 8]
+    assert toy.decoder.wait_s(toy.now_s) == math.inf
 
 
-class PromptEngine(ScriptedEngine):
-    """Computes at once all that the audio allows, and takes back what it is told to."""
-
-    max_model_len = 1024
-
-    def open(self, _, __, audio):
-        self._audio = audio
-        return self
-
-    def rewind(self, _, position):
-        del self.all_token_ids[max(position + 1, VOXTRAL_DEFAULT_FRAMING.prompt_tokens) :]
-
-    def step_fn(self):
-        self.all_token_ids += [LETTER] * (self._audio.ready_tokens + 1 - len(self.all_token_ids))
-        return {0: SimpleNamespace(outputs=[SimpleNamespace(request_id="7")])}, True
-
-
-@pytest.mark.parametrize("first_samples", [40, 20_000])
+@pytest.mark.parametrize("first_samples", [40, 10_000])
 def test_both_processes_count_the_same_flush_after_any_pauses(first_samples):
     moves = [("feed", 0), ("feed", 700), *(("pause", n * TOKEN_SAMPLES) for n in (0, 1, 9))]
     for script in itertools.product(moves, repeat=3):
-        vocabulary = Vocabulary([], PIECES, END_TOKEN)
-        decoder = Decoder(PromptEngine([]), vocabulary, {"slots": 1, "delay_ms": 480})
+        toy = scripted([CONTROL] * 99)
         segment = _HostedSegment(VOXTRAL_DEFAULT_FRAMING, 1024)
 
-        def send(kind, payload, decoder=decoder, segment=segment):
-            decoder.apply(kind, 7, payload)
-            decoder.step()
-            for answer, _, content in decoder.report(0):
+        def send(kind, payload, toy=toy, segment=segment):
+            toy.decoder.apply(kind, 7, payload)
+            for answer, _, content in toy.run():
                 segment.take(answer, content)
 
         segment.send, first_silence = send, None

@@ -111,8 +111,8 @@ def test_the_driver_is_named_and_an_old_one_faults_only_the_built_in_vllm(
 @pytest.mark.parametrize(
     ("card", "flags", "steps", "cost"),
     [
-        (L4, (), 17, "30 ms at this card's 300 GB/s"),
-        (RTX_4090, ("--delay-ms", 2400), 41, "9 ms at this card's 1008 GB/s"),
+        (L4, (), 17, "23 ms at this card's 300 GB/s"),
+        (RTX_4090, ("--delay-ms", 2400), 41, "7 ms at this card's 1008 GB/s"),
     ],
 )
 def test_the_cost_of_the_flush(voxtral, card, flags, steps, cost):

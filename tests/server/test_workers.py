@@ -426,7 +426,7 @@ async def test_a_dead_workers_places_and_slots_come_back(said, expected):
 
 @pytest.mark.parametrize(
     ("workers", "trouble"),
-    [("1", {"step_ms": 40}), ("2", {"step_ms": 40}), ("1", {"kv_usage": 0.95, "step_ms": 5})],
+    [("1", {"step_ms": 100}), ("2", {"step_ms": 100}), ("1", {"blocks": 3, "step_ms": 5})],
 )
 @pytest.mark.long
 async def test_a_slow_or_full_model_refuses_new_callers_and_serves_the_admitted(

@@ -1,5 +1,6 @@
 """A `HostedModel` that sends each message back, for the tests of the model's process."""
 
+import math
 from collections import Counter
 
 from antiphon_engine.contract.errors import StartupError
@@ -10,15 +11,19 @@ ECHO = HostKind.FIRST_OF_MODEL
 
 
 class Echo:
-    busy = holds_output = False
-    strained_step_s = 1
-    late_s = 0
+    strained_late_s = 1
 
     def __init__(self, options):
         if "fault" in options:
             raise StartupError(options["fault"])
         self.description, self.slots = options, options["slots"]
         self.counts, self._news = Counter(), []
+
+    def wait_s(self, now_s):
+        return math.inf
+
+    def step(self, now_s):
+        return None
 
     def apply(self, kind, stream_id, payload):
         self._news = [news for news in self._news if kind == ECHO or news[1] != stream_id]

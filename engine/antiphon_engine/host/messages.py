@@ -31,7 +31,7 @@ class HostKind(IntEnum):
 
 class Status(TypedDict):
     strained: bool
-    """Steps have become so slow that another stream would make all of them late."""
+    """Work finishes so late that there is no room for another stream."""
     counts: dict[str, int]
     """What the model has counted since the last status. Only the server is told."""
 

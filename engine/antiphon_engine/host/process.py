@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import os
 import select
 import signal
@@ -17,6 +18,7 @@ from typing import Any, NoReturn, Protocol
 
 import orjson
 
+from antiphon_engine.contract.delays import SmoothedDelay
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.messages import (
     HEARTBEAT_S,
@@ -26,13 +28,17 @@ from antiphon_engine.host.messages import (
     encode,
     take_messages,
 )
-from antiphon_engine.host.step_time import StepTimeMonitor
+
+# How often a model looks for the result of work that it has given to the GPU.
+GPU_POLL_S = 0.0001
+LATENESS_SMOOTHING = 0.05
 
 _READ_BYTES = 1 << 18
 # A worker that is this far behind has frozen.
 _MAX_UNSENT_BYTES = 64 << 20
 _STRAIN_NOTICE_S = 0.1
 _RETRY_S = 0.002
+_SHORTEST_POLL_S = 0.001
 # A stream's id here is its peer's number, above the id that the peer gave it.
 _PEER_SHIFT = 32
 _CREDENTIALS = struct.Struct("iII")
@@ -42,28 +48,19 @@ class HostedModel(Protocol):
     description: Mapping[str, Any]
     slots: int
     """How many streams it can have open."""
-    strained_step_s: float
-    """Steps that keep taking longer than this leave no room for another stream."""
+    strained_late_s: float
+    """Work that keeps finishing later than this leaves no room for another stream."""
     counts: Counter[str]
     """Events for the server's metrics. The host empties it."""
 
-    @property
-    def busy(self) -> bool:
-        """It has work for `step`."""
-
-    @property
-    def late_s(self) -> float:
-        """How far behind its deadlines the last step left it. That counts as a step's time does."""
-
-    @property
-    def holds_output(self) -> bool:
-        """`report` will have more to give in a moment, even with no input."""
+    def wait_s(self, now_s: float) -> float:
+        """How long `step` and `report` will have nothing to do without input. Idle is infinite."""
 
     def apply(self, kind: int, stream_id: int, payload: bytes) -> None:
         """Take a message of the model's own kinds, or a `CLOSE`."""
 
-    def step(self) -> bool:
-        """Do a little work. False if none could be done just now."""
+    def step(self, now_s: float) -> float | None:
+        """Start or finish a little work, without waiting for a GPU. If any finished, how late."""
 
     def report(self, now_s: float) -> Iterable[HostMessage]: ...
 
@@ -141,18 +138,19 @@ class _Host:
         self._admit(server)
 
     def run(self) -> NoReturn:
-        model, pace = self._model, StepTimeMonitor(self._model.strained_step_s)
-        stepped, status_at_s = False, 0.0
+        model = self._model
+        lateness = SmoothedDelay(model.strained_late_s, LATENESS_SMOOTHING)
+        strained, status_at_s = False, 0.0
         while True:
-            behind = self._flush()
-            wait_s = _RETRY_S if model.busy or model.holds_output or behind else HEARTBEAT_S
-            wait_s = 0 if model.busy and stepped else wait_s
-            self._receive(wait_s)
-            stepped = model.busy and model.step()
+            longest_s = _RETRY_S if self._flush() else HEARTBEAT_S
+            wait_s = model.wait_s(time.monotonic())
+            if wait_s == math.inf:
+                strained = lateness.is_over_limit_after(0)
+            self._receive(min(wait_s, longest_s))
+            if (late_s := model.step(time.monotonic())) is not None:
+                strained = lateness.is_over_limit_after(late_s)
             now_s = time.monotonic()
             messages = model.report(now_s)
-            late_s = model.late_s if stepped else 0
-            strained = pace.is_strained(now_s, back_to_back=stepped and not wait_s, late_s=late_s)
             if model.counts or now_s - status_at_s >= (
                 _STRAIN_NOTICE_S if strained else HEARTBEAT_S
             ):
@@ -163,7 +161,9 @@ class _Host:
                 self._peers[number].unsent += encode(kind, own_id, payload)
 
     def _receive(self, wait_s: float) -> None:
-        for fd, _ in self._readable.poll(wait_s * 1000):
+        if 0 < wait_s < _SHORTEST_POLL_S:
+            time.sleep(wait_s)
+        for fd, _ in self._readable.poll(int(max(0, wait_s) / _SHORTEST_POLL_S)):
             if fd == self._listener.fileno():
                 self._accept()
             elif (peer := self._peers[number := self._numbers_by_fd[fd]]).read():

@@ -1,6 +1,5 @@
 """Runs Kokoro on a CPU, with no need of torch."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,10 @@ _MAX_THREADS = 8
 
 
 class OnnxRunner:
+    """A `PhraseRunner` that is its own only `Lane`."""
+
     name = "onnxruntime on the CPU"
     max_phonemes = CPU_MAX_PHONEMES
-    group_phonemes = 0
     strained_s = CPU_STRAINED_S
 
     def __init__(self, path: Path) -> None:
@@ -25,9 +25,13 @@ class OnnxRunner:
         # An arena would keep the memory of the longest phrase for ever.
         options.enable_cpu_mem_arena = False
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        self.lanes = [self]
 
-    def say(self, phrases: Sequence[Phrase]) -> list[Wave]:
-        return [self._session.run(None, inputs_of(phrase))[0][0] for phrase in phrases]
+    def start(self, phrase: Phrase) -> None:
+        self._wave: Wave = self._session.run(None, inputs_of(phrase))[0][0]
+
+    def wave(self) -> Wave:
+        return self._wave
 
 
 def inputs_of(phrase: Phrase) -> dict[str, object]:

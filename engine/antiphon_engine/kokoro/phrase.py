@@ -33,16 +33,24 @@ class Phrase(NamedTuple):
         return cls([_EDGE_ID, *phonemes, _EDGE_ID], styles[len(phonemes)], speed)
 
 
+class Lane(Protocol):
+    """Says one phrase at a time. A GPU has several, which run side by side."""
+
+    def start(self, phrase: Phrase) -> None: ...
+
+    def wave(self) -> Wave | None:
+        """The phrase's sound, or None while the GPU works on it. Asking moves the work on."""
+
+
 class PhraseRunner(Protocol):
     name: str
     max_phonemes: int
     """In one phrase at normal speed, so that no phrase holds up the others for long."""
-    group_phonemes: int
-    """Up to this many, phrases cost less in one call than in several."""
     strained_s: float
     """A wait that it should not keep exceeding."""
 
-    def say(self, phrases: Sequence[Phrase]) -> list[Wave]: ...
+    @property
+    def lanes(self) -> Sequence[Lane]: ...
 
 
 def finished(wave: Wave, speed: float) -> NDArray[np.int16]:

@@ -1,5 +1,6 @@
 """Kokoro as a `HostedModel`: it keeps every worker's phrases, and says the earliest due first."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -9,17 +10,18 @@ import orjson
 
 from antiphon_engine.contract.priority import Priority
 from antiphon_engine.host.messages import HostKind, HostMessage
+from antiphon_engine.host.process import GPU_POLL_S
 from antiphon_engine.kokoro.files import Files
 from antiphon_engine.kokoro.messages import Description, KokoroKind, Order
-from antiphon_engine.kokoro.phrase import Phrase, PhraseRunner, finished
+from antiphon_engine.kokoro.phrase import Lane, Phrase, PhraseRunner, Wave, finished
 
-# Phrases cost less together, so one that is not yet needed waits a moment for company.
+# Phrases cost less side by side, so one that is not yet needed waits a moment for others.
 _GATHER_S = 0.15
 _SAFE_LEAD_S = 0.3
 
 
 class _Waiting(NamedTuple):
-    need: Priority
+    priority: Priority
     phrase: Phrase
     start_by_s: float
 
@@ -27,7 +29,6 @@ class _Waiting(NamedTuple):
 class PhraseQueue:
     # A reply has one phrase here at a time, so the sessions bound the queue before this does.
     slots = 1 << 16
-    holds_output = False
 
     def __init__(
         self, files: Files, runner: PhraseRunner, clock: Callable[[], float] = time.monotonic
@@ -38,73 +39,69 @@ class PhraseQueue:
             vocabulary=files.vocabulary,
             max_phonemes=runner.max_phonemes,
         )
-        self.strained_step_s = runner.strained_s
-        self.late_s = 0.0
+        self.strained_late_s = runner.strained_s
         self.counts: Counter[str] = Counter()
         self._styles = files.styles
-        self._runner = runner
+        self._free_lanes = list(runner.lanes)
+        self._busy_lanes: dict[Lane, tuple[int, _Waiting]] = {}
+        self._wanted: set[int] = set()
         self._clock = clock
         self._waiting: dict[int, _Waiting] = {}
         self._news: list[HostMessage] = []
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._waiting)
+    def wait_s(self, now_s: float) -> float:
+        return GPU_POLL_S if self._busy_lanes else self._start_s() - now_s
 
     def apply(self, kind: int, stream_id: int, payload: bytes) -> None:
         if kind == HostKind.CLOSE:
             self._waiting.pop(stream_id, None)
+            self._wanted.discard(stream_id)
             return
         order: Order = orjson.loads(payload)
         # A phrase that was asked for late, as for a caller who reads slowly, is not late here.
         now_s = self._clock()
-        need = Priority(order["is_background"], max(order["due_s"], now_s))
+        priority = Priority(order["is_background"], max(order["due_s"], now_s))
         phrase = Phrase.of(order["phonemes"], self._styles[order["voice"]], order["speed"])
-        can_wait_s = 0 if need.is_background else min(_GATHER_S, need.due_s - now_s - _SAFE_LEAD_S)
-        self._waiting[stream_id] = _Waiting(need, phrase, now_s + can_wait_s)
+        can_wait_s = (
+            0 if priority.is_background else min(_GATHER_S, priority.due_s - now_s - _SAFE_LEAD_S)
+        )
+        self._waiting[stream_id] = _Waiting(priority, phrase, now_s + can_wait_s)
+        self._wanted.add(stream_id)
 
-    def step(self) -> bool:
-        if self._can_gather():
-            return False
-        group = {stream_id: self._waiting.pop(stream_id) for stream_id in self._most_urgent()}
-        phrases = [waiting.phrase for waiting in group.values()]
-        for stream_id, phrase, wave in zip(group, phrases, self._runner.say(phrases), strict=True):
-            try:
-                samples = finished(wave, phrase.speed)
-            except FloatingPointError:
-                self._news.append((KokoroKind.FAILED, stream_id, b""))
-            else:
-                self._news.append((KokoroKind.SAMPLES, stream_id, samples.tobytes()))
+    def step(self, now_s: float) -> float | None:
+        # One phrase a step, so that a finished one never waits for several to be launched.
+        if self._waiting and self._free_lanes and (self._busy_lanes or now_s >= self._start_s()):
+            stream_id = min(self._waiting, key=lambda each: self._waiting[each].priority)
+            lane, waiting = self._free_lanes.pop(), self._waiting.pop(stream_id)
+            self._busy_lanes[lane] = stream_id, waiting
+            lane.start(waiting.phrase)
+        done = []
+        for lane, (stream_id, waiting) in list(self._busy_lanes.items()):
+            if (wave := lane.wave()) is not None:
+                del self._busy_lanes[lane]
+                self._free_lanes.append(lane)
+                done.append(waiting)
+                if stream_id in self._wanted:
+                    self._news.append(_answer(stream_id, wave, waiting.phrase.speed))
+        if not done:
+            return None
         # Those still waiting count too, or a queue of starved replies would go unseen.
-        needs = [waiting.need for waiting in (*group.values(), *self._waiting.values())]
-        now_s = self._clock()
-        dues_s = (need.due_s for need in needs if not need.is_background)
-        self.late_s = max(0.0, now_s - min(dues_s, default=now_s))
-        return True
+        first = min(waiting.priority for waiting in (*done, *self._waiting.values()))
+        return 0 if first.is_background else max(0.0, self._clock() - first.due_s)
 
     def report(self, now_s: float) -> list[HostMessage]:
         news, self._news = self._news, []
         return news
 
-    def _can_gather(self) -> bool:
-        waiting, now_s = self._waiting.values(), self._clock()
-        has_room = sum(len(each.phrase.ids) for each in waiting) < self._runner.group_phonemes
-        return has_room and all(now_s < each.start_by_s for each in waiting)
+    def _start_s(self) -> float:
+        """When idle lanes should start: at once if there is a phrase for each."""
+        if len(self._waiting) >= len(self._free_lanes):
+            return -math.inf
+        return min((waiting.start_by_s for waiting in self._waiting.values()), default=math.inf)
 
-    def _most_urgent(self) -> list[int]:
-        """All come out together, so one that is due never shares a step with one that can wait."""
-        now_s = self._clock()
 
-        def rank(need: Priority) -> tuple[bool, bool]:
-            return need.is_background, need.due_s > now_s
-
-        first, *others = sorted(self._waiting, key=lambda stream_id: self._waiting[stream_id].need)
-        need, phrase, _ = self._waiting[first]
-        group, room = [first], self._runner.group_phonemes - len(phrase.ids)
-        for stream_id in others:
-            other = self._waiting[stream_id]
-            room -= len(other.phrase.ids)
-            if room < 0 or rank(other.need) != rank(need):
-                break
-            group.append(stream_id)
-        return group
+def _answer(stream_id: int, wave: Wave, speed: float) -> HostMessage:
+    try:
+        return KokoroKind.SAMPLES, stream_id, finished(wave, speed).tobytes()
+    except FloatingPointError:
+        return KokoroKind.FAILED, stream_id, b""

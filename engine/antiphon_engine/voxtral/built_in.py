@@ -124,4 +124,6 @@ class BuiltInVoxtral(VoxtralRecogniser):
     async def open_segment(self, turn: Turn, priority: Priority = LIVE) -> AsyncIterator[Segment]:
         segment = _HostedSegment(self._framing, self._max_model_len)
         with self.link.open_stream(segment) as segment.send:
+            if priority.is_background:
+                segment.send(VoxtralKind.BACKGROUND, b"")
             yield segment

@@ -19,6 +19,7 @@ _FULL_BLOCKS = 22
 _TYPICAL_BLOCKS = 7
 LEAST_CACHE_MIB = (_RESERVED_BLOCKS + _FULL_BLOCKS) * _BLOCK_MIB
 WEIGHTS_MIB = 8448
+DECODER_WEIGHTS_GB = 6.9
 # The embeddings and norms stay in 16 bits.
 FP8_WEIGHTS_RATIO = 0.57
 # The CUDA context and activations, and the graphs, which grow with the largest batch.

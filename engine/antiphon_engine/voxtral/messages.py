@@ -46,3 +46,5 @@ class VoxtralKind(IntEnum):
     """From the process: the samples before the pause, and then the whole text."""
     CACHE_FULL = AUDIO + 5
     """From the process, to every open stream: some are waiting for room in the KV cache."""
+    BACKGROUND = AUDIO + 6
+    """As a stream's first message: nobody is on a call for it, so live streams go first."""

@@ -118,9 +118,10 @@ def _finding(subject: str, text: str, fault: str | None) -> Finding:
 def _describe_flush(bandwidth_gb_per_s: int, delay_ms: int | None) -> str:
     """What the card's memory bandwidth means for the wait for a final transcript."""
     steps = (Framing.with_delay(delay_ms) if delay_ms else VOXTRAL_DEFAULT_FRAMING).flush_tokens
-    weights_gb = gpu_memory.WEIGHTS_MIB * 2**20 / 1e9
+    weights_gb = gpu_memory.DECODER_WEIGHTS_GB
     return (
-        f"Each turn ends with up to {steps} steps. A step reads {weights_gb:.1f} GB, which takes "
+        f"Each turn ends with up to {steps} steps, which take a pass for each token of text in "
+        f"them. A pass reads {weights_gb:.1f} GB, which takes "
         f"at least {1000 * weights_gb / bandwidth_gb_per_s:.0f} ms at this card's "
         f"{bandwidth_gb_per_s} GB/s. That is calculated, not measured."
     )

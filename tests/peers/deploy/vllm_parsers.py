@@ -10,7 +10,6 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING
 from antiphon_engine.voxtral.decode.boot import engine_args
 from antiphon_engine.voxtral.messages import VoxtralOptions
 
@@ -25,7 +24,7 @@ def main():
         serve.validate(chat)
         ToolParserManager.get_tool_parser(chat.tool_call_parser)
         options = VoxtralOptions("voxtral", 1024, None, card["voxtral"])
-        voxtral = AsyncEngineArgs(**engine_args(options, Path.cwd(), VOXTRAL_DEFAULT_FRAMING))
+        voxtral = AsyncEngineArgs(**engine_args(options, Path.cwd()))
         kv_bytes.append([voxtral.kv_cache_memory_bytes, chat.kv_cache_memory_bytes])
     unknown = [name for name in given["variables"] if name not in envs.environment_variables]
     print(json.dumps({"kv_bytes": kv_bytes, "unknown_variables": unknown}))

@@ -16,7 +16,13 @@ import torch
 
 from antiphon_engine.kokoro.files import Files
 from antiphon_engine.kokoro.network import layers
-from antiphon_engine.kokoro.network.runner import FRAME_LENGTHS, ID_LENGTHS, TorchRunner, padded
+from antiphon_engine.kokoro.network.runner import (
+    FRAME_LENGTHS,
+    ID_LENGTHS,
+    TorchRunner,
+    padded,
+    upload,
+)
 from antiphon_engine.kokoro.network.vocoder import FRAME_SAMPLES
 from antiphon_engine.kokoro.onnx_runner import inputs_of
 from antiphon_engine.kokoro.phrase import STYLE_SIZE, Phrase
@@ -67,7 +73,7 @@ def lengthened(x, rows):
 
 def stages(runner, phrase, reference, is_padded):
     """Each stage is given the reference's input, so that errors do not add up."""
-    request = runner.upload(phrase)
+    request = upload(phrase, runner.device)
     wave, features, pitch_hz, source = (tensor.to(request.device) for tensor in reference)
     id_rows = padded(len(phrase.ids) + 1, ID_LENGTHS) if is_padded else len(phrase.ids)
     phonemes, ends = runner.lanes[0].read(id_rows, request)
@@ -92,7 +98,10 @@ def stages(runner, phrase, reference, is_padded):
 def compare(runner, session, phrase):
     wave, features, pitch_hz, source = map(torch.from_numpy, session.run(None, inputs_of(phrase)))
     reference = wave[0], features[0].T, pitch_hz[0].T, source[0].T
-    said = torch.from_numpy(np.array(runner.say([phrase])[0]))
+    runner.lanes[0].start(phrase)
+    while (whole := runner.lanes[0].wave()) is None:
+        pass
+    said = torch.from_numpy(np.array(whole))
     whole = {"extra_samples": len(said) - len(wave[0])}
     if not whole["extra_samples"]:
         whole["spectrogram_db"] = agreement_db(spectrogram(wave[0]), spectrogram(said))

@@ -1,11 +1,12 @@
-"""Writes Voxtral checkpoints with no trained weights: `python checkpoint.py tiny|full FOLDER`.
+"""Writes Voxtral checkpoints with no trained weights: `python checkpoint.py SIZE FOLDER`.
 
-Runs in vLLM's environment. Both sizes have the real model's framing, and neither says anything
+Runs in vLLM's environment. Every size has the real model's framing, and none says anything
 about accuracy.
 
 `tiny` has random weights in Mistral's file format, scaled so that each token depends on the
 audio, on the encoder's whole window and on earlier tokens. With vLLM's dummy weights every
 sound gives the same tokens. `full` has the real model's sizes and no weights, for benchmarks.
+`desktop` has 4.8 times its weights, so it costs an H200 what `full` costs an RTX 4090.
 """
 
 import base64
@@ -28,6 +29,7 @@ SIZES = {
         "vocab": 131072,
     },
 }
+SIZES["desktop"] = SIZES["full"] | {"decoder": (3072, 26, 32, 128, 78720)}
 SHAPE_KEYS = ("dim", "n_layers", "n_heads", "head_dim", "hidden_dim")
 CONDITION_DIM = 32
 

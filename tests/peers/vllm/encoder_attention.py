@@ -11,23 +11,24 @@ import torch
 
 from antiphon_engine.voxtral.decode.attention import attend
 
-HEADS, WIDTH, QUERIES = 2, 64, 4
+HEADS, WIDTH = 2, 64
 UNTOUCHED = 7.0
 
 
-def error(lengths, window, page_frames):
-    """A length of 0 is a CUDA graph's spare stream. All that no query may see is NaN."""
-    counts = torch.tensor([0] + [QUERIES * bool(length) for length in lengths])
+def error(streams, window, page_frames):
+    """A stream with no queries is a CUDA graph's spare one. All that no query may see is NaN."""
+    lengths, counts = zip(*streams, strict=True)
+    starts = torch.tensor([0, *counts]).cumsum(0)
     table = torch.randperm(len(lengths) * 32).view(-1, 32).int() + 1
     cache = torch.full((table.numel() + 1, page_frames, HEADS, 2 * WIDTH), torch.nan)
-    query = torch.randn(QUERIES * len(lengths), 3, HEADS, WIDTH)[:, 0]
+    query = torch.randn(sum(counts) + 4, 3, HEADS, WIDTH)[:, 0]
     expected = torch.full(query.shape, UNTOUCHED)
-    for stream, length in enumerate(filter(None, lengths)):
-        table[stream, : max(0, length - QUERIES + 1 - window) // page_frames] = 0
+    for stream, (length, count) in enumerate(each for each in streams if each[1]):
+        table[stream, : max(0, length - count + 1 - window) // page_frames] = 0
         frames, written = torch.arange(length), torch.randn(length, HEADS, 2 * WIDTH)
         cache[table[stream, frames // page_frames], frames % page_frames] = written
-        age = frames[-QUERIES:, None] - frames
-        rows = slice(QUERIES * stream, QUERIES * (stream + 1))
+        age = frames[-count:, None] - frames
+        rows = slice(starts[stream], starts[stream + 1])
         expected[rows] = torch.nn.functional.scaled_dot_product_attention(
             query[rows].transpose(0, 1),
             *written.transpose(0, 1).split(WIDTH, dim=2),
@@ -35,7 +36,9 @@ def error(lengths, window, page_frames):
         ).transpose(0, 1)
     cache[0] = torch.nan
     batch = SimpleNamespace(
-        query_start_loc=counts.cumsum(0).int(),
+        query_start_loc=starts.int(),
+        # Too low for a long span, so that one program takes several parts of it.
+        max_query_len=32,
         seq_lens=torch.tensor(lengths).int(),
         block_table=table,
     )

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tests.support.voxtral_peer import CPU_ENV, DEADLINE_S, python
 
-# Each is the streams' lengths, the window and a page's size, all in frames.
+# Each is the streams' lengths and queries, the window and a page's size, all in frames.
 CASES = [
-    ([4, 64, 68, 128, 0, 0], 750, 64),
-    ([748, 752, 756, 816, 820, 1500], 750, 64),
-    ([132, 164, 300], 160, 128),
-    ([60, 68, 72], 6, 32),
+    ([(4, 4), (64, 4), (68, 8), (128, 76), (0, 0), (0, 0)], 750, 64),
+    ([(748, 4), (752, 4), (756, 4), (816, 4), (820, 20), (1500, 68)], 750, 64),
+    ([(132, 4), (164, 16), (300, 36)], 160, 128),
+    ([(60, 4), (68, 4), (72, 40)], 6, 32),
 ]
 
 

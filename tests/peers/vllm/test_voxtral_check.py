@@ -5,21 +5,16 @@ import subprocess
 from tests.support.paths import peer_env
 from tests.support.voxtral_peer import CPU_ENV, python
 
-# A release that keeps its version and every name, and stops calling two of the hooks.
-DEAF_VLLM = """
+# A release that keeps its version and every name, and changes what two of them do.
+CHANGED_VLLM = """
 import sys
 if "antiphon_engine.voxtral.decode.probes" in sys.orig_argv:
-    from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.worker.gpu import model_states
+    from vllm import forward_context
+    from vllm.model_executor.models.mistral import MistralDecoderLayer
 
-    schedule = Scheduler.schedule
-
-    def schedule_without_asking(self, *args):
-        self._reserve_prefill_lookahead = lambda request, computed, new: new
-        return schedule(self, *args)
-
-    Scheduler.schedule = schedule_without_asking
-    model_states.resolve_model_state_cls = lambda config, model: model_states.ModelState
+    forward = MistralDecoderLayer.forward
+    MistralDecoderLayer.forward = lambda *args: (forward(*args)[0] + 1, None)
+    forward_context.set_forward_context = lambda metadata, config: None
 """
 # One that has moved three names, as 0.36.0 has two of them.
 RENAMED_VLLM = """
@@ -65,10 +60,10 @@ def test_every_missing_name_is_reported(tmp_path):
     ]
 
 
-def test_hooks_that_exist_and_are_not_called_fail(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(DEAF_VLLM)
+def test_names_that_exist_and_behave_otherwise_fail(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(CHANGED_VLLM)
     status, output = check(tmp_path)
-    scheduler, runner = output.splitlines()
+    attention, model = output.splitlines()
     assert status == 1
-    assert "scheduler hooks" in scheduler
-    assert "ignores get_model_state_cls" in runner
+    assert "attention interface" in attention
+    assert "does not just scale a norm's output" in model

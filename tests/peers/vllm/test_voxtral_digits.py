@@ -2,6 +2,7 @@
 never heard."""
 
 import asyncio
+import contextlib
 import json
 import os
 import subprocess
@@ -14,9 +15,12 @@ import pytest_asyncio
 from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING, Framing
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.parts import Progress
+from antiphon_engine.voxtral.served import ServedVoxtral
 from benchmarks.digit_callers import error_rate, say_at_once, say_in_groups
 from benchmarks.spoken_digits import DigitString, digit_strings, read_recordings, voiced
+from tests.support.contract_suite import TRANSCRIPTION
 from tests.support.digits import lay_out_as_published
+from tests.support.engine_caller import calling, started
 from tests.support.paths import FIXTURES
 from tests.support.server import COMPLETED, DELTA, FAILED, serving
 from tests.support.voxtral_peer import (
@@ -143,6 +147,45 @@ async def test_flushes_in_mid_word_are_taken_back(ours, strings):
     assert_right(some, heard)
     plain = await asyncio.gather(*(transcribe(ours, string.samples) for string in some))
     assert heard == [text.strip() for text in plain]
+
+
+class Stepped(Watched):
+    """Also keeps each step's text, pads included, so that a word a step early or late shows."""
+
+    @contextlib.asynccontextmanager
+    async def open_segment(self, *args):
+        async with super().open_segment(*args) as segment:
+            segment.texts, take_step = [], segment.take_step
+            segment.take_step = lambda text: (segment.texts.append(text), take_step(text))
+            yield segment
+
+
+async def test_guessed_pads_give_the_tokens_of_stock_vllms_single_steps(stock, recordings):
+    """Turns roll over at the end of their context. Drafts are taken back in mid-word, and the
+    cache has room for two of the four requests."""
+
+    async def with_drafts(recogniser, pcm):
+        async with recogniser.open_segment(Turn("turn")) as segment:
+            for chunk in np.array_split(pcm[: recogniser.max_segment_samples], 5):
+                segment.feed(chunk)
+                await until_draft(segment)
+            await rest_of(segment)
+
+    said = [string.samples for string in digit_strings(recordings, 20)[:4]]
+    async with built_in(112, 4, model=MODEL, num_gpu_blocks_override=15) as recogniser:
+        guessing = Stepped(recogniser)
+        await asyncio.gather(*(with_drafts(guessing, pcm) for pcm in said))
+        assert recogniser.link.counts["preemptions"] > 0
+        async with started(guessing.cascade()) as engine, calling(engine, TRANSCRIPTION) as caller:
+            await caller.say("turn", said[0])
+            assert engine.stats().rollovers > 0
+    await stock.wait()
+    async with started(ServedVoxtral(stock.url, None, None, None)) as served:
+        stepping = Stepped(served)
+        for segment, chunks in guessing.segments:
+            await transcribe(stepping, np.concatenate(chunks))
+            assert segment.texts == stepping.segments[-1][0].texts
+            assert segment.texts.count("") > len(segment.texts) / 2
 
 
 class TestCramped:

@@ -10,7 +10,7 @@ READ_ARGS = """
 import json, sys
 from unittest import mock
 from antiphon_engine.voxtral.decode import boot
-from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING
+from antiphon_engine.voxtral.decode.runner import graph_sizes
 from antiphon_engine.voxtral.messages import VoxtralOptions
 
 def read(overrides, free_gib=140, total_gib=141):
@@ -20,13 +20,13 @@ def read(overrides, free_gib=140, total_gib=141):
         mock.patch("torch.cuda.mem_get_info", return_value=memory),
     ):
         options = VoxtralOptions("tiny", 1024, 352, overrides)
-        args = boot.engine_args(options, sys.argv[1], VOXTRAL_DEFAULT_FRAMING)
+        args = boot.engine_args(options, sys.argv[1])
     attention = boot.AsyncEngineArgs(**args).create_engine_config().attention_config
     return {
         "attention": attention.backend and attention.backend.name,
         "share": args["gpu_memory_utilization"],
-        "requests": args["max_num_seqs"],
-        "graphs": args["compilation_config"]["cudagraph_capture_sizes"],
+        "rows": args["max_num_batched_tokens"],
+        "graphs": graph_sizes(args["max_num_batched_tokens"]),
     }
 
 print(json.dumps([read(*case) for case in json.load(sys.stdin)]))
@@ -52,7 +52,7 @@ def test_attention_is_tritons_unless_the_user_chooses_and_every_batch_has_a_clos
     )
     assert default["attention"] == "TRITON_ATTN"
     assert [args["attention"] for args in chosen] == ["FLASH_ATTN", "FLASH_ATTN", None]
-    for batch in range(64, default["requests"] + 1):
+    for batch in range(64, default["rows"] + 1):
         assert min(size for size in default["graphs"] if size >= batch) < 1.25 * batch
 
 

@@ -131,7 +131,7 @@ async def test_chunking_and_pauses_change_no_token(ours, long_text):
                 size = rng.choice([1, 50, 1280, rng.randrange(1, 40000)])
                 segment.feed(LONG[at : at + size])
                 at += size
-                if rng.random() < 0.3 and 40 <= at < len(LONG) - 2 * framing.TOKEN_SAMPLES:
+                if rng.random() < 0.3:
                     text += (await until_draft(segment))[0]
                 elif rng.random() < 0.5:
                     segment.pause()
@@ -144,7 +144,7 @@ async def test_chunking_and_pauses_change_no_token(ours, long_text):
 
 
 async def test_a_preempted_stream_gives_the_same_tokens(ours, cramped):
-    room = cramped.max_segment_samples - 2 * framing.TOKEN_SAMPLES
+    room = cramped.max_segment_samples
     clips = [LONG[start : start + room] for start in range(0, 6 * 30000, 30000)]
 
     async def speak(pcm):
@@ -162,7 +162,7 @@ async def test_a_preempted_stream_gives_the_same_tokens(ours, cramped):
 
 
 async def test_the_runner_that_gpus_use_gives_the_same_tokens(ours, monkeypatch):
-    """With rewinds while steps are in flight, and KV for only two of the three streams."""
+    """With flushes that are taken back, and KV for only two of the three streams."""
     clips = [pcm[4000:20000] for pcm in (SHORT, OTHER, LONG)]
 
     async def speak(recogniser, pcm):

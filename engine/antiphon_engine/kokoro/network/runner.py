@@ -1,10 +1,8 @@
 """Runs the network: on a GPU in half precision, with a CUDA graph for each padded length."""
 
 import logging
-from collections.abc import Sequence
-from itertools import cycle
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,12 +27,47 @@ _MAX_IDS = ID_LENGTHS[-1]
 _SPEED, _COUNT, _IDS = STYLE_SIZE, STYLE_SIZE + 1, STYLE_SIZE + 2
 
 
-class _Lane(NamedTuple):
-    """One phrase is mostly small kernels, which leave the GPU room for others beside them."""
+class TorchLane:
+    """A `Lane`. One phrase is mostly small kernels, which leave the GPU room for others."""
 
-    read: Padded
-    voice: Padded
-    stream: torch.cuda.Stream | None = None
+    def __init__(
+        self, read: Padded, voice: Padded, device: torch.device, stream: torch.cuda.Stream | None
+    ) -> None:
+        self.read = read
+        self._voice = voice
+        self._device = device
+        self._stream = stream
+
+    def start(self, phrase: Phrase) -> None:
+        self._stages = self._say(phrase)
+        self._next_stage()
+
+    def wave(self) -> Wave | None:
+        return None if self._stream and not self._stream.query() else self._next_stage()
+
+    @torch.no_grad()
+    def _next_stage(self) -> Wave | None:
+        with torch.cuda.stream(self._stream):
+            return next(self._stages)
+
+    def _say(self, phrase: Phrase) -> Iterator[Wave | None]:
+        """Yields None wherever it needs the GPU to have finished."""
+        request = upload(phrase, self._device)
+        phonemes, ends = self.read(padded(len(phrase.ids), ID_LENGTHS), request)
+        last_end = ends[-1].to("cpu", non_blocking=True)
+        yield None
+        frames = int(last_end)
+        (wave,) = self._voice(padded(frames, FRAME_LENGTHS), request, phonemes, ends)
+        samples = wave[: frames * FRAME_SAMPLES].to("cpu", non_blocking=True)
+        yield None
+        yield samples.numpy()
+
+
+def upload(phrase: Phrase, device: torch.device) -> Tensor:
+    row = np.zeros(_IDS + _MAX_IDS, np.float32)
+    row[:_SPEED] = phrase.style
+    row[_SPEED : _IDS + len(phrase.ids)] = phrase.speed, len(phrase.ids), *phrase.ids
+    return torch.from_numpy(row).to(device, non_blocking=True)
 
 
 class TorchRunner:
@@ -49,10 +82,8 @@ class TorchRunner:
             self.name += ", without Triton"
         self.max_phonemes = _MAX_IDS - 2 if is_gpu else CPU_MAX_PHONEMES
         self.strained_s = 0.1 if is_gpu else CPU_STRAINED_S
-        # A process that shares a card waits for its turn after each result that it fetches.
-        self.group_phonemes = 160 if is_gpu else 0
-        self.lanes = [_Lane(self._read, self._voice)]
-        self._device = device
+        self.lanes = [TorchLane(self._read, self._voice, device, None)]
+        self.device = device
 
     @classmethod
     def for_this_machine(cls, path: Path) -> "TorchRunner":
@@ -65,39 +96,13 @@ class TorchRunner:
         return runner
 
     @torch.no_grad()
-    def say(self, phrases: Sequence[Phrase]) -> list[Wave]:
-        readings, waves = [], []
-        for phrase, lane in zip(phrases, cycle(self.lanes)):
-            with torch.cuda.stream(lane.stream):
-                request = self.upload(phrase)
-                readings.append((request, *lane.read(padded(len(phrase.ids), ID_LENGTHS), request)))
-        self._wait_for_lanes()
-        frame_counts = torch.stack([ends[-1] for _, _, ends in readings]).tolist()
-        for count, reading, lane in zip(frame_counts, readings, cycle(self.lanes)):
-            with torch.cuda.stream(lane.stream):
-                (wave,) = lane.voice(padded(count, FRAME_LENGTHS), *reading)
-                waves.append(wave[: count * FRAME_SAMPLES])
-        self._wait_for_lanes()
-        return [wave.numpy() for wave in torch.cat(waves).cpu().split([len(w) for w in waves])]
-
-    def upload(self, phrase: Phrase) -> Tensor:
-        row = np.zeros(_IDS + _MAX_IDS, np.float32)
-        row[:_SPEED] = phrase.style
-        row[_SPEED : _IDS + len(phrase.ids)] = phrase.speed, len(phrase.ids), *phrase.ids
-        return torch.from_numpy(row).to(self._device, non_blocking=True)
-
-    @torch.no_grad()
-    def _capture(self) -> _Lane:
-        request = self.upload(Phrase([0, 0], np.zeros(STYLE_SIZE, np.float32), 4.0))
+    def _capture(self) -> TorchLane:
+        request = upload(Phrase([0, 0], np.zeros(STYLE_SIZE, np.float32), 4.0), self.device)
         phonemes, ends = self._read(ID_LENGTHS[0], request)
         stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         voice = Graphs(self._voice, FRAME_LENGTHS, (request, phonemes, ends), stream, pool)
-        return _Lane(Graphs(self._read, ID_LENGTHS, (request,), stream, pool), voice, stream)
-
-    def _wait_for_lanes(self) -> None:
-        for lane in self.lanes:
-            if lane.stream is not None:
-                torch.cuda.current_stream().wait_stream(lane.stream)
+        read = Graphs(self._read, ID_LENGTHS, (request,), stream, pool)
+        return TorchLane(read, voice, self.device, stream)
 
     def _read(self, rows: int, request: Tensor) -> tuple[Tensor, ...]:
         ids, span = request[_IDS : _IDS + rows].long(), layers.Span(rows, request[_COUNT].int())

@@ -1,4 +1,4 @@
-"""The encoder's attention in a step of one token a stream, as a Triton kernel.
+"""The encoder's attention as a Triton kernel.
 
 In a crowd, most of the GPU's time goes to reading the encoder's KV. vLLM's general kernel looks
 up a page for each key and a stream for each program. Here a program is one head of one stream,
@@ -18,6 +18,8 @@ _WARPS = 2
 _STAGES = 2
 # The fewest rows that a matrix product takes.
 _ROWS = 16
+# So few streams leave the GPU room to work on the parts of a long span side by side.
+_FEW_STREAMS = 64
 
 
 @triton.jit
@@ -46,18 +48,19 @@ def _attend(  # type: ignore[no-untyped-def]
     count = tl.load(query_starts + stream + 1) - first_query
     length = tl.load(lengths + stream)
     # A CUDA graph's spare streams have no queries.
-    if count > 0:
-        rows, columns = tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    for first_row in range(tl.program_id(2) * ROWS, count, tl.num_programs(2) * ROWS):
+        rows, columns = first_row + tl.arange(0, ROWS), tl.arange(0, WIDTH)
         is_real = (rows < count)[:, None]
         at = head * WIDTH + columns[None, :]
         query = tl.load(queries + (first_query + rows[:, None]) * QUERY_STRIDE + at, is_real, 0.0)
         positions = length - count + rows
-        oldest = tl.maximum(length - count + 1 - WINDOW, 0)
+        oldest = tl.maximum(length - count + first_row + 1 - WINDOW, 0)
+        end = tl.minimum(length - count + first_row + ROWS, length)
         # Finite, because a row may see no key in a tile.
         peak = tl.full((ROWS,), -1e30, tl.float32)
         total = tl.zeros((ROWS,), tl.float32)
         mixed = tl.zeros((ROWS, WIDTH), tl.float32)
-        for start in range(oldest // TILE * TILE, length, TILE):
+        for start in range(oldest // TILE * TILE, end, TILE):
             page = tl.load(pages + stream * TABLE_STRIDE + start // PAGE_FRAMES).to(tl.int64)
             frames = start + tl.arange(0, TILE)
             slots = start % PAGE_FRAMES + tl.arange(0, TILE)
@@ -83,7 +86,9 @@ def attend(
 ) -> None:
     """`cache` is [page, head, frame, key and value], and already holds the queries' own frames."""
     _, heads, page_frames, _ = cache.shape
-    _attend[heads, len(batch.seq_lens)](
+    streams = len(batch.seq_lens)
+    parts = triton.cdiv(batch.max_query_len, _ROWS) if streams <= _FEW_STREAMS else 1
+    _attend[heads, streams, parts](
         query,
         cache,
         output,
@@ -105,17 +110,15 @@ def attend(
     )
 
 
-def use_for_single_tokens(attention: Any) -> None:
+def replace_attention(attention: Any) -> None:
     """Leaves alone a layer for which the user has chosen another back end or a quantised cache."""
-    impl, general = attention.impl, attention.impl.forward
+    impl = attention.impl
     if not isinstance(impl, TritonAttentionImpl) or impl.kv_cache_dtype != "auto":
         return
 
     def forward(
         layer: Any, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, batch: Any, **to: Any
     ) -> Tensor:
-        if batch is None or batch.max_query_len > attention.block_pool_size:
-            return general(layer, query, key, value, cache, batch, **to)
         impl.do_kv_cache_update(layer, key, value, cache, batch.slot_mapping)
         attend(query, cache, to["output"], batch, impl.scale, impl.sliding_window[0] + 1)
         return to["output"]

@@ -1,23 +1,27 @@
-"""Turns a stream's messages into a vLLM request, and its tokens into messages."""
+"""Turns a stream's messages into passes of the model, and its tokens into messages."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from antiphon_engine.audio.framing import Framing
 from antiphon_engine.host.messages import HostKind, HostMessage
-from antiphon_engine.voxtral.decode.stream_audio import SILENT_TOKENS, StreamAudio
+from antiphon_engine.host.process import GPU_POLL_S
+from antiphon_engine.voxtral.decode.scheduler import Pass, Scheduler
+from antiphon_engine.voxtral.decode.stream import Stream
 from antiphon_engine.voxtral.messages import SAMPLE_COUNT, STEP_SEPARATOR, Capacity, VoxtralKind
 
 # A stream that is flushing or catching up reports this many steps at once, to spare the server.
 _CATCH_UP_STEPS = 25
 # In a crowd CPU time is the limit, and a delta costs the server as much as an append. So
 # partial text waits until there are three steps of it. All of it then leaves at once, or this
-# process would write to every worker after every step. Drafts and finals never wait.
+# process would write to every worker after every pass. Drafts and finals never wait.
 CROWD_STREAMS = 192
 CROWD_HOLD_S = 0.24
 _FULL_KV_USAGE = 0.9
+_CACHE_NOTICE_S = 1.0
 
 
 class Vocabulary(NamedTuple):
@@ -25,12 +29,20 @@ class Vocabulary(NamedTuple):
     pieces: list[bytes]
     """Each token's bytes. Control tokens have none."""
     end_token: int
+    pad_token: int
+
+
+class PassRunner(Protocol):
+    def start(self, planned: Pass) -> None:
+        """Set a pass going, without waiting for it."""
+
+    def outputs(self) -> list[int] | None:
+        """The token after each position of the last pass's `decode`. None until it is done."""
 
 
 @dataclass(slots=True)
 class _OpenStream:
-    audio: StreamAudio
-    request: Any = None
+    stream: Stream
     reported_steps: int = 0
     ended: bool = False
     owes_draft: bool = False
@@ -38,127 +50,143 @@ class _OpenStream:
 
 class Decoder:
     """A `HostedModel`. A pause runs the real flush early and keeps its tokens back. They are the
-    draft; the end of the stream releases them with no further step; more audio takes them back."""
+    draft; the end of the stream releases them with no further pass; more audio takes them back."""
 
-    # A final waits for 17 steps and two under way, so at this pace it is near 500 ms. Taking turns
-    # on the card with a chat model and a voice makes steps of 21 ms, well short of capacity.
-    strained_step_s = 0.024
+    # A final waits for about eight passes, so at this pace it is near 500 ms. Taking turns on a
+    # desktop card with a chat model and a voice makes passes of about half as long.
+    strained_late_s = 0.06
 
-    def __init__(self, engine: Any, vocabulary: Vocabulary, capacity: Capacity) -> None:
-        self.engine = engine
+    def __init__(
+        self, scheduler: Scheduler, runner: PassRunner, vocabulary: Vocabulary, capacity: Capacity
+    ) -> None:
         self.description: Mapping[str, Any] = capacity
         self.slots = capacity["slots"]
         self.counts: Counter[str] = Counter()
-        self._scheduler = engine.scheduler
-        self._vocabulary = vocabulary
+        self.scheduler = scheduler
+        self.runner = runner
+        self.vocabulary = vocabulary
         self._framing = Framing.with_delay(capacity["delay_ms"])
         self._streams: dict[int, _OpenStream] = {}
         self._touched: set[int] = set()
         self._held: set[int] = set()
         self._held_until_s = 0.0
-        self._scheduler.open_silence(vocabulary.prompt, self._framing)
-        while self.busy:
-            self.step()
+        self._under_way: Pass | None = None
+        self._started_s = 0.0
+        self._next_cache_notice_s = 0.0
+        for planned in scheduler.silence_passes():
+            runner.start(planned)
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._scheduler.has_requests() or self.engine.batch_queue)
-
-    @property
-    def late_s(self) -> float:
-        """A cache that is nearly full will soon make turns wait, so it counts as lateness."""
-        return 2 * self.strained_step_s if self._scheduler.kv_usage > _FULL_KV_USAGE else 0
-
-    @property
-    def holds_output(self) -> bool:
-        return bool(self._held)
+    def wait_s(self, now_s: float) -> float:
+        if self._under_way:
+            return GPU_POLL_S
+        return min(self.scheduler.due_s, self._held_until_s if self._held else math.inf) - now_s
 
     def apply(self, kind: int, stream_id: int, payload: bytes = b"") -> None:
         if kind == HostKind.CLOSE:
             self._touched.discard(stream_id)
             self._held.discard(stream_id)
-            if (closed := self._streams.pop(stream_id, None)) and closed.request:
-                self._scheduler.close(closed.request)
+            if closed := self._streams.pop(stream_id, None):
+                self.scheduler.close(closed.stream)
             return
-        if (stream := self._streams.get(stream_id)) is None:
-            stream = self._streams[stream_id] = _OpenStream(StreamAudio(self._framing))
+        if (opened := self._streams.get(stream_id)) is None:
+            stream = self.scheduler.open(stream_id, is_background=kind == VoxtralKind.BACKGROUND)
+            opened = self._streams[stream_id] = _OpenStream(stream)
+        audio = opened.stream.audio
         if kind == VoxtralKind.AUDIO:
-            self._append(stream, payload)
+            if audio.flushing:
+                opened.owes_draft = False
+                opened.stream.take_back_flush()
+            audio.framing = self._framing
+            audio.append(payload)
         elif kind == VoxtralKind.END:
-            stream.ended = stream.audio.flushing = True
+            opened.ended = audio.flushing = True
             self._touched.add(stream_id)
-        else:
-            stream.audio.framing = self._framing.after_silence(*SAMPLE_COUNT.unpack(payload))
-            if stream.request and self._can_flush_early(stream):
-                stream.owes_draft = stream.audio.flushing = True
-                self._touched.add(stream_id)
-        if stream.request:
-            self._scheduler.gate(stream.request)
-        elif stream.audio.ready_tokens > SILENT_TOKENS:
-            stream.request = self._scheduler.open(
-                str(stream_id), self._vocabulary.prompt, stream.audio
-            )
+        elif kind == VoxtralKind.PAUSE:
+            audio.framing = self._framing.after_silence(*SAMPLE_COUNT.unpack(payload))
+            opened.owes_draft = audio.flushing = True
+            self._touched.add(stream_id)
+        self.scheduler.update(opened.stream)
 
-    def step(self) -> bool:
-        """Run the model once. False if it could do nothing, as when the KV cache is full."""
-        outputs, executed = self.engine.step_fn()
-        for batch in (outputs or {}).values():
-            self._touched.update([int(output.request_id) for output in batch.outputs])
-        return bool(executed or outputs)
+    def step(self, now_s: float) -> float | None:
+        """Starts a pass or finishes one, never both: the next should have the newest audio."""
+        if not self._under_way:
+            if now_s >= self.scheduler.due_s and (planned := self.scheduler.plan(now_s)):
+                self.runner.start(planned)
+                self._under_way, self._started_s = planned, now_s
+            return None
+        if (outputs := self.runner.outputs()) is None:
+            return None
+        self._accept(self._under_way, outputs)
+        self._under_way = None
+        # A cache that is nearly full will soon make turns wait, so it counts as lateness.
+        is_full = self.scheduler.kv_usage > _FULL_KV_USAGE
+        return math.inf if is_full else now_s - self._started_s
 
     def report(self, now_s: float) -> list[HostMessage]:
-        news: list[HostMessage] = []
+        news = self._cache_notices(now_s) if self._touched else []
         if not self._held:
             self._held_until_s = now_s + CROWD_HOLD_S
         crowded = len(self._streams) > CROWD_STREAMS
         for stream_id in self._touched:
-            if crowded and not self._streams[stream_id].audio.flushing:
+            if crowded and not self._streams[stream_id].stream.audio.flushing:
                 self._held.add(stream_id)
             else:
                 self._add_news(stream_id, news)
         self._touched.clear()
         while self._held and now_s >= self._held_until_s:
             self._add_news(self._held.pop(), news, least_steps=1)
-        if self._scheduler.preemptions:
-            self.counts["preemptions"] += self._scheduler.preemptions
-            self._scheduler.preemptions = 0
+        if self.scheduler.preemptions:
+            self.counts["preemptions"] += self.scheduler.preemptions
+            self.scheduler.preemptions = 0
         return news
+
+    def _cache_notices(self, now_s: float) -> list[HostMessage]:
+        """While some wait for the cache and others progress. A file's wait concerns only files."""
+        waiting = self.scheduler.waiting
+        if not waiting or now_s < self._next_cache_notice_s:
+            return []
+        self._next_cache_notice_s = now_s + _CACHE_NOTICE_S
+        is_for_all = not all(stream.is_background for stream in waiting)
+        return [
+            (VoxtralKind.CACHE_FULL, stream_id, b"")
+            for stream_id, opened in self._streams.items()
+            if is_for_all or opened.stream.is_background
+        ]
+
+    def _accept(self, done: Pass, outputs: list[int]) -> None:
+        end = 0
+        for stream, _, rows in done.decode:
+            end += rows
+            opened = self._streams.get(stream.stream_id)
+            if opened and opened.stream is stream:
+                stream.accept(outputs[end - rows : end], self.vocabulary.pad_token)
+                self.scheduler.update(stream)
+                self._touched.add(stream.stream_id)
 
     def _add_news(
         self, stream_id: int, news: list[HostMessage], least_steps: int = _CATCH_UP_STEPS
     ) -> None:
-        stream = self._streams[stream_id]
-        framing, samples, first = stream.audio.framing, stream.audio.samples, stream.reported_steps
-        done = self._scheduler.sound_tokens(stream.request) - framing.prompt_tokens
-        due = framing.total_steps(samples) if stream.ended else framing.steps_ready(samples)
+        opened = self._streams[stream_id]
+        audio, first, start = (
+            opened.stream.audio,
+            opened.reported_steps,
+            len(self.vocabulary.prompt),
+        )
+        framing, samples, tokens = audio.framing, audio.samples, opened.stream.tokens
+        done = len(tokens) - start
+        due = framing.total_steps(samples) if opened.ended else framing.steps_ready(samples)
         steps = min(done, due)
-        if steps - first >= (1 if steps == due else least_steps):
-            stream.reported_steps = steps
-            tokens = self._tokens(stream, first, steps)
-            pieces = [self._vocabulary.pieces[token] for token in tokens]
+        # A wrong guess leaves a live stream a step or two behind, and its text should not wait.
+        is_current = not audio.flushing and due - steps < _CATCH_UP_STEPS
+        if steps - first >= (1 if steps == due or is_current else least_steps):
+            opened.reported_steps = steps
+            fresh = tokens[start + first : start + steps]
+            pieces = [self.vocabulary.pieces[token] for token in fresh]
             news.append((VoxtralKind.STEPS, stream_id, STEP_SEPARATOR.join(pieces)))
-            if self._vocabulary.end_token in tokens:
-                before_flush = tokens[: max(0, framing.steps_ready(samples) - first)]
-                self.counts["end_tokens"] += before_flush.count(self._vocabulary.end_token)
-        if stream.owes_draft and done == framing.total_steps(samples):
-            stream.owes_draft = False
-            pieces = [self._vocabulary.pieces[token] for token in self._tokens(stream, 0, done)]
-            news.append(
-                (VoxtralKind.DRAFT, stream_id, SAMPLE_COUNT.pack(samples) + b"".join(pieces))
-            )
-
-    def _append(self, stream: _OpenStream, pcm: bytes) -> None:
-        if stream.audio.flushing:
-            stream.owes_draft = stream.audio.flushing = False
-            self._scheduler.rewind(stream.request, stream.audio.heard_tokens)
-        stream.audio.framing = self._framing
-        stream.audio.append(pcm)
-
-    def _can_flush_early(self, stream: _OpenStream) -> bool:
-        """vLLM finishes a request that fills its context, and that cannot be taken back."""
-        flushed_tokens = stream.audio.heard_tokens + self._framing.flush_tokens
-        return bool(flushed_tokens + 1 < self._scheduler.max_model_len)
-
-    def _tokens(self, stream: _OpenStream, first_step: int, end_step: int) -> list[int]:
-        start = self._framing.prompt_tokens
-        return list(stream.request.all_token_ids[start + first_step : start + end_step])
+            if self.vocabulary.end_token in fresh:
+                before_flush = fresh[: max(0, framing.steps_ready(samples) - first)]
+                self.counts["end_tokens"] += before_flush.count(self.vocabulary.end_token)
+        if opened.owes_draft and done == framing.total_steps(samples):
+            opened.owes_draft = False
+            text = b"".join(self.vocabulary.pieces[token] for token in tokens[start:])
+            news.append((VoxtralKind.DRAFT, stream_id, SAMPLE_COUNT.pack(samples) + text))

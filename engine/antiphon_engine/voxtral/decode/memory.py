@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from vllm.platforms import current_platform
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core import kv_cache_utils
@@ -77,13 +76,6 @@ def capacity(engine: Any, options: VoxtralOptions, framing: Framing) -> Capacity
         slots=slots,
         delay_ms=framing.delay_ms,
     )
-
-
-def all_layers(cache: torch.Tensor, blocks: int) -> torch.Tensor:
-    """The one allocation behind every layer's cache, as [block, layer, words]."""
-    words = cache.new_empty(0, dtype=torch.int64).set_(cache.untyped_storage())
-    page_bytes = cache.stride(0) * cache.element_size() * (len(cache) // blocks)
-    return words.view(-1, blocks, page_bytes // words.element_size()).transpose(0, 1)
 
 
 def executor_for(sessions: int | None, framing: Framing) -> type[UniProcExecutor]:

@@ -1,162 +1,197 @@
-"""vLLM's scheduler, taught to wait for audio, to skip the leading silence and to take back a
-flush that turned out to be early."""
+"""Decides when the model runs, and which positions of which streams each pass computes."""
 
+import itertools
 import math
-import sys
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from vllm import SamplingParams
-from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.request import Request, RequestStatus
-
-from antiphon_engine.audio.framing import Framing
-from antiphon_engine.voxtral.decode.model import AUDIO_ARG, audio_of
+from antiphon_engine.audio.framing import TOKEN_MS, Framing
+from antiphon_engine.voxtral.decode.blocks import SILENCE_SLOT, BlockCopy, BlockPool
+from antiphon_engine.voxtral.decode.stream import Span, Stream
 from antiphon_engine.voxtral.decode.stream_audio import SILENT_TOKENS, StreamAudio
 
-_SILENCE_ID = "silence"
-# Blocks that lie within these are never written again, not even by a rewind. All requests read
-# the same ones, which then stay in the GPU's cache. The silence's other blocks are copied.
-_SHARED_TOKENS = SILENT_TOKENS - 1
+# A pass of so many rows takes little longer than one of a single row, as both wait for the weights.
+CHEAP_ROWS = 128
+# Every pass reads all the weights, so streams that are not flushing wait to share one. The wait
+# grows with the crowd: a lone caller has none, and nobody waits for more than a token's time.
+TICK_S = TOKEN_MS / 1000
+_TICK_S_PER_STREAM = 0.01
+# A stream that is further behind than this does not wait for the tick.
+_BACKLOG_TOKENS = 4
 
 
-class AudioScheduler(AsyncScheduler):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._runnable: set[Request] = set()
-        self._rewinds: dict[Request, int] = {}
-        self._starting: list[Request] = []
+class Pass(NamedTuple):
+    """One run of the model, in this order."""
+
+    copies: list[BlockCopy]
+    encode: list[Span]
+    decode: list[Span]
+
+
+def longest_span(framing: Framing) -> int:
+    """The most positions that a stream has in a pass: a flush, and what the tick held back."""
+    return framing.flush_tokens + 2
+
+
+def _rank(stream: Stream) -> tuple[bool, bool, bool, int]:
+    """Sort key for KV blocks: live before background, then flushes, then the oldest. Last of all
+    is a stream that has flushed, which needs its blocks again only if its caller goes on."""
+    is_flushing = stream.audio.flushing
+    has_flushed = is_flushing and stream.owed_tokens <= 0
+    return has_flushed, stream.is_background, not is_flushing, stream.age
+
+
+def _fair_shares(wanted: Sequence[int], total: int) -> list[int]:
+    """Equal shares of `total`, in which what one does not want goes to the others."""
+    if sum(wanted) <= total:
+        return list(wanted)
+    shares = [0] * len(wanted)
+    for served, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
+        shares[index] = min(wanted[index], total // (len(wanted) - served))
+        total -= shares[index]
+    return shares
+
+
+class Scheduler:
+    """Has no clock and no I/O. One pass is under way at a time."""
+
+    def __init__(self, pool: BlockPool, prompt: list[int], framing: Framing, max_rows: int) -> None:
         self.preemptions = 0
-        self._managers = self.kv_cache_manager.coordinator.single_type_managers
-        self._block_tokens = math.gcd(*(manager.block_size for manager in self._managers))
-        self._allocate_blocks = self.kv_cache_manager.allocate_slots
-        self.kv_cache_manager.allocate_slots = self._allocate
+        self.waiting: set[Stream] = set()
+        """Those for which the last pass found no room in the KV cache."""
+        self.span_tokens = longest_span(framing)
+        self._pool = pool
+        self._prompt = prompt
+        self._framing = framing
+        self._max_rows = max_rows
+        self._free_slots = list(range(len(pool.tables[0]) - 1, SILENCE_SLOT, -1))
+        self._ages = itertools.count()
+        self._live_streams = 0
+        self._runnable: set[Stream] = set()
+        self._started: set[Stream] = set()
+        self._last_pass_s = -math.inf
+        self._has_news = self._is_urgent = False
 
     @property
     def kv_usage(self) -> float:
-        return float(self.kv_cache_manager.usage)
+        return self._pool.usage
 
-    def open_silence(self, prompt: list[int], framing: Framing) -> None:
-        """Compute the leading silence once. It then waits for ever, first in line and so never
-        preempted, and every later request starts from its KV."""
-        self._prompt_tokens = framing.prompt_tokens
-        for manager in self._managers:
-            # A rewind goes back over the flush and one token more.
-            manager.extra_retained_tokens = framing.flush_tokens + 1
-        self.open(_SILENCE_ID, prompt, StreamAudio(framing))
+    def silence_passes(self) -> Iterable[Pass]:
+        """These compute the leading silence, once, before any stream opens."""
+        silence = Stream(-1, StreamAudio(self._framing), self._prompt, SILENCE_SLOT, -1)
+        for start in range(0, SILENT_TOKENS, self.span_tokens):
+            silence.decoded = start
+            span = Span(silence, start, min(self.span_tokens, SILENT_TOKENS - start))
+            yield Pass([], [span], [span])
 
-    def open(self, request_id: str, prompt: list[int], audio: StreamAudio) -> Request:
-        params = SamplingParams(
-            temperature=0,
-            max_tokens=self.max_model_len - self._prompt_tokens,
-            ignore_eos=True,
-            detokenize=False,
-            extra_args={AUDIO_ARG: audio},
-        )
-        request = Request(request_id, list(prompt), params, None)
-        self.add_request(request)
-        return request
+    def open(self, stream_id: int, *, is_background: bool = False) -> Stream:
+        audio, slot = StreamAudio(self._framing), self._free_slots.pop()
+        self._live_streams += not is_background
+        return Stream(stream_id, audio, list(self._prompt), slot, next(self._ages), is_background)
 
-    def close(self, request: Request) -> None:
-        self._runnable.discard(request)
-        self._rewinds.pop(request, None)
-        self.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    def close(self, stream: Stream) -> None:
+        for streams in (self._runnable, self._started, self.waiting):
+            streams.discard(stream)
+        self._pool.release(stream.slot)
+        self._free_slots.append(stream.slot)
+        self._live_streams -= not stream.is_background
+        self._has_news = bool(self._runnable)
 
-    def gate(self, request: Request) -> None:
-        """Let the request run if it has audio to work on. One that has none costs no time."""
-        if request.num_computed_tokens < audio_of(request.sampling_params).ready_tokens:
-            request.next_decode_eligible_step = 0
-            self._runnable.add(request)
+    def update(self, stream: Stream) -> None:
+        """Call it whenever a stream's audio or tokens have changed."""
+        if (owed_tokens := stream.owed_tokens) > 0:
+            self._runnable.add(stream)
+            is_behind = owed_tokens > _BACKLOG_TOKENS and stream not in self.waiting
+            self._is_urgent |= (stream.audio.flushing or is_behind) and not stream.is_background
         else:
-            request.next_decode_eligible_step = sys.maxsize
-            self._runnable.discard(request)
+            self._runnable.discard(stream)
+        self._has_news = bool(self._runnable)
 
-    def rewind(self, request: Request, position: int) -> None:
-        """Forget all that was computed from `position` on, once steps in flight have landed."""
-        self._rewinds.setdefault(request, position)
+    @property
+    def due_s(self) -> float:
+        """When the next pass should start, which is never if it could do nothing."""
+        if not self._has_news:
+            return math.inf
+        others = 0 if self._is_urgent else max(0, self._live_streams - 1)
+        return self._last_pass_s + min(TICK_S, others * _TICK_S_PER_STREAM)
 
-    def sound_tokens(self, request: Request) -> int:
-        """How many of the request's tokens no pending rewind will take back."""
-        tokens: int = request.num_tokens
-        return min(tokens, self._rewinds[request] + 1) if request in self._rewinds else tokens
+    def plan(self, now_s: float) -> Pass | None:
+        """Every stream that has work and room is in it. None if there is no such stream."""
+        self._has_news = self._is_urgent = False
+        self.waiting.clear()
+        copies: list[BlockCopy] = []
+        streams, ends = [], []
+        for stream in sorted(self._runnable, key=_rank):
+            if not (stream in self._started or self._start(stream, copies)):
+                self.waiting.add(stream)
+                continue
+            end = min(stream.audio.ready_tokens, stream.decoded + self.span_tokens)
+            if end <= self._pool.reserved_tokens(stream.slot) or self._extend(stream, end):
+                streams.append(stream)
+                ends.append(end)
+            else:
+                self.waiting.add(stream)
+        if not streams:
+            return None
+        self._last_pass_s = now_s
+        spare_rows = self._max_rows - len(streams)
+        unencoded = (
+            Span(s, s.encoded, end - s.encoded) for s, end in zip(streams, ends, strict=True)
+        )
+        encode = self._fit([span for span in unencoded if span.rows > 0], spare_rows)
+        for stream, _, rows in encode:
+            stream.encoded += rows
+        # A wrong guess is wasted work, so guesses may only be cheap, or double a large pass.
+        guess_rows = min(spare_rows, max(CHEAP_ROWS, len(streams)))
+        decode = self._fit([Span(s, s.decoded, s.encoded - s.decoded) for s in streams], guess_rows)
+        return Pass(copies, encode, decode)
 
-    def has_requests(self) -> bool:
-        queued = self.waiting or self.kv_holding_waiting
-        return bool(self._runnable or self._rewinds or self.finished_req_ids or queued)
+    def _fit(self, spans: list[Span], spare_rows: int) -> list[Span]:
+        """Each keeps one row, and they share the spare ones. Live streams choose first, and beside
+        them background streams get only rows that are cheap."""
+        fitted = [span for span in spans if span.rows == 1]
+        for is_background in (False, True):
+            longer = [s for s in spans if s.rows > 1 and s.stream.is_background == is_background]
+            if is_background and self._live_streams:
+                taken_rows = sum(span.rows for span in fitted) + len(longer)
+                spare_rows = max(0, min(spare_rows, CHEAP_ROWS - taken_rows))
+            shares = _fair_shares([span.rows - 1 for span in longer], spare_rows)
+            spare_rows -= sum(shares)
+            fitted += [s._replace(rows=1 + share) for s, share in zip(longer, shares, strict=True)]
+        return fitted
 
-    def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        for request in [r for r in self._rewinds if not r.num_in_flight_tokens]:
-            self._truncate(request, self._rewinds.pop(request))
-        output = super().schedule(*args, **kwargs)
-        self.preemptions += len(output.preempted_req_ids)
-        for request_id in output.num_scheduled_tokens:
-            self.gate(self.requests[request_id])
-        if self._starting:
-            started = [r for r in self._starting if r.request_id in output.num_scheduled_tokens]
-            self._starting.clear()
-            output.kv_cache_block_copies = [
-                copy for request in started for copy in self._copies_of_silence(request)
-            ]
-        return output
+    def _start(self, stream: Stream, copies: list[BlockCopy]) -> bool:
+        """It needs room for all its audio, or it would soon be preempted again. Nobody overtakes
+        a stream that waits."""
+        blocks = self._pool.blocks_to_start(stream.audio.ready_tokens, self.span_tokens)
+        if self.waiting or not self._make_room(stream, blocks):
+            return False
+        copies += self._pool.start(stream.slot)
+        stream.encoded = stream.decoded = SILENT_TOKENS
+        self._started.add(stream)
+        return True
 
-    def _allocate(self, request: Request, num_new_tokens: int, **more: Any) -> Any:
-        """Most tokens fit in the blocks that their request has. vLLM takes as long to find that
-        out as it does for the rest of its scheduling."""
-        is_decoding = num_new_tokens == 1 and request.status == RequestStatus.RUNNING
-        if is_decoding and request.num_computed_tokens % self._block_tokens:
-            return self.kv_cache_manager.empty_kv_cache_blocks
-        return self._allocate_blocks(request, num_new_tokens, **more)
+    def _extend(self, stream: Stream, end: int) -> bool:
+        # A flush that is taken back resumes at the last position that it had heard.
+        self._pool.slide(stream.slot, min(stream.decoded, stream.audio.heard_tokens))
+        if not self._make_room(stream, self._pool.blocks_to_extend(stream.slot, end)):
+            return False
+        self._pool.extend(stream.slot, end)
+        return True
 
-    def _get_local_prefix_cache_hit(self, request: Request) -> tuple[Any, int, int, bool]:
-        # vLLM's prefix cache cannot share the silence: it is shorter than one decoder block.
-        no_blocks = self.kv_cache_manager.empty_kv_cache_blocks
-        if request.request_id == _SILENCE_ID:
-            return no_blocks, 0, 0, False
-        self._starting.append(request)
-        for manager in self._managers:
-            # A request that finds no room comes here again.
-            if not (blocks := manager.req_to_blocks[request.request_id]):
-                blocks += manager.req_to_blocks[_SILENCE_ID][: _SHARED_TOKENS // manager.block_size]
-                manager.block_pool.touch(blocks)
-        return no_blocks, SILENT_TOKENS, 0, False
-
-    def _reserve_prefill_lookahead(
-        self, request: Request, num_computed_tokens: int, num_new_tokens: int
-    ) -> int:
-        """vLLM's last word on how many tokens a request gets in this step."""
-        if request in self._rewinds:
-            return 0
-        # Full CUDA graphs need one token a request, so the rest of a prompt goes one at a time.
-        if num_new_tokens <= self._prompt_tokens - SILENT_TOKENS:
-            num_new_tokens = min(num_new_tokens, 1)
-        ready = audio_of(request.sampling_params).ready_tokens
-        return max(0, min(num_new_tokens, ready - num_computed_tokens))
-
-    def _copies_of_silence(self, request: Request) -> list[KVCacheBlockCopy]:
-        sources = self.kv_cache_manager.get_block_ids(_SILENCE_ID)
-        targets = self.kv_cache_manager.get_block_ids(request.request_id)
-        return [
-            KVCacheBlockCopy(source, target)
-            for group_sources, group_targets in zip(sources, targets, strict=True)
-            for source, target in zip(group_sources, group_targets, strict=False)
-            if source != target
-        ]
-
-    def _truncate(self, request: Request, position: int) -> None:
-        """Requeue the request with its sound tokens as its prompt, as vLLM does for each frame
-        of a stock stream. It keeps its KV blocks."""
-        kept = request.all_token_ids[: max(position + 1, self._prompt_tokens)]
-        if request.num_computed_tokens > position or request.num_tokens > len(kept):
-            request.prompt_token_ids = kept
-            request.num_prompt_tokens = len(kept)
-            request.max_tokens = self.max_model_len - len(kept)
-            del request._all_token_ids[len(kept) :]
-            request._output_token_ids.clear()
-            # One position early, because a queued request with nothing to do blocks the queue.
-            request.num_computed_tokens = min(request.num_computed_tokens, position - 1)
-            was_running = request.status == RequestStatus.RUNNING
-            request.status = RequestStatus.WAITING
-            if was_running:
-                self.running.remove(request)
-                self._enqueue_waiting_request(request)
-        self.gate(request)
+    def _make_room(self, stream: Stream, blocks: int) -> bool:
+        """Preempt streams that rank after this one, if that frees enough. They keep their audio
+        and their tokens, from which their KV is later computed again."""
+        pool = self._pool
+        if blocks <= pool.free_blocks:
+            return True
+        rank = _rank(stream)
+        others = sorted((other for other in self._started if _rank(other) > rank), key=_rank)
+        if blocks > pool.free_blocks + sum(pool.held_blocks(other.slot) for other in others):
+            return False
+        while blocks > pool.free_blocks:
+            preempted = others.pop()
+            self._started.remove(preempted)
+            pool.release(preempted.slot)
+            self.preemptions += 1
+        return True

@@ -15,8 +15,8 @@ _PROBES = (
     ("voxtral", "profiles_one_frame", "the Voxtral profiling fix"),
     ("voxtral", "stops_at_the_limit", "the Voxtral max_model_len fix"),
     ("voxtral", "frames_audio_as_we_do", "the audio framing that the decode path reproduces"),
-    ("hooks", "scheduler_obeys", "the scheduler hooks of the decode path"),
-    ("hooks", "runner_takes_our_audio", "the model runner hooks of the decode path"),
+    ("hooks", "attention_takes_our_batches", "the attention interface of the decode path"),
+    ("hooks", "model_runs_in_two_stages", "the model's parts as the decode path runs them"),
     ("hooks", "engine_takes_our_arguments", "the engine interface of the decode path"),
 )
 

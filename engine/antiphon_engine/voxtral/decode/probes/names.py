@@ -11,7 +11,6 @@ from pathlib import Path
 _DECODE_PATH = Path(__file__).parents[1]
 # What the decode path reaches through an object, where no import shows it.
 _ATTRIBUTES = (
-    ("vllm.config", "VllmConfig.use_v2_model_runner"),
     ("vllm.v1.core.kv_cache_utils", "_pool_bytes_per_block"),
     ("vllm.v1.core.kv_cache_utils", "get_kv_cache_groups"),
     ("vllm.v1.engine.core", "EngineCore.collective_rpc"),
@@ -22,6 +21,9 @@ _ATTRIBUTES = (
     ("vllm.v1.kv_cache_interface", "KVCacheGroupSpec.kv_cache_spec"),
     ("vllm.v1.kv_cache_interface", "SlidingWindowSpec.block_size"),
     ("vllm.v1.kv_cache_interface", "SlidingWindowSpec.sliding_window"),
+    ("vllm.v1.worker.gpu.model_runner", "GPUModelRunner.get_model"),
+    ("vllm.v1.worker.utils", "AttentionGroup.build_metadata"),
+    ("vllm.v1.worker.utils", "AttentionGroup.layer_names"),
 )
 
 

@@ -57,9 +57,13 @@ def frames_audio_as_we_do() -> None:
     audio = StreamAudio(framing.VOXTRAL_DEFAULT_FRAMING)
     audio.append(pcm.tobytes())
     audio.flushing = True
+    positions = range(audio.ready_tokens)
+    samples = torch.frombuffer(bytearray().join(map(audio.window, positions)), dtype=torch.int16)
     with torch.no_grad():
         theirs = torch.cat(_MODEL.embed_multimodal(model, audio_arrays=frames))
-        ours = Stem(model.whisper_encoder).embed([(audio, 0, audio.ready_tokens)])
+        ours = Stem(model.whisper_encoder)(
+            samples.view(len(positions), -1), torch.tensor(positions)
+        ).flatten(1)
     error = float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max())
     expect(error < 1e-3, f"a token's audio embedding differs by {error:.1%}")
 
