@@ -23,7 +23,18 @@ QWEN3_4B = {
     "rope_theta": 5_000_000,
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": True,
+    # As in its publisher's FP8 checkpoint, which compose runs.
+    "quantization_config": {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    },
 }
+# 4.8 times the weights, as an H200 has 4.8 times an RTX 4090's bandwidth and arithmetic.
+DESKTOP = QWEN3_4B | {"intermediate_size": 64_384}
+TINY = QWEN3_4B | {"vocab_size": 16_384, "num_hidden_layers": 1, "hidden_size": 64}
+del TINY["quantization_config"]
 _REPLIES = """
 Good morning, and thank you for calling us today. I have found your booking, and the table is
 ready for seven. Would you like to sit by the window or in the garden? If your plans change, just
@@ -36,7 +47,7 @@ _NUMBERS = 2000
 _TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}assistant"
 
 
-def write(folder, config=QWEN3_4B):
+def write(folder, config):
     spellings = [_UNKNOWN, _END, *map(str, range(_NUMBERS))]
     # No two may be alike, so each word has a suffix, which decoding turns into a space.
     numbered = zip(range(len(spellings), config["vocab_size"]), cycle(_REPLIES.split()))

@@ -1,43 +1,44 @@
-"""Draws docs/capacity.png from the tables of GPU figures in docs/performance.md.
+"""Draws docs/capacity.png from the runs in benchmarks/results/h200.jsonl.
 
 python -m benchmarks.gpu_plot
 """
 
-from itertools import takewhile
+import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
-# By a table's second column: what its callers wait for, and the limit in ms.
-PANELS = {"Calls": ("the first audio", 800), "Streams": ("the transcript", 500)}
-
-
-def read_p95_ms(column: str) -> dict[str, dict[int, float]]:
-    """By server, then by callers."""
-    table = (DOCS / "performance.md").read_text().partition(f"| Server | {column} |")[2]
-    curves: dict[str, dict[int, float]] = {}
-    for row in takewhile(bool, table.splitlines()[2:]):
-        _, server, callers, *_, p95, _ = (cell.strip() for cell in row.split("|"))
-        if server:
-            curve = curves[server] = {}
-        curve[int(callers)] = float(p95.replace(",", ""))
-    return curves
+ROOT = Path(__file__).resolve().parents[1]
+# What a panel's callers wait for, its limit in ms, and its curves by part and load.
+PANELS = {
+    ("Conversations", "first_audio_ms", "the first audio", 800): {
+        ("whole_card", "conversations"): "H200",
+        ("whole_card", "agent"): "H200, agent load",
+        ("desktop", "conversations"): "Emulated RTX 4090",
+    },
+    ("Streams", "transcript_ms", "the transcript", 500): {
+        ("whole_card", "streams"): "H200",
+        ("stock", "streams"): "H200, stock vLLM",
+    },
+}
 
 
 def main() -> None:
+    lines = (ROOT / "benchmarks/results/h200.jsonl").read_text().splitlines()
+    runs = [json.loads(line) for line in lines]
     figure = Figure(figsize=(8, 3.4), dpi=110, layout="constrained")
-    for axes, (column, (awaited, limit_ms)) in zip(
-        figure.subplots(1, len(PANELS)), PANELS.items(), strict=True
-    ):
-        for server, curve in read_p95_ms(column).items():
-            axes.plot(list(curve), list(curve.values()), "o-", label=server)
+    for axes, (panel, curves) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
+        callers, wait, awaited, limit_ms = panel
+        for key, label in curves.items():
+            levels = [run for run in runs if (run["part"], run.get("load")) == key]
+            points = sorted((run["streams"], run[wait]["p95"]) for run in levels if run.get(wait))
+            axes.plot(*zip(*points, strict=True), "o-", label=label)
         axes.axhline(limit_ms, color="grey", linestyle=":", label="Limit")
-        axes.set(xlabel=f"{column} at once", ylabel=f"Wait for {awaited}, p95 (ms)")
-        axes.set(xlim=(0, 1.08 * axes.dataLim.x1), ylim=(0, 1.1 * limit_ms))
+        axes.set(xlabel=f"{callers} at once", ylabel=f"Wait for {awaited}, p95 (ms)")
+        axes.set(xlim=(0, 1.08 * axes.dataLim.x1), ylim=(0, 1.08 * axes.dataLim.y1))
         axes.grid(alpha=0.25)
-        axes.legend(loc="lower left")
-    figure.savefig(DOCS / "capacity.png")
+        axes.legend(loc="lower right")
+    figure.savefig(ROOT / "docs/capacity.png")
 
 
 if __name__ == "__main__":

@@ -40,23 +40,30 @@ def phrases_of(files, phonemes_file=None):
     return [Phrase.of(ids, styles[index % len(styles)], 1.0) for index, ids in enumerate(listed)]
 
 
-def timed(runner, phrases, at_once):
-    """The clips, and the seconds that each call took."""
-    clips, took_s = [], []
-    for start in range(0, len(phrases), at_once):
-        began_s = time.perf_counter()
-        clips += [finished(wave, 1.0) for wave in runner.say(phrases[start : start + at_once])]
-        took_s.append(time.perf_counter() - began_s)
-    return clips, took_s
+def timed(lanes, phrases):
+    """The clips, how long each took, and how long all took with these lanes kept busy."""
+    clips, took_s, busy, queue = {}, [], {}, list(enumerate(phrases))
+    began_s = time.perf_counter()
+    while queue or busy:
+        for lane in lanes:
+            if lane not in busy and queue:
+                index, phrase = queue.pop(0)
+                busy[lane] = index, time.perf_counter()
+                lane.start(phrase)
+            if lane in busy and (wave := lane.wave()) is not None:
+                index, started_s = busy.pop(lane)
+                clips[index] = finished(wave, 1.0)
+                took_s.append(time.perf_counter() - started_s)
+    return [clips[index] for index in sorted(clips)], took_s, time.perf_counter() - began_s
 
 
-def report(label, clips, took_s):
+def report(label, clips, took_s, all_s):
     audio_s = sum(map(len, clips)) / RATE_HZ
     p50, p95, most = 1000 * np.percentile(took_s, [50, 95, 100])
     print(
-        f"{label}: {1000 * sum(took_s) / len(clips):.1f} ms for a clause of "
-        f"{audio_s / len(clips):.1f} s, {audio_s / sum(took_s):.1f} times real time; "
-        f"a call takes {p50:.1f} / {p95:.1f} / {most:.1f} ms (p50 / p95 / max)",
+        f"{label}: {1000 * all_s / len(clips):.1f} ms for a clause of "
+        f"{audio_s / len(clips):.1f} s, {audio_s / all_s:.1f} times real time; "
+        f"each takes {p50:.1f} / {p95:.1f} / {most:.1f} ms (p50 / p95 / max)",
         flush=True,
     )
 
@@ -75,12 +82,12 @@ def speak(args, files):
         f"import torch {torch.__version__}, and {time.perf_counter() - imported_s:.1f} s to load",
         flush=True,
     )
-    clips, took_s = timed(runner, phrases, 1)
+    clips, *times = timed(runner.lanes[:1], phrases)
     np.savez_compressed(args.file, *clips)
-    report("First pass", clips, took_s)
+    report("First pass", clips, *times)
     if torch.cuda.is_available():
-        for at_once in (1, 4):
-            report(f"{at_once} at once", *timed(runner, phrases * PASSES, at_once))
+        for at_once in (1, len(runner.lanes)):
+            report(f"{at_once} at once", *timed(runner.lanes[:at_once], phrases * PASSES))
         free, total = torch.cuda.mem_get_info()
         print(
             f"GPU memory: {torch.cuda.memory_reserved() >> 20} MiB held by torch, and "
@@ -92,9 +99,9 @@ def score(args, files):
     if not args.reference.exists():
         from antiphon_engine.kokoro.onnx_runner import OnnxRunner
 
-        clips, took_s = timed(OnnxRunner(files.network), phrases_of(files), 1)
+        clips, *times = timed(OnnxRunner(files.network).lanes, phrases_of(files))
         np.savez_compressed(args.reference, *clips)
-        report(OnnxRunner.name, clips, took_s)
+        report(OnnxRunner.name, clips, *times)
     saved = list(np.load(args.file).values())
     reference = list(np.load(args.reference).values())[: len(saved)]
     rates = [asyncio.run(error_rate(clips)) for clips in (saved, reference)]

@@ -1,11 +1,10 @@
 """Time from the end of speech to the first reply audio, with the local engine on two cores.
 
-    git worktree add ../released 89e6ac2
-    python -m benchmarks.voice_to_voice [--checkout ../released] [--rounds 3]
+    python -m benchmarks.voice_to_voice [--rounds 3]
 
-Each question is spoken in real time to this checkout's server, with server_vad, and then to the
-other checkout's. The same models also answer it in series after the VAD's wait, on both cores, with
-the same history and no reuse of the prompt. They take turns, so use a quiet machine.
+Each question is spoken in real time to a server, with server_vad. The same models also answer it in
+series after the VAD's wait, on both cores, with the same history and no reuse of the prompt. They
+take turns, so use a quiet machine.
 """
 
 import argparse
@@ -13,8 +12,7 @@ import asyncio
 import os
 import time
 from collections import defaultdict
-from contextlib import AsyncExitStack, ExitStack, aclosing
-from pathlib import Path
+from contextlib import AsyncExitStack, aclosing
 from statistics import median
 
 import numpy as np
@@ -30,7 +28,6 @@ from antiphon_engine.smollm.chat import LocalChat
 from antiphon_engine.text.clauses import ClauseSplitter
 from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from benchmarks.accuracy import RATE_HZ, say_live
-from benchmarks.gpu_rig import ROOT, checkout_env
 from tests.support.server import COMPLETED, Caller, Server, fixture, server_process
 
 QUESTIONS = ("capital.wav", "germany.wav", "weather.wav", "five_words.wav", "story.wav")
@@ -38,7 +35,7 @@ INSTRUCTIONS = "You are a voice assistant. Answer in one or two short sentences.
 MAX_OUTPUT_TOKENS = 48
 AUDIO = "response.output_audio.delta"
 SILENCE = np.zeros(60 * RATE_HZ, np.int16)
-OURS, THEIRS = "this checkout", "the other checkout"
+OURS = "Antiphon"
 SERIES = ("in series, after the first clause", "in series, after the whole reply")
 STAGES = {
     "input_audio_buffer.speech_stopped": "VAD",
@@ -150,23 +147,17 @@ async def barge_in_s(server: Server) -> tuple[float, float]:
         return last_audio - started, time.perf_counter() - started
 
 
-async def converse(servers: dict[str, Server], series: Series, times: dict) -> dict[str, list]:
-    """One conversation with each server. Adds to `times`, and returns what each heard."""
-    async with AsyncExitStack() as stack:
-        calls = {}
-        for name, server in servers.items():
-            connecting = server.connect(turn_detection={"type": "server_vad"})
-            caller = await stack.enter_async_context(connecting)
-            await caller.update(instructions=INSTRUCTIONS, max_output_tokens=MAX_OUTPUT_TOKENS)
-            calls[name] = Conversation(server, caller)
+async def converse(server: Server, series: Series, times: dict) -> None:
+    """One conversation, whose figures are added to `times`."""
+    async with server.connect(turn_detection={"type": "server_vad"}) as caller:
+        await caller.update(instructions=INSTRUCTIONS, max_output_tokens=MAX_OUTPUT_TOKENS)
+        call = Conversation(server, caller)
         for said in map(speech, QUESTIONS):
-            answers_s = await series.answer_s(said, calls[OURS].history)
-            for name, call in calls.items():
-                for stage, seconds in (await call.turn(said)).items():
-                    times[name][stage].append(seconds)
+            answers_s = await series.answer_s(said, call.history)
+            for stage, seconds in (await call.turn(said)).items():
+                times[OURS][stage].append(seconds)
             for name, seconds in zip(SERIES, answers_s, strict=True):
                 times[name]["audio"].append(times[OURS]["VAD"][-1] + seconds)
-    return {name: [message.text for message in call.history[::2]] for name, call in calls.items()}
 
 
 def show(times: dict) -> None:
@@ -185,30 +176,20 @@ def show(times: dict) -> None:
 async def main(args: argparse.Namespace) -> None:
     series = Series()
     times: dict = defaultdict(lambda: defaultdict(list))
-    checkouts = {OURS: ROOT} | ({THEIRS: args.checkout} if args.checkout else {})
     async with AsyncExitStack() as parts:
         for part in series.parts:
             parts.push_async_callback(part.aclose)
             await part.start()
-        with ExitStack() as running:
-            servers = {
-                name: running.enter_context(
-                    server_process("--engine=local", env=checkout_env(path))
-                )
-                for name, path in checkouts.items()
-            }
+        with server_process("--engine=local") as server:
             for _ in range(args.rounds):
-                heard = await converse(servers, series, times)
-                if any(words != heard[OURS] for words in heard.values()):
-                    print("The transcripts differ:", heard)
-            last_audio_s, done_s = await barge_in_s(servers[OURS])
+                await converse(server, series, times)
+            last_audio_s, done_s = await barge_in_s(server)
     show(times)
     print(f"At a barge-in, audio ended after {last_audio_s:.3f} s, the reply after {done_s:.3f} s.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checkout", type=Path, help="of another commit, to compare with")
     parser.add_argument("--rounds", type=int, default=3, help="conversations of five turns")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     assert threads_per_call() == usable_cores(), "the series must have every core"
