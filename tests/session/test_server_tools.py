@@ -365,6 +365,19 @@ def test_a_call_that_is_cut_off_is_not_run():
     assert line.next_history() == [("user", "Hi")]
 
 
+@pytest.mark.parametrize(
+    "arguments", ['{"day": ', "[]", '{"n": NaN}', '{"a": "\\ud800"}', "[" * 999]
+)
+def test_arguments_that_are_no_object_fail_before_anyone_is_asked_to_approve(arguments):
+    line = Line(CLINIC)
+    line.ask()
+    line.call("book", arguments=arguments)
+    assert (
+        "JSON object" in line.all("response.done")[0]["response"]["output"][0]["error"]["message"]
+    )
+    assert "mcp_approval_request" not in [e["item"]["type"] for e in line.all("item.added")]
+
+
 def test_a_session_keeps_few_connections_however_often_its_servers_change():
     line = Line()
     for number in range(40):

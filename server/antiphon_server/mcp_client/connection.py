@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from importlib.metadata import version
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from mcp import Client, types
 from mcp.client.streamable_http import streamable_http_client
@@ -28,6 +28,7 @@ Spawn: TypeAlias = Callable[[Coroutine[None, None, None]], asyncio.Task[None]]
 
 _CLOSE_S = 1.0
 _MAX_PAGES = 32
+_UNSURE = "It is not known whether the tool has acted."
 _IDENTITY = types.Implementation(name="antiphon", version=version("antiphon"))
 
 
@@ -95,16 +96,12 @@ class McpConnection:
         """Those that `allowed_tools` lets through."""
         return await self._attempt(self._list_pages)
 
-    async def call(self, name: str, arguments: str) -> str | ToolError:
-        try:
-            parsed = json.loads(arguments)
-        except (ValueError, RecursionError):
-            parsed = None
-        if not isinstance(parsed, dict):
-            return ToolError("tool_execution_error", "Not run: the arguments are no JSON object.")
-        result = await self._attempt(lambda client: client.call_tool(name, parsed))
+    async def call(self, name: str, arguments: dict[str, Any]) -> str | ToolError:
+        result = await self._attempt(lambda client: client.call_tool(name, arguments))
         if isinstance(result, ToolError):
-            return result
+            # Otherwise a model says that nothing was booked, or books it again.
+            is_unsure = result.type == "http_error" and (result.code or 0) >= 500
+            return replace(result, message=f"{result.message} {_UNSURE}") if is_unsure else result
         text = self._fit(_text_of(result))
         return ToolError("tool_execution_error", text) if result.is_error else text
 
@@ -214,8 +211,7 @@ def _describe(error: BaseException, exchange: Exchange, timeout_s: float) -> Too
         code = status if status >= 300 else 502
         return ToolError("http_error", f"The MCP server {exchange.fault}.", code)
     if isinstance(error, TimeoutError):
-        message = f"The MCP server gave no answer in {timeout_s:g} s. It may still have acted."
-        return ToolError("http_error", message, 504)
+        return ToolError("http_error", f"The MCP server gave no answer in {timeout_s:g} s.", 504)
     if isinstance(error, ConnectionClosedError):
         cause = f" ({type(error.__cause__).__name__})" if error.__cause__ else ""
         return ToolError("http_error", f"The connection to the MCP server failed{cause}.", 502)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from antiphon_server import mcp_client
 from antiphon_server.session.tools.mcp_tool import McpTool, canonical_url
@@ -66,7 +66,7 @@ class ToolCalls:
         if not self._stopped:
             self._start(self._list(server_id, server), self._listings)
 
-    def call(self, server_id: str, item_id: str, name: str, arguments: str) -> None:
+    def call(self, server_id: str, item_id: str, name: str, arguments: dict[str, Any]) -> None:
         call = self._call(self._connections[server_id], item_id, name, arguments)
         self._start(call, self._calls.setdefault(server_id, set()))
 
@@ -101,7 +101,7 @@ class ToolCalls:
         self._tell(ToolsListed(server_id, await self._connections[server_id].list_tools()))
 
     async def _call(
-        self, connection: "McpConnection", item_id: str, name: str, arguments: str
+        self, connection: "McpConnection", item_id: str, name: str, arguments: dict[str, Any]
     ) -> None:
         outcome = await connection.call(name, arguments)
         if not self._stopped:

@@ -18,6 +18,7 @@ from antiphon_server.setup.registry import choose_engine
 from antiphon_server.tools import event_names as names
 from antiphon_server.tools.cli.common import CommandError, read_speech
 from antiphon_server.tools.cli.target import reach
+from antiphon_server.tools.doctor_mcp import examine_tools
 from antiphon_server.tools.word_errors import count_errors, word_error_rate
 
 _RATE_HZ = 24_000
@@ -40,6 +41,7 @@ def diagnose(config: Config, clips_folder: Path | None) -> Iterator[Finding]:
     else:
         yield attempt("port", lambda: _check_port(config))
         yield from examine_agents(config)
+        yield from examine_tools(config)
         yield from examine(config)
 
 

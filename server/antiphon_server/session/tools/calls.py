@@ -1,6 +1,9 @@
 """The calls that the server has taken on, from their approval to their result."""
 
 from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_core import from_json
 
 from antiphon_engine.contract.ids import new_id
 from antiphon_server.session import events
@@ -58,6 +61,10 @@ class ServerCalls:
     def begin(self, call: Call) -> None:
         if len(self.open) >= MAX_OPEN_SERVER_CALLS:
             self.fail(call, f"Not run: {MAX_OPEN_SERVER_CALLS} calls are already under way.")
+            return
+        # Before any approval, because clients parse the arguments in its request.
+        if _parsed(call.item.arguments) is None:
+            self.fail(call, "Not run: the arguments must be a JSON object.")
             return
         self.open[call.item.id] = call
         if not call.route.needs_approval:
@@ -137,4 +144,12 @@ class ServerCalls:
             return
         call.awaits_approval, call.since_s = False, self._context.now_s
         self._context.emit(events.ToolCallStarted(call.output))
-        self._port.call(server_id, call.item.id, call.item.name, call.item.arguments)
+        self._port.call(server_id, call.item.id, call.item.name, _parsed(call.item.arguments) or {})
+
+
+def _parsed(arguments: str) -> dict[str, Any] | None:
+    try:
+        parsed = from_json(arguments, allow_inf_nan=False)
+    except (ValueError, TypeError):
+        return None
+    return parsed if isinstance(parsed, dict) else None

@@ -1,7 +1,7 @@
 """The session's orders to whatever runs its tools, and the news that comes back."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from antiphon_server.session.items import ListedTool, ToolError
 from antiphon_server.session.tools.mcp_tool import McpTool
@@ -16,7 +16,7 @@ class ToolPort(Protocol):
     def list_tools(self, server_id: str, server: McpTool) -> None:
         """Connect if need be. `ToolsListed` follows."""
 
-    def call(self, server_id: str, item_id: str, name: str, arguments: str) -> None:
+    def call(self, server_id: str, item_id: str, name: str, arguments: dict[str, Any]) -> None:
         """Call a tool of a server that has been listed. `ToolReturned` follows."""
 
     def disconnect(self, server_id: str) -> None:
