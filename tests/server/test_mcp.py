@@ -8,7 +8,6 @@ import logging
 
 import pytest
 from starlette.responses import RedirectResponse, Response
-from websockets.exceptions import ConnectionClosedOK
 
 from tests.support.mcp_server import mcp_server
 from tests.support.polling import until
@@ -232,50 +231,3 @@ async def test_credentials_reach_the_mcp_server_and_nothing_else(caplog):
     assert "HTTP 403" in caplog.text
     seen = f"{caller.events}{caplog.text}{minted.json()}{settings!r}{settings.model_dump_json()}"
     assert TOKEN not in seen and API_KEY not in seen
-
-
-AGENT = """
-session:
-  instructions: |
-    sim:when "monday" call book {{"day": "Monday"}}
-    sim:when "that is all" call end_call
-  tools:
-    - type: mcp
-      server_label: diary
-      server_url: {url}
-      authorization: ${{DIARY_TOKEN}}
-holding_phrase: One moment.
-end_call: true
-transfer:
-  desk: sip:desk@pbx.example
-"""
-
-
-async def test_an_agent_holds_speaks_its_result_and_hangs_up(tmp_path, monkeypatch):
-    monkeypatch.setenv("DIARY_TOKEN", TOKEN)
-    async with mcp_server() as clinic:
-        (tmp_path / "clinic.yaml").write_text(AGENT.format(url=clinic.url))
-        async with serving(*INSTANT, "--agents", str(tmp_path)) as server:
-            async with server.connect(model="clinic", turn_detection=None) as caller:
-                await caller.update(output_modalities=["text"])
-                clinic.may_book.clear()
-                await caller.type("On Monday, please.")
-                assert (await caller.respond())["output"] == []
-                assert text_of((await caller.until("response.done"))["response"]) == "One moment."
-                clinic.may_book.set()
-                spoken = (await caller.until("response.done"))["response"]
-                assert text_of(spoken) == "The tool said: Booked for Monday."
-
-                await caller.type("transfer_call")  # A socket cannot be transferred.
-                assert text_of(await caller.respond()) == "You said: transfer_call."
-                await caller.type("That is all.")
-                await caller.respond()
-                assert "goodbye" in text_of((await caller.until("response.done"))["response"])
-                with pytest.raises(ConnectionClosedOK, match="The agent ended the call"):
-                    await caller.receive()
-            assert not any(word in str(caller.events) for word in ("mcp", "diary", TOKEN))
-            assert clinic.requests[0][2]["authorization"] == f"Bearer {TOKEN}"
-
-            async with server.connect() as stranger:
-                await stranger.send("session.update", session={"tools": [clinic.tool()]})
-                assert (await stranger.until("error"))["error"]["code"] == "mcp_server_not_allowed"

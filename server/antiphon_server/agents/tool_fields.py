@@ -60,7 +60,11 @@ def complete_mcp_tools(tools: Any, written: Value | None) -> None:
     if not isinstance(written, Items):
         return
     for tool, entry in zip(tools, written, strict=True):
-        if not (isinstance(entry, Pairs) and tool.get("type") == "mcp"):
+        if not isinstance(entry, Pairs):
+            continue
+        if tool.get("type") != "mcp":
+            if "server_url" in tool:
+                raise Mistake(entry.line, "An MCP server needs `type: mcp`.")
             continue
         if not tool.get("server_url"):
             raise Mistake(entry.line, "This needs `server_url:`.")

@@ -91,6 +91,7 @@ class McpConnection:
         self._timeout_s = timeout_s
         self._max_result_chars = max_result_chars
         self._link: _Link | None = None
+        self._last_cause = ""
 
     async def list_tools(self) -> tuple[ListedTool, ...] | ToolError:
         """Those that `allowed_tools` lets through."""
@@ -134,7 +135,9 @@ class McpConnection:
         link.users += 1
         try:
             client = await link.client()
-            return await work(client)
+            result = await work(client)
+            self._last_cause = self._last_cause if isinstance(result, ToolError) else ""
+            return result
         except BaseException as error:
             if client is None or isinstance(error, SessionNotFoundError):
                 link.retire()
@@ -165,9 +168,11 @@ class McpConnection:
         return ToolError("protocol_error", message, types.INTERNAL_ERROR)
 
     def _warn(self, cause: str) -> None:
-        log.warning(
-            "A request to %s failed. %s", URL(self._server.server_url or "").origin(), cause
-        )
+        """Once for a run of the same failure, since every session keeps trying a dead server."""
+        if cause != self._last_cause:
+            origin = URL(self._server.server_url or "").origin()
+            log.warning("A request to %s failed. %s", origin, cause)
+        self._last_cause = cause
 
     def _fit(self, text: str) -> str:
         """A server's text without the credentials that it may have echoed, and within the bound."""

@@ -69,7 +69,7 @@ class McpTool(_Frozen):
     authorization: _Secret | None = Field(default=None, repr=False)
     headers: dict[_Name, _Secret] | None = Field(default=None, max_length=32, repr=False)
     allowed_tools: Annotated[list[_Name], Field(max_length=MAX_TOOLS)] | ToolFilter | None = None
-    require_approval: ApprovalFilter | Literal["always", "never"] | None = None
+    require_approval: Literal["always", "never"] | ApprovalFilter | None = None
     connector_id: object = None
     tunnel_id: object = None
 

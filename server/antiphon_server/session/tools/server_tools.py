@@ -83,7 +83,8 @@ class ServerTools:
         if options.out_of_band:
             # Nobody hears such a reply out, so it must not act for the agent.
             return Offer(tuple(functions), client_names=client_names)
-        offer = self._offer(settings, functions, self.built_in.tools())
+        built_in = [tool for tool in self.built_in.tools() if tool.name not in client_names]
+        offer = self._offer(settings, functions, built_in)
         rounds = _rounds_of_calls(history)
         if rounds >= MAX_TOOL_ROUNDS or self.built_in.is_leaving:
             offer = replace(offer, choice="none")
