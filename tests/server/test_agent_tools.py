@@ -73,7 +73,8 @@ def test_a_mistake_about_tools_is_reported_by_line_without_credentials(text, lin
 async def test_an_agent_holds_speaks_its_result_and_hangs_up(tmp_path):
     async with mcp_server() as clinic:
         (tmp_path / "clinic.yaml").write_text(AGENT.format(url=clinic.url))
-        async with serving(*INSTANT, "--agents", str(tmp_path)) as server:
+        flags = ("--agents", str(tmp_path), "--record", str(records := tmp_path / "records"))
+        async with serving(*INSTANT, *flags) as server:
             async with server.connect(model="clinic", turn_detection=None) as caller:
                 await caller.update(output_modalities=["text"])
                 clinic.may_book.clear()
@@ -99,6 +100,8 @@ async def test_an_agent_holds_speaks_its_result_and_hangs_up(tmp_path):
             async with server.connect() as stranger:
                 await stranger.send("session.update", session={"tools": [clinic.tool()]})
                 assert (await stranger.until("error"))["error"]["code"] == "mcp_server_not_allowed"
+    recorded = "".join(path.read_text("latin-1") for path in records.rglob("*") if path.is_file())
+    assert "diary" in recorded and TOKEN not in recorded
 
 
 async def test_a_webrtc_caller_hears_all_of_the_goodbye(tmp_path):

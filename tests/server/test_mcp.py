@@ -185,7 +185,8 @@ async def test_a_call_that_passes_its_deadline_is_cancelled_at_the_server():
         await listing(caller, clinic.tool())
         clinic.may_book.clear()
         error = (await call(caller, "book", day="Monday"))["error"]
-        assert (error["code"], "no answer in 3 s" in error["message"]) == (504, True)
+        assert error["code"] == 504
+        assert error["message"].endswith("in 3 s. It is not known whether the tool has acted.")
         await eventually(lambda: clinic.cancelled == ["Monday"])
 
 
@@ -194,7 +195,7 @@ async def test_a_session_outlives_a_restart_of_its_mcp_server():
         async with mcp_server(is_legacy=True) as clinic:
             caller = await stack.enter_async_context(calling(clinic))
             await listing(caller, clinic.tool())
-        assert (await call(caller, "book", day="Monday"))["error"]["type"] == "http_error"
+        assert (await call(caller, "book", day="Monday"))["error"]["code"] == 503
         async with mcp_server(clinic.port, is_legacy=True) as restarted:
             assert (await call(caller, "book", day="Friday"))["output"] == "Booked for Friday."
             assert restarted.booked == ["Friday"]
@@ -214,9 +215,9 @@ async def test_a_call_outlives_its_caller_and_then_nothing_is_left():
         await eventually(lambda: not any("_Link" in repr(task) for task in asyncio.all_tasks()))
 
 
-async def test_credentials_reach_the_mcp_server_and_nothing_else(caplog):
+async def test_credentials_reach_the_mcp_server_and_nothing_else(caplog, tmp_path):
     caplog.set_level(logging.DEBUG, "antiphon_server")
-    async with mcp_server() as clinic, calling(clinic) as caller:
+    async with mcp_server() as clinic, calling(clinic, "--record", str(tmp_path)) as caller:
         tool = clinic.tool(authorization=TOKEN, headers={"X-Api-Key": API_KEY})
         await listing(caller, tool)
         await caller.update(instructions="A later update keeps them.")
@@ -230,4 +231,6 @@ async def test_credentials_reach_the_mcp_server_and_nothing_else(caplog):
         assert (headers["authorization"], headers["x-api-key"]) == (f"Bearer {TOKEN}", API_KEY)
     assert "HTTP 403" in caplog.text
     seen = f"{caller.events}{caplog.text}{minted.json()}{settings!r}{settings.model_dump_json()}"
-    assert TOKEN not in seen and API_KEY not in seen
+    recorded = "".join(path.read_text("latin-1") for path in tmp_path.rglob("*") if path.is_file())
+    assert "You are Bearer" in recorded
+    assert not any(secret in seen + recorded for secret in (TOKEN, API_KEY))

@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+from antiphon_server.agents.folder import AgentFolder
+from antiphon_server.agents.tool_fields import mcp_tools
 from tests.support.paths import FIXTURES
 from tests.support.server import serving
 
@@ -35,6 +37,22 @@ async def test_the_first_keys_file_opens():
         for key, kind in first_events.items():
             async with server.open_socket(headers={"Authorization": f"Bearer {key}"}) as socket:
                 assert json.loads(await socket.recv())["type"] == kind
+
+
+def test_a_version_1_agent_with_tools_opens():
+    agent = AgentFolder(str(STORED / "agents-v1")).load()["reception"]
+    [diary] = mcp_tools(agent.session)
+    assert (diary.server_url, diary.allowed_tools) == ("http://127.0.0.1:9/mcp", ["book"])
+    assert diary.request_headers() == {
+        "X-Branch": "007",
+        "Authorization": "Bearer token-0123456789",
+    }
+    assert not diary.needs_approval("book", is_read_only=False)
+    assert (agent.holding_phrase, agent.end_call) == ("One moment, please.", True)
+    assert {name: (target.uri, target.description) for name, target in agent.transfer.items()} == {
+        "desk": ("sip:desk@pbx.example", "A person at the front desk"),
+        "nurse": ("tel:+15555550100", ""),
+    }
 
 
 async def test_a_version_1_agent_opens():

@@ -8,6 +8,7 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, TypeAlias, TypeVar
 
+import httpx2
 from mcp import Client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
@@ -101,7 +102,7 @@ class McpConnection:
         result = await self._attempt(lambda client: client.call_tool(name, arguments))
         if isinstance(result, ToolError):
             # Otherwise a model says that nothing was booked, or books it again.
-            is_unsure = result.type == "http_error" and (result.code or 0) >= 500
+            is_unsure = result.type == "http_error" and result.code in (500, 502, 504)
             return replace(result, message=f"{result.message} {_UNSURE}") if is_unsure else result
         text = self._fit(_text_of(result))
         return ToolError("tool_execution_error", text) if result.is_error else text
@@ -217,9 +218,11 @@ def _describe(error: BaseException, exchange: Exchange, timeout_s: float) -> Too
         return ToolError("http_error", f"The MCP server {exchange.fault}.", code)
     if isinstance(error, TimeoutError):
         return ToolError("http_error", f"The MCP server gave no answer in {timeout_s:g} s.", 504)
+    if isinstance(error.__cause__, httpx2.ConnectError):
+        message = "The MCP server cannot be reached: it is down, or its name or certificate is bad."
+        return ToolError("http_error", message, 503)
     if isinstance(error, ConnectionClosedError):
-        cause = f" ({type(error.__cause__).__name__})" if error.__cause__ else ""
-        return ToolError("http_error", f"The connection to the MCP server failed{cause}.", 502)
+        return ToolError("http_error", "The connection to the MCP server broke.", 502)
     if status > 400:
         return ToolError("http_error", f"The MCP server answered with HTTP {status}.", status)
     if isinstance(error, MCPError):
