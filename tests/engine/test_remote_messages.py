@@ -44,6 +44,16 @@ def test_a_late_result_is_moved_to_its_call():
     assert shape(*history)[2:] == [("tool", "sunny"), ("tool", NO_RESULT), ("user", "Hello?")]
 
 
+def test_a_result_that_comes_after_the_model_has_spoken_is_pointed_out():
+    call, result = FunctionCall("a", "book", "{}"), FunctionResult("a", "Booked")
+    history = Message("user", "Monday"), call, Message("assistant", "One moment."), result
+    assert shape(*history)[2:] == [
+        ("tool", "Booked"),
+        ("assistant", "One moment."),
+        ("user", "(The result of book, above, has only now come. Go on from it.)"),
+    ]
+
+
 def test_a_model_without_tools_is_told_results_as_text():
     history = (
         Message("user", "Weather?"),

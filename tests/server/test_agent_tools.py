@@ -12,6 +12,7 @@ from antiphon_server.setup.yaml_file import Mistake
 from antiphon_server.tools.doctor_mcp import examine_tools
 from tests.support import webrtc
 from tests.support.collector import Collector
+from tests.support.live import dial
 from tests.support.mcp_server import mcp_server
 from tests.support.server import INSTANT, serving
 from tests.support.sim_server import reply_text
@@ -104,6 +105,7 @@ async def test_an_agent_holds_speaks_its_result_and_hangs_up(tmp_path):
     assert "diary" in recorded and TOKEN not in recorded
 
 
+@pytest.mark.long
 async def test_a_webrtc_caller_hears_all_of_the_goodbye(tmp_path):
     (tmp_path / "clinic.yaml").write_text("end_call: true")
     async with serving(*INSTANT, "--agents", str(tmp_path)) as server:
@@ -113,6 +115,22 @@ async def test_a_webrtc_caller_hears_all_of_the_goodbye(tmp_path):
             await caller.until("output_audio_buffer.stopped")
             await caller.wait_for_hang_up()
             assert caller.sound_s() > 0.4
+
+
+@pytest.mark.long
+async def test_a_live_caller_hears_a_result_and_then_all_of_the_goodbye(tmp_path):
+    async with mcp_server() as clinic:
+        text = AGENT.format(url=clinic.url).replace("holding_phrase: One moment.", "")
+        (tmp_path / "clinic.yaml").write_text(text)
+        async with serving(*INSTANT, "--agents", str(tmp_path)) as server:
+            async with dial(server, session={"model": "clinic"}) as caller:
+                note = "session.commentary.append"
+                await caller.send(note, content="On Monday, please.", delegation_id=None)
+                await caller.hear("Booked for Monday.")
+                await caller.send(note, content="That is all.", delegation_id=None)
+                assert (await caller.until("session.closed"))["reason"] == "close_requested"
+    assert caller.text("output").endswith("Say a short goodbye.")
+    assert not caller.all("session.delegation.created")
 
 
 async def test_a_call_is_a_span_of_its_turn_with_no_words_or_credentials(tmp_path, monkeypatch):
