@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from antiphon_server.setup.flags import SETTINGS, flag_of, parse_config
+from tests.support.mcp_server import mcp_server
 from tests.support.paths import ROOT
 from tests.support.server import serving
 
@@ -31,10 +32,11 @@ def test_every_serve_command_parses():
 
 
 async def test_every_session_update_is_taken():
-    updates = [json.loads(block) for block in blocks("json") if '"session.update"' in block]
+    updates = [block for block in blocks("json") if '"session.update"' in block]
     assert updates
-    async with serving() as server:
-        for update in updates:
+    async with mcp_server() as clinic, serving("--mcp-servers", clinic.url) as server:
+        for block in updates:
+            update = json.loads(re.sub(r"http://[\d.:]+/mcp", clinic.url, block))
             async with server.connect() as caller:
                 await caller.update(**update["session"])
 

@@ -15,9 +15,10 @@ from tests.support.collector import Collector
 from tests.support.live import dial
 from tests.support.mcp_server import mcp_server
 from tests.support.server import INSTANT, serving
-from tests.support.sim_server import reply_text
+from tests.support.sim_server import gauge_reaches, reply_text
 
 TOKEN = "token-0123456789"
+LISTINGS = "antiphon_tool_listings_total"
 AGENT = """
 session:
   instructions: |
@@ -78,6 +79,7 @@ async def test_an_agent_holds_speaks_its_result_and_hangs_up(tmp_path):
         async with serving(*INSTANT, *flags) as server:
             async with server.connect(model="clinic", turn_detection=None) as caller:
                 await caller.update(output_modalities=["text"])
+                await gauge_reaches(server, LISTINGS, 1)
                 clinic.may_book.clear()
                 await caller.type("On Monday, please.")
                 assert (await caller.respond())["output"] == []
@@ -124,6 +126,7 @@ async def test_a_live_caller_hears_a_result_and_then_all_of_the_goodbye(tmp_path
         (tmp_path / "clinic.yaml").write_text(text)
         async with serving(*INSTANT, "--agents", str(tmp_path)) as server:
             async with dial(server, session={"model": "clinic"}) as caller:
+                await gauge_reaches(server, LISTINGS, 1)
                 note = "session.commentary.append"
                 await caller.send(note, content="On Monday, please.", delegation_id=None)
                 await caller.hear("Booked for Monday.")
@@ -141,11 +144,12 @@ async def test_a_call_is_a_span_of_its_turn_with_no_words_or_credentials(tmp_pat
             (tmp_path / "clinic.yaml").write_text(AGENT.format(url=clinic.url))
             async with serving(*INSTANT, "--agents", str(tmp_path)) as server:
                 async with server.connect(model="clinic", turn_detection=None) as caller:
-                    choice = "response.output_audio_transcript.done"
+                    await gauge_reaches(server, LISTINGS, 1)
+                    spoken = "response.output_audio_transcript.done"
                     for text in ("On Monday, please.", "broken"):
                         await caller.type(text)
                         await caller.send("response.create")
-                        while "The tool" not in (await caller.until(choice))["transcript"]:
+                        while "The tool" not in (await caller.until(spoken))["transcript"]:
                             pass
                         await caller.until("response.done")
     [booked], [broken] = (collector.named(f"execute_tool {name}") for name in ("book", "broken"))

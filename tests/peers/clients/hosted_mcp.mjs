@@ -16,7 +16,10 @@ const session = new RealtimeSession(new RealtimeAgent({ name: "Clinic", tools: [
 const questions = ['hours {"day": "Monday"}', 'book {"day": "Sunday"}', 'book {"day": "Friday"}'];
 
 session.on("error", ({ error }) => console.error("error:", error));
-session.on("mcp_tools_changed", (tools) => console.error(`tools: ${tools.map((t) => t.name)}`));
+session.on("mcp_tools_changed", (tools) => {
+  console.error(`tools: ${tools.map((tool) => tool.name)}`);
+  if (tools.length) session.sendMessage(questions.shift());
+});
 session.on("tool_approval_requested", (_context, _agent, { approvalItem }) =>
   approvalItem.rawItem.arguments.includes("Friday")
     ? session.approve(approvalItem)
@@ -29,6 +32,5 @@ session.on("agent_end", (_context, _agent, text) => {
 });
 
 await session.connect({ url: `ws://${process.argv[2]}/v1/realtime`, apiKey: process.env.ANTIPHON_API_KEY });
-session.sendMessage(questions.shift());
 for await (const _ of process.stdin);
 session.close();
