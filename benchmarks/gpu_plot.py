@@ -33,6 +33,10 @@ def main() -> None:
             levels = [run for run in runs if (run["part"], run.get("load")) == key]
             points = sorted((run["streams"], run[wait]["p95"]) for run in levels if run.get(wait))
             axes.plot(*zip(*points, strict=True), "o-", label=label)
+            stalled = [run for run in levels if run.get("stalled_share") and not run["holds"]]
+            for run in stalled:
+                point = run["streams"], run[wait]["p95"]
+                axes.annotate("Stalls", point, (0, 8), textcoords="offset points", ha="center")
         axes.axhline(limit_ms, color="grey", linestyle=":", label="Limit")
         axes.set(xlabel=f"{callers} at once", ylabel=f"Wait for {awaited}, p95 (ms)")
         axes.set(xlim=(0, 1.08 * axes.dataLim.x1), ylim=(0, 1.08 * axes.dataLim.y1))
