@@ -24,6 +24,21 @@ INSECURE_HOST = "antiphon.test"
 STOP = "document.getElementById('start').click()"
 OPEN_DEVICES = "instruments.tracks.filter((track) => track.readyState === 'live').length"
 INSTRUMENTS = (Path(__file__).parent / "instruments.js").read_text()
+_FEATURES_OFF = [
+    # Each window would start a renderer for the address bar, which costs as much as the page.
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup"),
+    # This list replaces Playwright's, so it repeats what keeps Chromium off the network.
+    *("MediaRouter", "DialMediaRouteProvider", "OptimizationHints", "NetworkTimeServiceQuerying"),
+    *(
+        "AimEnabled",
+        "LensOverlay",
+        "PreconnectToSearch",
+        "HttpsUpgrades",
+        "HttpsFirstBalancedModeAutoEnable",
+    ),
+    # And what keeps its input and its windows predictable.
+    *("PaintHolding", "DestroyProfileOnBrowserClose", "AvoidUnnecessaryBeforeUnloadCheckSync"),
+]
 
 
 def audio_file(samples, rate_hz=RATE_HZ, form="WAV"):
@@ -42,6 +57,7 @@ async def chromium(microphone_wav=None):
     assert path, "chromium is not on PATH: run `make test-peers`, or set CHROMIUM"
     flags = [
         "--disable-gpu",
+        f"--disable-features={','.join(_FEATURES_OFF)}",
         "--disable-quic",
         "--no-proxy-server",
         "--use-fake-device-for-media-stream",
@@ -162,10 +178,24 @@ class Visitor:
         note = self.captions(role).nth(index).locator(".notes", has_text=" in ")
         return float(re.search(r" in (\S+) s", await note.text_content())[1])
 
-    async def transcript(self):
+    async def download(self, button):
         async with self.page.expect_download() as download:
-            await self.button("Download transcript").click()
-        return Path(await (await download.value).path()).read_text()
+            await self.button(button).click()
+        return Path(await (await download.value).path())
+
+    async def transcript(self):
+        return (await self.download("Download transcript")).read_text()
+
+    async def listed_calls(self):
+        """The ids in the Calls view's list, once it has loaded."""
+        rows = self.page.locator("#record-list[aria-busy=false]")
+        await rows.wait_for(state="attached")
+        return await rows.evaluate(
+            "list => [...list.querySelectorAll('a')].map((a) => a.hash.slice(7))"
+        )
+
+    async def position_ms(self):
+        return float(await self.page.get_by_role("slider", name="Position").input_value())
 
     async def loudspeaker(self, wait_s=0.3):
         """What was played, from its first sound to its last, after a wait on the audio clock."""

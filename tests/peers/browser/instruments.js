@@ -56,6 +56,24 @@ window.instruments = {
     };
   },
 
+  // The page has no tools of its own, so one is put into its socket's traffic.
+  offerTool(tool, output) {
+    const { send } = WebSocket.prototype;
+    WebSocket.prototype.send = function (message) {
+      const event = JSON.parse(message);
+      if (event.type !== "session.update") return send.call(this, message);
+      send.call(this, JSON.stringify({ ...event, session: { ...event.session, tools: [tool] } }));
+      this.addEventListener("message", answer);
+    };
+    function answer({ data }) {
+      const call = JSON.parse(data).response?.output.find(({ type }) => type === "function_call");
+      if (!call) return;
+      const item = { type: "function_call_output", call_id: call.call_id, output };
+      this.send(JSON.stringify({ type: "conversation.item.create", item }));
+      this.send(JSON.stringify({ type: "response.create" }));
+    }
+  },
+
   /** Whether a call's sound has come out of an element that can be heard. */
   async callHasSounded() {
     const reports = [...(await this.connection.getStats()).values()];

@@ -3,15 +3,19 @@
 import { Problem, serverProblem, unreachable } from "./problems.js";
 
 const DEADLINE_MS = 20_000;
+// A long call's scenario holds all of its caller's audio.
+const EXPORT_DEADLINE_MS = 600_000;
 const SHUT_OUT = ["key_needed", "host_not_allowed"];
 
 export class Api {
   key = "";
 
   async engine() {
-    const { data: models } = (await this.#request("GET", "v1/models")).body;
+    const { data } = await this.#get("v1/models");
+    const models = data.filter(({ role }) => role !== "agent");
     return {
       models,
+      agents: data.filter(({ role }) => role === "agent"),
       simulated: models[0].simulated,
       takesImages: Boolean(models[0].takes_images),
       replies: models.some(({ role }) => role === "language" || role === "duplex"),
@@ -25,20 +29,27 @@ export class Api {
     return Boolean(response?.ok);
   }
 
-  /** A socket's credential is a subprotocol, which cannot hold every key, but can hold a secret. */
-  async socketAddress() {
+  /**
+   * A client secret, or undefined where none is needed. A socket's credential is a subprotocol, which
+   * cannot hold every key. And a secret keeps an agent's variables out of the address.
+   */
+  async secretFor(agent, variables) {
+    if (!this.key && !agent) return undefined;
+    const session = agent && { type: "realtime", model: agent, prompt: { id: agent, variables } };
+    const options = { type: "application/json", body: JSON.stringify({ session }) };
+    return (await this.#request("POST", "v1/realtime/client_secrets", options)).body.value;
+  }
+
+  socketAddress(secret) {
     const url = new URL("v1/realtime?extensions=1", document.baseURI);
     url.protocol = url.protocol.replace("http", "ws");
-    const protocols = ["realtime"];
-    if (this.key) {
-      const { body: secret } = await this.#request("POST", "v1/realtime/client_secrets");
-      protocols.push(`openai-insecure-api-key.${secret.value}`);
-    }
+    const protocols = ["realtime", ...(secret ? [`openai-insecure-api-key.${secret}`] : [])];
     return { url: url.href, protocols, refusal: () => this.#refusal() };
   }
 
-  async placeCall(offer) {
-    const { body, headers } = await this.#request("POST", "v1/realtime/calls?extensions=1", { sdp: offer });
+  async placeCall(offer, secret) {
+    const options = { type: "application/sdp", body: offer, credential: secret, read: "text" };
+    const { body, headers } = await this.#request("POST", "v1/realtime/calls?extensions=1", options);
     return { id: headers.get("Location").split("/").at(-1), answer: body };
   }
 
@@ -47,28 +58,67 @@ export class Api {
     this.#request("POST", `v1/realtime/calls/${id}/hangup`, { keepalive: true }).catch(() => {});
   }
 
+  records(query, signal) {
+    return this.#get(`v1/calls?${new URLSearchParams(query)}`, { signal });
+  }
+
+  record(id, signal) {
+    return this.#get(recordPath(id), { signal });
+  }
+
+  recordPeaks(id, query, signal) {
+    return this.#get(`${recordPath(id)}/peaks?${new URLSearchParams(query)}`, { signal });
+  }
+
+  recordAudio(id, fromMs, toMs, signal) {
+    return this.#get(`${recordPath(id)}/audio?from_ms=${fromMs}&to_ms=${toMs}`, { signal, read: "arrayBuffer" });
+  }
+
+  modelInput(id, responseId, signal) {
+    return this.#get(`${recordPath(id)}/model_input/${encodeURIComponent(responseId)}`, { signal });
+  }
+
+  scenario(id) {
+    return this.#get(`${recordPath(id)}/scenario`, { read: "blob", deadlineMs: EXPORT_DEADLINE_MS });
+  }
+
+  async deleteRecord(id) {
+    await this.#request("DELETE", recordPath(id));
+  }
+
   // A browser does not say why a socket was refused, so the reason is asked for over HTTP.
   async #refusal() {
-    const problem = await this.#request("GET", "v1/models").catch((error) => error);
+    const problem = await this.#get("v1/models").catch((error) => error);
     return SHUT_OUT.includes(problem.code) ? problem : null;
   }
 
-  async #request(method, path, { sdp, keepalive } = {}) {
+  async #get(path, options) {
+    return (await this.#request("GET", path, options)).body;
+  }
+
+  /** `read` names the method of the response that gives its body. */
+  async #request(method, path, { type, body, credential = this.key, read = "json", signal, keepalive, deadlineMs = DEADLINE_MS } = {}) {
     // A header is bytes, and the server compares the key's UTF-8.
-    const key = String.fromCharCode(...new TextEncoder().encode(this.key));
-    const headers = { ...(key && { Authorization: `Bearer ${key}` }), ...(sdp && { "Content-Type": "application/sdp" }) };
-    let response, body;
+    const bearer = String.fromCharCode(...new TextEncoder().encode(credential));
+    const headers = { ...(bearer && { Authorization: `Bearer ${bearer}` }), ...(type && { "Content-Type": type }) };
+    const deadline = AbortSignal.timeout(deadlineMs);
+    const stop = signal ? AbortSignal.any([deadline, signal]) : deadline;
+    let response, answer;
     try {
-      response = await fetch(path, { method, headers, body: sdp, keepalive, signal: AbortSignal.timeout(DEADLINE_MS) });
-      body = await (sdp && response.ok ? response.text() : response.json());
+      response = await fetch(path, { method, headers, body, keepalive, signal: stop });
+      answer = await response[response.ok ? read : "json"]();
     } catch {
-      throw unreachable();
+      throw signal?.aborted ? signal.reason : unreachable();
     }
-    if (response.ok) return { body, headers: response.headers };
+    if (response.ok) return { body: answer, headers: response.headers };
     if (response.status === 401) {
-      const title = key ? "That key was not accepted" : "This server needs a key";
+      const title = bearer ? "That key was not accepted" : "This server needs a key";
       throw new Problem(title, "Enter the key that it was given with --api-key.", "key_needed");
     }
-    throw body?.error ? serverProblem(body.error) : unreachable();
+    throw answer?.error ? serverProblem(answer.error) : unreachable();
   }
+}
+
+function recordPath(id) {
+  return `v1/calls/${encodeURIComponent(id)}`;
 }

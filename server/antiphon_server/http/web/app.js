@@ -1,6 +1,5 @@
 // What the user can ask for. Owns the devices and the current conversation.
 
-import { Api } from "./api.js";
 import { readAudioFile } from "./audio-file.js";
 import { Camera } from "./camera.js";
 import { Captions } from "./captions.js";
@@ -17,7 +16,7 @@ const PROBE_INTERVAL_MS = 2000;
 export class App {
   conversation = null;
   captions = new Captions(byId("log"), () => this.#render());
-  #api = new Api();
+  #api;
   #camera = new Camera(byId("preview"));
   #microphone = null;
   #settings = new Settings(() => {
@@ -30,6 +29,10 @@ export class App {
   #busyWithFile = false;
   #watchTimer;
   #awaitingKey = null;
+
+  constructor(api) {
+    this.#api = api;
+  }
 
   get isLive() {
     return this.#starting || Boolean(this.conversation && !this.conversation.ending);
@@ -53,8 +56,7 @@ export class App {
   }
 
   /** Goes on with whatever was refused for want of a key. */
-  async useKey(key) {
-    this.#api.key = key.trim();
+  async retryWithKey() {
     await this.probe();
     const retry = this.#awaitingKey;
     this.#awaitingKey = null;
@@ -133,7 +135,9 @@ export class App {
       if (withMicrophone && !signal.aborted) await this.#openMicrophone(signal);
       // A track would carry a file no faster than it plays.
       const byCall = withMicrophone && this.#settings.values.webrtc;
-      const route = byCall ? { api: this.#api } : { address: await this.#api.socketAddress() };
+      const { agent, variables } = this.#settings.values;
+      const secret = await this.#api.secretFor(agent, variables);
+      const route = byCall ? { api: this.#api, secret } : { address: this.#api.socketAddress(secret) };
       if (signal.aborted) return;
       this.captions.beginConversation();
       this.conversation = new Conversation(route, this.#settings.values, this.captions, {
@@ -205,6 +209,7 @@ export class App {
   }
 
   #render() {
+    this.#settings.lockAgent(this.#starting || Boolean(this.conversation));
     view.render({
       conversation: this.conversation,
       starting: this.#starting,

@@ -18,14 +18,20 @@ export async function readAudioFile(file) {
     const advice = `The page takes ${MAX_MINUTES} minutes and ${MAX_MIB} MiB at most. Use "antiphon transcribe" for more.`;
     throw new Problem(`${file.name} is too long`, advice);
   }
-  let audio;
+  let channels;
   try {
-    audio = await new OfflineAudioContext(1, 1, RATE_HZ).decodeAudioData(await file.arrayBuffer());
+    channels = await decodeChannels(await file.arrayBuffer());
   } catch {
     if (hasPicture) throw new Problem(`${file.name} is a video with no sound`, "It has no audio track that this browser can read.");
     throw new Problem(`${file.name} is not audio that this browser can read`, "Try WAV, FLAC, MP3 or Ogg.");
   }
-  return toMono(Array.from({ length: audio.numberOfChannels }, (_, index) => audio.getChannelData(index)));
+  return toMono(channels);
+}
+
+/** Each channel of a file's bytes, at the socket's rate. */
+export async function decodeChannels(bytes) {
+  const audio = await new OfflineAudioContext(1, 1, RATE_HZ).decodeAudioData(bytes);
+  return Array.from({ length: audio.numberOfChannels }, (_, index) => audio.getChannelData(index));
 }
 
 function toMono(channels) {

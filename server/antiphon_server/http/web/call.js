@@ -2,7 +2,7 @@
 // data channel. It outlasts a short loss of the network, and cannot be resumed after a long one.
 
 import { DUCKED_GAIN } from "./player.js";
-import { Problem } from "./problems.js";
+import { endedByServer, Problem } from "./problems.js";
 
 // The server gives up on a caller after the same time.
 const CONNECT_DEADLINE_MS = 15_000;
@@ -16,6 +16,7 @@ export class Call {
   /** Sound that is sent during a drop is lost. */
   resends = false;
   #api;
+  #secret;
   #listener;
   #connection = new RTCPeerConnection();
   #audio = this.#connection.addTransceiver("audio");
@@ -26,13 +27,13 @@ export class Call {
   #heartbeats = [];
   #deadline;
 
-  /** `listener` is as for a `Link`. */
-  constructor(api, listener) {
+  /** `secret`, if given, opens the call in place of the key. `listener` is as for a `Link`. */
+  constructor(api, secret, listener) {
     this.#api = api;
+    this.#secret = secret;
     this.#listener = listener;
     this.#channel.onmessage = ({ data }) => this.#receive(JSON.parse(data));
-    this.#channel.onclose = () =>
-      this.close(new Problem("The server ended the conversation", "Press Start to begin a new one.", "call_ended"));
+    this.#channel.onclose = () => this.close(endedByServer());
     this.#connection.onconnectionstatechange = () => this.#onConnectionState();
     this.#loudspeaker.srcObject = new MediaStream([this.#audio.receiver.track]);
     this.#loudspeaker.onplay = listener.onState;
@@ -95,7 +96,7 @@ export class Call {
   // The server learns our address from our packets, so the offer waits for no candidates.
   async #dial() {
     await this.#connection.setLocalDescription();
-    const { id, answer } = await this.#api.placeCall(this.#connection.localDescription.sdp);
+    const { id, answer } = await this.#api.placeCall(this.#connection.localDescription.sdp, this.#secret);
     if (this.state === "closed") return this.#api.hangUp(id);
     this.#id = id;
     this.#deadline = setTimeout(() => this.close(noPath(answer)), CONNECT_DEADLINE_MS);

@@ -1,6 +1,7 @@
 // The log of both sides' words, and the transcript that is made from it.
 
-import { element } from "./dom.js";
+import { element, save } from "./dom.js";
+import { inSeconds } from "./format.js";
 
 const SPEAKERS = { user: "You", assistant: "Assistant" };
 const UNFINISHED = { user: "still being transcribed", assistant: "still being written" };
@@ -51,7 +52,7 @@ class Caption {
   }
 
   noteDelay(verb, delayMs) {
-    this.note(`${verb} in ${(delayMs / 1000).toFixed(2)} s`);
+    this.note(`${verb} in ${inSeconds(delayMs)}`);
   }
 
   /** Dims what follows `played`, with which the text begins. */
@@ -156,9 +157,7 @@ export class Captions {
 
   download() {
     const text = [...this.#log.children].map((node) => `${this.#lines.get(node)}\n`).join("");
-    const href = URL.createObjectURL(new Blob([text], { type: "text/plain;charset=utf-8" }));
-    element("a", { href, download: "antiphon-transcript.txt" }).click();
-    URL.revokeObjectURL(href);
+    save("antiphon-transcript.txt", new Blob([text], { type: "text/plain;charset=utf-8" }));
   }
 
   #put(node, line) {

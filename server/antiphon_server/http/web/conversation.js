@@ -3,6 +3,7 @@
 import { Call } from "./call.js";
 import { CallReplies } from "./call-replies.js";
 import { Delivery } from "./delivery.js";
+import { clock } from "./format.js";
 import { Link } from "./link.js";
 import { encode, RATE_HZ, samplesToMs } from "./pcm.js";
 import { serverProblem } from "./problems.js";
@@ -18,6 +19,8 @@ const CALL_LAG_SAMPLES = 0.2 * RATE_HZ;
 const FILE_CHUNK_SAMPLES = RATE_HZ;
 const FILE_CHUNKS_IN_FLIGHT = 4;
 const LAST_WORDS_DEADLINE_MS = 15_000;
+const PLAY_OUT_DEADLINE_MS = 2000;
+const PLAY_OUT_POLL_MS = 50;
 // Stop becomes Start when the end has come, which must be too late for a second tap.
 const SHORTEST_END_MS = 500;
 // The problems that say only that the session is gone.
@@ -46,10 +49,10 @@ export class Conversation {
   #ended = null;
 
   /**
-   * Over the socket at `address`, or with none, over WebRTC through `api`.
+   * Over the socket at `address`, or with none, over WebRTC through `api` with `secret`.
    * `listener` has `onChange()`, `onProblem(problem)` and `onClosed(problem or undefined)`.
    */
-  constructor({ address, api }, settings, captions, listener) {
+  constructor({ address, api, secret }, settings, captions, listener) {
     this.#listener = listener;
     const linkListener = {
       onEvent: (event) => this.#onEvent(event),
@@ -60,7 +63,7 @@ export class Conversation {
       onClosed: (problem) => this.#onClosed(problem),
     };
     this.isCall = !address;
-    this.#link = this.isCall ? new Call(api, linkListener) : new Link(address, linkListener);
+    this.#link = this.isCall ? new Call(api, secret, linkListener) : new Link(address, linkListener);
     this.#replies = new (this.isCall ? CallReplies : Replies)(this.#link, captions, listener.onChange);
     this.#lagSamples = this.isCall ? CALL_LAG_SAMPLES : 0;
     this.#turns = new Turns(captions);
@@ -168,7 +171,7 @@ export class Conversation {
       }
     }
     file.wasCut = sent < samples.length;
-    if (file.wasCut) caption?.addFault(`Only ${clock(sent)} of ${name}'s ${clock(samples.length)} was sent.`);
+    if (file.wasCut) caption?.addFault(`Only ${lengthOf(sent)} of ${name}'s ${lengthOf(samples.length)} was sent.`);
     this.#commit();
     this.fileProgress = null;
     this.#sendSettings();
@@ -270,8 +273,8 @@ export class Conversation {
         if (this.ending || this.held) this.interrupt();
         break;
       case "error":
-        // A call cannot know whether any of its sound came before a commit.
-        if (this.isCall && event.error.code === "input_audio_buffer_commit_empty") break;
+        // A call cannot know whether any of its sound came before a commit. An agent may end turns itself.
+        if ((this.isCall || this.#settings.agent) && event.error.code === "input_audio_buffer_commit_empty") break;
         this.#listener.onProblem(serverProblem(event.error));
         break;
     }
@@ -279,8 +282,9 @@ export class Conversation {
     this.#replies.onEvent(event);
   }
 
-  #onClosed(problem) {
+  async #onClosed(problem) {
     this.ending = true;
+    if (problem?.code === "call_ended" && !this.isCall) await this.#playOut();
     this.#turns.close();
     this.#replies.close();
     this.#delivery.update();
@@ -288,14 +292,19 @@ export class Conversation {
     if (problem && !(this.#reportedError && ENDINGS.includes(problem.code))) this.#listener.onProblem(problem);
     this.#listener.onClosed(problem);
   }
+
+  // A server that hangs up after its last words can only estimate when the loudspeaker has said them.
+  async #playOut() {
+    this.#listener.onChange();
+    const deadlineMs = performance.now() + PLAY_OUT_DEADLINE_MS;
+    while (this.replying && performance.now() < deadlineMs) await pause(PLAY_OUT_POLL_MS);
+  }
 }
 
 function pause(ms) {
   return new Promise((resolve) => setTimeout(resolve, ms));
 }
 
-/** A length in minutes and seconds, such as 3:05. */
-function clock(samples) {
-  const seconds = Math.ceil(samples / RATE_HZ);
-  return `${Math.floor(seconds / 60)}:${String(seconds % 60).padStart(2, "0")}`;
+function lengthOf(samples) {
+  return clock(1000 * Math.ceil(samples / RATE_HZ));
 }

@@ -1,6 +1,6 @@
 // A session's socket. After a drop it resumes, and each side gets every event exactly once.
 
-import { Problem, serverProblem, unreachable } from "./problems.js";
+import { endedByServer, Problem, serverProblem, unreachable } from "./problems.js";
 
 const TICK_MS = 1000;
 // A dead network closes nothing, so a socket that owes an answer for this long is replaced.
@@ -163,7 +163,7 @@ export class Link {
     if (code === CLOSE_RESTARTING) {
       this.close(serverProblem({ code: "server_shutting_down" }));
     } else if (code === CLOSE_NORMAL) {
-      this.close(new Problem("The server ended the conversation", `${reason} Press Start to begin a new one.`));
+      this.close(endedByServer(reason));
     } else if (!this.#credentials || performance.now() - this.#droppedAtMs > RESUME_DEADLINE_MS) {
       this.close(unreachable());
     } else {

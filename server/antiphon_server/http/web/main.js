@@ -1,25 +1,17 @@
 // Binds the pointer, the keyboard and dropped files to the app.
 
+import { Api } from "./api.js";
 import { App } from "./app.js";
 import { byId } from "./dom.js";
 import { insecureOrigin, Problem } from "./problems.js";
-import { clearProblem, isEnabled, showProblem } from "./view.js";
+import { Records } from "./records.js";
+import { clearProblem, isEnabled, on, showProblem } from "./view.js";
 
 const TEXT_FIELDS = "textarea, input:not([type=checkbox])";
 
-const app = new App();
-
-/** Whatever a handler throws is shown to the user. */
-function on(target, type, handler) {
-  target.addEventListener(type, async (event) => {
-    try {
-      await handler(event);
-    } catch (error) {
-      showProblem(error);
-      if (!(error instanceof Problem)) throw error;
-    }
-  });
-}
+const api = new Api();
+const app = new App(api);
+const records = new Records(api);
 
 function hold(held) {
   if (!held || isEnabled("talk")) app.conversation?.hold(held);
@@ -40,7 +32,8 @@ function bindButtons() {
   on(byId("dismiss"), "click", () => clearProblem());
   on(byId("key-form"), "submit", (event) => {
     event.preventDefault();
-    return app.useKey(byId("key").value);
+    api.key = byId("key").value.trim();
+    return Promise.all([app.retryWithKey(), records.reload()]);
   });
   on(byId("talk"), "pointerdown", (event) => {
     if (event.button !== 0) return;
@@ -58,7 +51,7 @@ function bindKeys() {
   const talks = ({ key, target }) => {
     if (target === byId("talk")) return [" ", "Enter"].includes(key);
     const isTaken = target.matches(TEXT_FIELDS) || (tabbed && target.matches("button, input, select"));
-    return key === " " && app.pushToTalk && !isTaken;
+    return key === " " && app.pushToTalk && !isTaken && !records.isShown;
   };
   on(document, "pointerdown", () => (tabbed = false));
   on(document, "keydown", (event) => {
@@ -104,6 +97,7 @@ function bindFiles() {
     if (!files.length) return;
     event.preventDefault();
     if (files.length > 1) throw new Problem("Nothing was sent", "Drop one file at a time.");
+    if (records.isShown) location.hash = "talk";
     return app.sendFile(files[0]);
   });
 }
@@ -112,5 +106,6 @@ bindButtons();
 bindKeys();
 bindFiles();
 on(window, "pagehide", () => app.conversation?.leave());
-if (!isSecureContext) showProblem(insecureOrigin());
+if (!isSecureContext && !records.isShown) showProblem(insecureOrigin());
 app.probe().catch(showProblem);
+records.reload().catch(showProblem);

@@ -6,6 +6,8 @@ const SERVER_ADVICE = {
   server_shutting_down: ["The server is shutting down", "Press Start when it is back."],
   engine_unavailable: ["The engine is down", "Press Start again in a moment. The server's log gives the cause."],
   unsupported_transport: ["This server takes no WebRTC calls", "Turn WebRTC off in the settings, and press Start."],
+  recording_off: ["This server records no calls", "Start it with --record FOLDER, and each call will be kept and shown here."],
+  call_not_found: ["There is no such call", "It was deleted, it has expired, or it belongs to another key."],
   session_resume_expired: ["The conversation could not be resumed", "It had ended on the server. Press Start to begin a new one."],
 };
 
@@ -24,8 +26,12 @@ export function serverProblem({ code, message }) {
   return new Problem(title, advice, code);
 }
 
+export function endedByServer(reason = "") {
+  return new Problem("The server ended the conversation", `${reason} Press Start to begin a new one.`, "call_ended");
+}
+
 export function unreachable() {
-  const advice = "Check that it is running, and that any proxy passes WebSockets. Then press Start.";
+  const advice = "Check that it is running, and that any proxy passes WebSockets. Then try again.";
   return new Problem("The server cannot be reached", advice, "unreachable");
 }
 

@@ -1,12 +1,35 @@
 // Shows the state of the app: the status, the buttons, the level and any notice.
 
 import { byId } from "./dom.js";
+import { Problem } from "./problems.js";
+
+// These report no fault.
+const NEWS = ["call_ended", "recording_off"];
 
 let shownProblem = null;
 
+/** Whatever a handler throws is shown to the user. */
+export function on(target, type, handler) {
+  target.addEventListener(type, async (event) => {
+    try {
+      await handler(event);
+    } catch (error) {
+      showProblem(error);
+      if (!(error instanceof Problem || isAbandoned(error))) throw error;
+    }
+  });
+}
+
+// A request whose answer is no longer wanted.
+function isAbandoned(error) {
+  return error.name === "AbortError";
+}
+
 export function showProblem(problem) {
+  if (isAbandoned(problem)) return;
   shownProblem = problem;
   byId("notice").hidden = false;
+  byId("notice").classList.toggle("quiet", NEWS.includes(problem.code));
   setText(byId("notice-title"), problem.message);
   setText(byId("notice-advice"), problem.advice ?? "Reload the page and try again.");
   if (problem.code === "key_needed") {
@@ -19,13 +42,13 @@ export function showProblem(problem) {
 /** With a code, clears only a problem that has it. */
 export function clearProblem(code) {
   if (code !== undefined && code !== shownProblem?.code) return;
-  if (byId("notice").contains(document.activeElement)) byId("start").focus();
+  if (byId("notice").contains(document.activeElement)) focusView();
   shownProblem = null;
   byId("notice").hidden = true;
 }
 
 export function showEngine({ simulated, takesImages }) {
-  if (byId("key-form").contains(document.activeElement)) byId("start").focus();
+  if (byId("key-form").contains(document.activeElement)) focusView();
   byId("key-form").hidden = true;
   byId("simulated").hidden = !simulated;
   byId("camera").hidden = !takesImages;
@@ -60,6 +83,12 @@ export function render(state) {
 
 export function isEnabled(id) {
   return byId(id).getAttribute("aria-disabled") !== "true";
+}
+
+// For when the control that has the focus is about to go.
+function focusView() {
+  const isShown = (node) => node.offsetParent;
+  ["start", "search", "record-title"].map(byId).find(isShown)?.focus();
 }
 
 // Not by `disabled`, which would take the focus away.
