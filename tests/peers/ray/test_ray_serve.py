@@ -470,8 +470,10 @@ def test_the_cluster_stays_on_loopback(cluster, replicas):
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
 
 
-async def test_telephone_calls_reach_their_replica_and_worker_even_while_it_stops(cluster):
-    server, before = Server(cluster.url), cluster.until(bool)["replicas"]
+async def test_telephone_calls_reach_their_replica_and_worker_even_while_it_stops(
+    cluster, replicas
+):
+    server, before = Server(cluster.url), replicas
     async with webhook_receiver() as webhooks, contextlib.AsyncExitStack() as stack:
         flags = (*TWILIO_FLAGS, *webhooks.flags, "--workers", "2", "--max-sessions", "2")
         flags += ("--silence-timeout", "0")
