@@ -21,6 +21,7 @@ from antiphon_server.setup.flags import SETTINGS, parse_config
 from antiphon_server.setup.memory_plan import MemoryPlan, plan_with_chat
 from tests.peers.deploy.docker_files import (
     DOCKER,
+    PHONE,
     VARIANTS,
     compose_services,
     dockerfile_of,
@@ -151,11 +152,16 @@ def test_our_parser_takes_the_ray_configs_variables(monkeypatch):
 
 
 def test_the_example_shows_every_variable_and_the_true_defaults():
-    text = "".join(path.read_text() for path in DOCKER.glob("*.yaml"))
+    text = "".join((DOCKER / name).read_text() for name in ("common.yaml", *VARIANTS))
     defaults = dict(re.findall(r"\$\{(\w+):-(.*?)\}", text))
     shown = example_settings()
     passed_on = {name for name in shown if name.startswith("ANTIPHON_")} - set(defaults)
     passed_on |= set(re.findall(r"^ +([A-Z_]+):$", text, re.MULTILINE))
+    # The telephone line has many, so its own page has those that the example leaves out.
+    of_phone = set(re.findall(r"\$\{(\w+)", (DOCKER / PHONE).read_text())) - set(defaults)
+    page = (ROOT / "docs/phone.md").read_text()
+    assert [name for name in of_phone if f"`{name}`" not in page] == []
+    passed_on |= of_phone
     assert defaults == {name: value for name, value in shown.items() if name not in passed_on}
 
 
