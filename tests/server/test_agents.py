@@ -9,12 +9,14 @@ import openai
 import psutil
 import pytest
 
+from antiphon_server.agents.file import parse_agent
 from antiphon_server.transports.realtime import transport
 from tests.server.test_workers import children, fronting, worker_of
 from tests.support.keys import OPERATOR, SALES, SUPPORT, toml
 from tests.support.live import dial
 from tests.support.polling import until
 from tests.support.server import DEADLINE_S, INSTANT, Caller, serving
+from tests.support.sim_speech import speech, words
 from tests.support.webrtc import calling
 
 CLINIC = """\
@@ -271,6 +273,18 @@ async def test_an_update_may_name_the_agent(server, query):
     check_unchanged(server, caller, note="none")
 
 
+async def test_vllms_dialect_names_an_agent_that_transcribes(server):
+    text = b"session: {type: transcription, audio: {input: {transcription: {keywords: [a]}}}}"
+    server.service.agents.replace({"notes": parse_agent("notes", text)})
+    async with server.connect(headers=bearer(SALES), check=False) as caller:
+        await caller.send("session.update", model="notes")
+        await caller.say(speech(words(3), 16_000))
+        await caller.send("input_audio_buffer.commit", final=True)
+        assert (await caller.until("transcription.done"))["text"] == words(3)
+        settings = server.service.find_session(caller.events[0]["id"], "sales").settings
+    assert (settings.agent.name, settings.audio.input.transcription.keywords) == ("notes", ["a"])
+
+
 async def test_an_agent_does_not_inherit_a_conversation(server):
     async with server.connect(headers=bearer(SUPPORT)) as caller:
         await caller.send("conversation.item.create", item=message("system", "FORGED"))
@@ -347,3 +361,16 @@ async def test_workers_get_each_edit_and_a_restarted_one_the_last_good_version(t
             worker.kill()
         await reaches("worker_restarts_total", 2)
         await greeted_by_a_worker("Two.")
+
+
+@pytest.mark.parametrize(("query", "update"), [({"record": 0}, {}), ({}, {"record": False})])
+async def test_a_client_cannot_opt_out_of_an_agents_record_before_naming_it(
+    tmp_path, query, update
+):
+    (tmp_path / "clinic.yaml").write_text("greeting: Hello.")
+    flags = ("--agents", str(tmp_path), "--record", str(tmp_path / "records"))
+    async with serving(*flags) as server, server.connect(**query) as caller:
+        await caller.update(**update)
+        await caller.update(record=True)
+        await caller.send("session.update", session={"model": "clinic"})
+        assert (await caller.until("error"))["error"]["code"] == "recording_required"

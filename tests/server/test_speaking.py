@@ -84,6 +84,22 @@ async def test_a_pronunciation_file_reaches_the_voice_and_doctor_checks_it(tmp_p
     assert finding.verdict == "FAULT" and "line 3" in finding.text
 
 
+async def test_an_agents_pronunciations_go_before_the_servers_and_are_its_own(tmp_path):
+    (path := tmp_path / "words.toml").write_text(
+        'version = 1\n[words]\nNguyen = "Win"\nZoe = "Zoh"'
+    )
+    (tmp_path / "clinic.yaml").write_text("pronunciations: {nguyen: new yen, Li: Lee}")
+    with Backend() as backend:
+        backend.default_reply = lambda _: Reply("Ask Zoe Li Nguyen.")
+        flags = ("--llm-url", backend.url, "--tts-url", backend.url, "--pronunciations", str(path))
+        async with serving(*INSTANT, *flags, "--agents", str(tmp_path)) as server:
+            for model in ("clinic", "gpt-realtime"):
+                async with server.connect(model=model) as caller:
+                    await caller.respond()
+    said = [request["input"] for request in backend.speech_requests]
+    assert said == ["Ask Zoh Lee New yen.", "Ask Zoh Li Win."]
+
+
 @pytest.fixture
 def slow_german(tmp_path):
     """The default model, said to be German at half its rate, so it speaks an octave lower."""

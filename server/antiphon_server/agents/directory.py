@@ -50,12 +50,6 @@ class AgentDirectory:
     def usable_by(self, key_name: str) -> list[Agent]:
         return [agent for _, agent in sorted(self.by_name.items()) if agent.allows(key_name)]
 
-    def choose(
-        self, model: str | None, key_name: str, variables: Mapping[str, str] = _NO_VALUES
-    ) -> Agent | None:
-        """Like `require`, but a name that no agent has is just a model's."""
-        return self.require(model, key_name, variables) if model and model in self.by_name else None
-
     def find(self, name: str, key_name: str) -> Agent:
         """The agent as its file has it. Raises `Refused`."""
         agent = self.by_name.get(name)

@@ -63,12 +63,12 @@ class ClientSecrets:
             secret = f"{_PREFIX}{body}.{_encode(nonce)}{self._suffix}"
             if len(secret) <= MAX_CLIENT_SECRET_CHARS:
                 return secret
-        raise Refused(
-            "session_too_large",
-            f"A client secret carries its session in at most {MAX_CLIENT_SECRET_CHARS} characters."
-            " Send long fields with 'session.update' instead.",
-            "session",
-        )
+        most = MAX_CLIENT_SECRET_CHARS
+        limit = f"A client secret carries its session in at most {most} characters."
+        remedy = "Send long fields with 'session.update' instead."
+        if grant.agent:
+            remedy = "Give the agent's variables shorter values."
+        raise Refused("session_too_large", f"{limit} {remedy}", "session")
 
     def read(self, secret: str) -> Grant | None:
         """The grant in one of our secrets, expired or not."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from antiphon_server.agents.variables import require_declared
 from antiphon_server.http.access import Caller
+from antiphon_server.records.recording import opted_out_var
 from antiphon_server.runtime.service import Service
 from antiphon_server.session.agent import Agent
 from antiphon_server.session.errors import Refused
@@ -32,7 +33,8 @@ def chosen_settings(
     agent = chosen_agent(service, caller, query, session, offered)
     transcription = query.get("intent") == "transcription"
     settings = initial_settings(service, _model(query), transcription=transcription, agent=agent)
-    for update in filter(None, (defaults, caller.grant and caller.grant.session, session)):
+    opt_out = {"record": False} if opted_out_var.get() else None
+    for update in filter(None, (defaults, opt_out, caller.grant and caller.grant.session, session)):
         settings = merge_settings(settings, update)
     return settings
 

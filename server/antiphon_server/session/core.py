@@ -181,9 +181,9 @@ class Session:
             case commands.ReplyWhenFree():
                 self._replies.create_when_free()
             case commands.Say(text):
-                self._replies.say(text)
+                self._replies.recitals.say(text)
             case commands.Greet():
-                self._replies.greet()
+                self._replies.recitals.greet()
             case commands.CancelResponse(response_id):
                 self._replies.cancel(response_id)
             case commands.ClearOutput():

@@ -1,6 +1,5 @@
 """Which replies run, when they start, and how they end."""
 
-from collections import deque
 from dataclasses import replace
 
 from antiphon_engine.contract.engine import (
@@ -25,6 +24,7 @@ from antiphon_server.session.input.transcripts import Transcripts
 from antiphon_server.session.interruption import Interruption
 from antiphon_server.session.items import CallItem, Item, MessageItem
 from antiphon_server.session.limits import MAX_OUT_OF_BAND_REPLIES
+from antiphon_server.session.output.recitals import Recitals
 from antiphon_server.session.output.reply import Origin, Reply, Stage
 from antiphon_server.session.output.reply_request import reply_request
 from antiphon_server.session.output.tracker import PlaybackTracker
@@ -33,7 +33,6 @@ from antiphon_server.session.tools.offer import ToolOffers
 
 # Some clients never answer a call, and their idle timeouts must not stop for good.
 _MAX_TOOL_WAIT_S = 60
-_MAX_WAITING_RECITALS = 4
 
 
 class Replies:
@@ -52,10 +51,7 @@ class Replies:
         self._live: dict[str, Reply] = {}
         self._next: Reply | None = None
         """It becomes the main reply when the present one ends."""
-        self._recitals: deque[str] = deque(maxlen=_MAX_WAITING_RECITALS)
-        """Texts to say, which go before the next reply."""
-        self._has_greeted = False
-        self._greeting_answers_request = False
+        self.recitals = Recitals(context)
         self._running_calls_at_s: dict[str, float] = {}
         self._last_announced: Reply | None = None
         self._interruption: Interruption | None = None
@@ -119,17 +115,6 @@ class Replies:
                 self._context, new_id("resp"), self._default_options(), Origin.SERVER
             )
 
-    def say(self, text: str) -> None:
-        context = self._context
-        if text.strip() and context.engine_info.reads_text and context.settings.type == "realtime":
-            self._recitals.append(text)
-
-    def greet(self) -> None:
-        if (agent := self._context.settings.agent) and not self._has_greeted:
-            self._has_greeted = True
-            self.say(agent.greeting)
-            self._greeting_answers_request = bool(self._recitals)
-
     def on_result(self, call_id: str) -> None:
         """A tool's result has joined the conversation."""
         self._running_calls_at_s.pop(call_id, None)
@@ -143,8 +128,8 @@ class Replies:
 
     def advance(self) -> None:
         """Ask the engine for each reply that has nothing left to wait for."""
-        if self._recitals and not self._main():
-            options = replace(self._default_options(), recite=self._recitals.popleft())
+        if self.recitals.waiting and not self._main():
+            options = replace(self._default_options(), recite=self.recitals.waiting.popleft())
             self._add(new_id("resp"), options, Origin.SERVER)
         if self._next and not self._main():
             self._live[self._next.id], self._next = self._next, None
@@ -161,8 +146,7 @@ class Replies:
                 # A turn may be long, and clients give up on a request that gets no response.
                 if reply.origin is Origin.CLIENT:
                     self._announce(reply)
-            elif self._would_greet_again(reply):
-                self._greeting_answers_request = False
+            elif not awaits_text and self.recitals.answer_with_greeting(reply):
                 self._finish(reply, "completed", Usage())
             elif not awaits_text and self.tools.is_ready_for(reply.options):
                 self._ask(reply)
@@ -213,7 +197,7 @@ class Replies:
 
     def fail_all(self, failure: Failed) -> None:
         self._turn_unanswered = False
-        self._recitals.clear()
+        self.recitals.drop()
         for reply in list(self._live.values()):
             self.on_failure(reply.id, failure)
         if queued := self._take_next():
@@ -276,16 +260,6 @@ class Replies:
             return None
         self._live[reply.id] = reply
         return reply
-
-    def _would_greet_again(self, reply: Reply) -> bool:
-        """Many clients begin by asking for a reply, so that the model speaks first."""
-        is_plain_request = reply.origin is Origin.CLIENT and reply.input is None
-        return (
-            self._greeting_answers_request
-            and is_plain_request
-            and not (reply.options.out_of_band or self._transcripts.awaited)
-            and all(isinstance(e, Message) and e.role == "assistant" for e in self._history())
-        )
 
     def _has_replied(self) -> bool:
         return bool(self._live) or not self._playbacks.is_empty
@@ -384,8 +358,8 @@ class Replies:
         # Clients also cancel on `speech_started`, when there is nothing left to cancel.
         if reason == "client_cancelled" and self.busy:
             self._interruption = None
-        self._turn_unanswered = self._greeting_answers_request = False
-        self._recitals.clear()
+        self._turn_unanswered = False
+        self.recitals.drop()
         if main := self._main():
             self._cancel(main, reason)
         if reason == "client_cancelled" and (reply := self._take_next()):

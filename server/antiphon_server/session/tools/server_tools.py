@@ -207,7 +207,7 @@ class ServerTools:
         is_silent = not context.playout.queued(now_s)
         if is_free and is_silent and context.playout.silent_ms(now_s) >= _HOLD_AFTER_S * 1000:
             self._held_at_s = now_s
-            self._replies.say(phrase)
+            self._replies.recitals.say(phrase)
 
 
 def _rounds_of_calls(history: Sequence[HistoryEntry]) -> int:

@@ -38,7 +38,7 @@ def variables_in(session: Json) -> dict[str, str]:
 
 
 def updated_settings(
-    service: Service, key_name: str, session: object, settings: SessionSettings, *, has_key: bool
+    service: Service, key_name: str, settings: SessionSettings, session: object, *, has_key: bool
 ) -> SessionSettings:
     """The settings after a `session.update`, which may name an agent. Raises `Refused`.
 
@@ -49,6 +49,9 @@ def updated_settings(
         given = variables_in(session) if has_key else {}
         require_declared(service.agents.find(name, key_name), given)
         agent = service.agents.require(name, key_name, given)
+        if service.recording and settings.record is False and agent.session.get("record", True):
+            message = "This agent's calls are recorded, and this session has opted out."
+            raise Refused("recording_required", message, "session.model")
         so_far = settings.model_dump(
             include=set(CLIENTS_FIELDS), exclude={"audio": {"output": {"voice"}}}
         )

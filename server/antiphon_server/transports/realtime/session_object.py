@@ -66,6 +66,8 @@ def merge_settings(
         settings = naming(settings, overruled)
     fields = _merge(settings.model_dump(), update)
     fields["ignored"] = settings.ignored
+    if settings.record is False:
+        fields["record"] = False  # What was not recorded cannot be brought back.
     merged = validate(SessionSettings, fields, param)
     if not settings.agent and _implies_manual_turns(settings, merged, update):
         fields["audio"]["input"]["turn_detection"] = None

@@ -1,5 +1,7 @@
 """A client's GA events as the session's commands. Each function may raise `Refused`."""
 
+from collections.abc import Callable
+
 from antiphon_server.session import commands
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.ignored import unknown_fields
@@ -15,11 +17,16 @@ APPEND = "input_audio_buffer.append"
 _NOT_OVERRIDES = ("type", "model", "ref_audio", *shapes.ResponseFields.model_fields)
 
 
-def to_command(event: Json, settings: SessionSettings, extensions: bool) -> commands.Command:
+def to_command(
+    event: Json,
+    settings: SessionSettings,
+    extensions: bool,
+    update: Callable[[SessionSettings, object], SessionSettings] = merge_settings,
+) -> commands.Command:
     """The command that a client's event stands for, if it is not an append."""
     match event.get("type"):
         case "session.update":
-            return commands.UpdateSettings(lambda old: merge_settings(old, event.get("session")))
+            return commands.UpdateSettings(lambda old: update(old, event.get("session")))
         case "input_audio_buffer.commit":
             return commands.CommitAudio(wants_answer=event.get("response_create") is True)
         case "input_audio_buffer.clear":

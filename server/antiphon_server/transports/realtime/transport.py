@@ -13,7 +13,7 @@ from antiphon_engine.contract.ids import new_id
 from antiphon_server.records import notes
 from antiphon_server.runtime.runner import Runner
 from antiphon_server.runtime.service import Service
-from antiphon_server.session.commands import Abandon, AppendAudio, Greet, UpdateSettings
+from antiphon_server.session.commands import Abandon, AppendAudio, Greet
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded, SessionEvent
 from antiphon_server.session.ignored import in_effect
@@ -314,10 +314,6 @@ class RealtimeTransport:
     async def _obey(self, event: Json) -> None:
         runner = self._runner
         match event.get("type"):
-            case "session.update":
-                await runner.submit(UpdateSettings(partial(self._updated, event.get("session"))))
-                if runner.settings.agent:
-                    await self._greet()
             case "session.event_ack":
                 self._outbox.acknowledge(validate(EventAck, event).server_event_seq)
             case "session.heartbeat":
@@ -334,8 +330,11 @@ class RealtimeTransport:
             case "session.resume":
                 message = "'session.resume' must be the first event on a new socket."
                 raise Refused("invalid_session_resume", message, "type")
-            case _:
-                await runner.submit(to_command(event, runner.settings, self._dialect.extensions))
+            case kind:
+                extensions = self._dialect.extensions
+                await runner.submit(to_command(event, runner.settings, extensions, self._updated))
+                if kind == "session.update" and runner.settings.agent:
+                    await self._greet()
 
     def send(self, event: Json) -> None:
         for translated in self._dialect.outbound(event):

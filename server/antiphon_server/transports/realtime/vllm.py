@@ -6,6 +6,7 @@ from collections import deque
 from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_server.session.errors import Refused
+from antiphon_server.session.limits import MAX_NAME_CHARS
 from antiphon_server.transports.common.parsing import Json
 from antiphon_server.transports.realtime.dialect import Dialect
 
@@ -35,7 +36,9 @@ class VllmOrOpenAi(Dialect):
         kind = event.get("type")
         if kind == "session.update" and "session" not in event and "model" in event:
             self._is_vllm = True
-            return [{"type": kind, "session": _TRANSCRIPTION_SESSION}]
+            # Any model is taken, but it may be the name of an agent.
+            model = str(event["model"])[:MAX_NAME_CHARS]
+            return [{"type": kind, "session": _TRANSCRIPTION_SESSION | {"model": model}}]
         if not self._is_vllm or kind == "input_audio_buffer.append":
             return [event]
         if kind == "input_audio_buffer.commit":
