@@ -168,8 +168,7 @@ class CallFollower:
                 if turns.current and not find_numbers(event.text[len(turns.current.text) :]):
                     turns.current.read_ms = caller.end_ms
             case events.TranscriptDelta():
-                piece = self._hear(event.item_id, event.text)
-                self.write("transcript_delta", {"item_id": event.item_id}, piece)
+                self._hear(event.item_id, event.text)
             case events.TranscriptCompleted():
                 self._on_transcript(event)
             case events.TranscriptFailed():
@@ -198,20 +197,21 @@ class CallFollower:
         }
         self.write("caller_turn", fields)
 
-    def _hear(self, item_id: str, text: str) -> Piece:
+    def _hear(self, item_id: str, text: str) -> None:
         turn, end_ms = self.turns.find(item_id), self._caller.end_ms
         piece = Piece(self._encoder.text(text), self.now_ms, turn.speech_of_new_text(end_ms))
         turn.text += text
         turn.read_ms = min(end_ms, turn.end_ms or math.inf)
         if self._cards:
             self._cards.add_dictated("words", item_id, piece)
-        return piece
+        self.write(
+            "transcript_delta", {"item_id": item_id, "start_ms": round(turn.start_ms)}, piece
+        )
 
     def _on_transcript(self, event: events.TranscriptCompleted) -> None:
         # A client that wants no transcripts gets no deltas, so the record makes one of its own.
         if rest := event.text[len(self.turns.find(event.item_id).text) :]:
-            piece = self._hear(event.item_id, rest)
-            self.write("transcript_delta", {"item_id": event.item_id}, piece)
+            self._hear(event.item_id, rest)
         is_whole = self.turns.find(event.item_id).is_whole
         start_ms = self.turns.find(event.item_id).start_ms
         self.turns.resolve(event.item_id)
