@@ -10,7 +10,8 @@ RUN --mount=type=bind,target=/src \
 RUN python3 -m antiphon_engine.voxtral.check
 
 # Weights and every compile cache land under the home folder, which is the volume.
-RUN useradd --uid 10001 --create-home --home-dir /data antiphon
+RUN useradd --uid 10001 --create-home --home-dir /data antiphon \
+    && install -d -m 700 -o antiphon /records
 USER 10001
 WORKDIR /data
 ENV HOME=/data \

@@ -28,7 +28,10 @@ services:
       # port. The numbers must match, because the answer to an offer names them.
       - ${PUBLISH_ADDRESS:-127.0.0.1}:${ANTIPHON_WEBRTC_PORTS:-8100-8131}:${ANTIPHON_WEBRTC_PORTS:-8100-8131}/udp
     # The folder and not its files, because most editors replace a file when they save it.
-    volumes: ["${AGENTS_FOLDER:-./agents}:/agents:ro"]
+    volumes:
+      - ${AGENTS_FOLDER:-./agents}:/agents:ro
+      # Empty unless .env sets ANTIPHON_RECORD.
+      - records:/records
     # Any other ANTIPHON_<FLAG> in .env reaches the server too.
     env_file:
       - path: .env

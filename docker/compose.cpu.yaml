@@ -14,3 +14,4 @@ services:
 
 volumes:
   data:
+  records:

@@ -32,3 +32,4 @@ services:
 
 volumes:
   data:
+  records:

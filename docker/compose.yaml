@@ -39,3 +39,4 @@ services:
 
 volumes:
   data:
+  records:

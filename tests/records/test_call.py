@@ -183,6 +183,23 @@ async def test_audio_that_the_network_held_up_has_no_gap(tmp_path):
     assert call.record.detail()["messages"][0]["start_ms"] == pytest.approx(2200, abs=100)
 
 
+@pytest.mark.parametrize("catches_up", [True, False])
+@on_virtual_time
+async def test_a_stall_is_a_gap_only_if_the_audio_never_catches_up(tmp_path, catches_up):
+    async with recorded_call(tmp_path) as call:
+        for _ in range(3):
+            await call.pause(3)
+            await asyncio.sleep(0.9)
+            for _ in range(9 * catches_up):
+                await call.caller.say(silence(0.1, RATE_HZ))
+                await call.pause(0.2)
+        await call.pause(3)
+        await call.speak(words(2))
+    (started,) = (event for event in call.record.events() if event["type"] == "speech_started")
+    assert started["at_ms"] == pytest.approx(started["wall_ms"], abs=5)
+    assert started["start_ms"] == pytest.approx(started["at_ms"] - 400, abs=150)
+
+
 @on_virtual_time
 async def test_telephone_audio_and_audio_items_are_kept_as_they_came(tmp_path):
     ulaw = pcm.encode(speech(words(3), 8000), "audio/pcmu")

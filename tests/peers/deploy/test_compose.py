@@ -116,7 +116,8 @@ def test_services_are_ordered_confined_and_persistent(tmp_path, variant):
         assert published == ([("127.0.0.1", 8000, "tcp"), *media] if name == "antiphon" else [])
         assert instructions(dockerfile_of(service), "USER") == ["10001"]
         written = [v["target"] for v in service["volumes"] if not v.get("read_only")]
-        assert written == [environment_of(service)["HOME"]]
+        records = ["/records"] if name == "antiphon" else []
+        assert sorted(written) == [environment_of(service)["HOME"], *records]
         assert "/health" in service["healthcheck"]["test"][-1]
         if service.get("deploy"):
             assert int(service["shm_size"]) >= GIB

@@ -2,9 +2,8 @@
 
 from operator import itemgetter
 
-from antiphon_engine.text.spacing import split_words
 from antiphon_server.records.layout import Json
-from antiphon_server.records.timeline.messages import CallerTurn, Message, Reply
+from antiphon_server.records.timeline.messages import CallerTurn, Message, Reply, words_of
 from antiphon_server.records.timeline.overlaps import Overlaps
 from antiphon_server.records.timeline.waits import Waits
 
@@ -238,7 +237,7 @@ class Timeline:
 
     def _on_reply_heard(self, line: Json) -> None:
         reply = self._replies[line["response_id"]]
-        reply.heard_ms, reply.heard_words = line["heard_ms"], len(split_words(line["text"]))
+        reply.heard_ms, reply.heard_words = line["heard_ms"], len(words_of(line["text"]))
         if line["is_cut"] and (line["heard_ms"] < reply.sent_ms or reply.status == "cancelled"):
             reply.is_cut = True
             self._overlaps.on_cut(reply.response_id)

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import itemgetter
 
 from antiphon_engine.text.spacing import split_words
@@ -44,7 +44,7 @@ class CallerTurn(Message):
     def render(self) -> Json:
         end_ms = max(self.start_ms, self.end_ms)
         speech_end_ms = max(self.start_ms, self.speech_end_ms or end_ms)
-        words, times = split_words(self.text), self.word_times_ms
+        words, times = words_of(self.text), self.word_times_ms
         if len(times) != len(words):
             times = _shared_out(words, self.start_ms, speech_end_ms)
         return Message.render(self) | {
@@ -105,7 +105,7 @@ class Reply(Message):
             return from_ms + (to_ms - from_ms) * (char - first) // max(1, last - first)
 
         char, end_ms = 0, self.end_ms
-        for word in split_words(self.text):
+        for word in words_of(self.text):
             from_ms, to_ms = time_of(char), time_of(char + len(word))
             char += len(word)
             if self.heard_words is not None:
@@ -120,6 +120,12 @@ class Reply(Message):
         count = bisect_right(self.stretches, into_ms, key=itemgetter(0))
         from_ms, start_ms = self.stretches[count - 1] if count else (into_ms, self.start_ms)
         return start_ms + into_ms - from_ms
+
+
+def words_of(text: str) -> list[str]:
+    """A masked number is a word, though its stars would pass for punctuation."""
+    ends = accumulate(map(len, split_words(text.replace("*", "0"))))
+    return [text[start:end] for start, end in pairwise([0, *ends])]
 
 
 def _word(text: str, start_ms: int, end_ms: int) -> Json:

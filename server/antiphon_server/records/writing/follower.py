@@ -15,7 +15,7 @@ from antiphon_server.records.model_input import InputTable
 from antiphon_server.records.writing.encoding import Encoder, type_name
 from antiphon_server.records.writing.event_log import EventLog
 from antiphon_server.records.writing.replies import ReplyTrack, Stretch
-from antiphon_server.records.writing.tracks import CallerTrack, Tape, duration_ms
+from antiphon_server.records.writing.tracks import CallerTrack, Sending, Tape, duration_ms
 from antiphon_server.records.writing.turns import CallerTurns, Speech, Turn
 from antiphon_server.session import commands, events
 from antiphon_server.session.items import MessageSnapshot
@@ -97,10 +97,11 @@ class CallFollower:
     def _on_audio(self, data: bytes, burst_ms: Callable[[], float]) -> None:
         settings, caller, turns = self._encoder.settings.audio.input, self._caller, self.turns
         self._last_command = None
-        from_ms, in_turn = caller.streamed_ms, turns.current is not None
-        tape = self._open_tape()
-        caller.add(tape, data, settings.format, self.now_ms, in_turn=in_turn, burst_ms=burst_ms)
-        if data and not (in_turn or settings.turn_detection):
+        sending = Sending.BETWEEN_TURNS if settings.turn_detection else Sending.PUSHING_TO_TALK
+        sending = Sending.IN_TURN if turns.current else sending
+        from_ms, tape = caller.streamed_ms, self._open_tape()
+        caller.add(tape, data, settings.format, self.now_ms, sending=sending, burst_ms=burst_ms)
+        if data and sending is Sending.PUSHING_TO_TALK:
             turns.current = Turn(caller.place(from_ms))
         self._keep_up_with_audio()
 

@@ -6,6 +6,7 @@ pushes it ahead. So no audio is ever dropped or squeezed to fit.
 
 from bisect import bisect_left
 from collections.abc import Callable
+from enum import Enum, auto
 from operator import itemgetter
 from pathlib import Path
 
@@ -15,9 +16,19 @@ from antiphon_server.records.cards.watch import Span
 from antiphon_server.records.writing.channel import Channel
 from antiphon_server.session.settings import AudioFormat
 
-# Audio that is less late than this is jitter. Later than this, the caller had stopped sending.
+# Audio that is less late than this is jitter.
 _JITTER_MS = 250
-_JITTER_IN_TURN_MS = 2000
+# A stream that the network or a busy machine holds up has begun to catch up by then.
+_STALL_MS = 2000
+
+
+class Sending(Enum):
+    """What the caller is doing, which decides whether late audio means that it had stopped."""
+
+    IN_TURN = auto()
+    BETWEEN_TURNS = auto()
+    """With turn detection on, so its microphone is open."""
+    PUSHING_TO_TALK = auto()
 
 
 class Tape:
@@ -63,6 +74,8 @@ class CallerTrack:
         self.streamed_ms = 0.0
         """The session's audio clock."""
         self._converter: Converter | None = None
+        self._late_since: tuple[float, float] | None = None
+        """When the audio was first this late, and by how much."""
         self._anchors: list[tuple[float, float]] = []
         """Where each unbroken stretch starts, on the session's audio clock and on the record's."""
 
@@ -73,7 +86,7 @@ class CallerTrack:
         audio_format: AudioFormat,
         now_ms: float,
         *,
-        in_turn: bool,
+        sending: Sending,
         burst_ms: Callable[[], float],
     ) -> None:
         """`burst_ms` gives all the audio that came at this moment, which may make up a delay."""
@@ -82,8 +95,7 @@ class CallerTrack:
         assert self._converter
         start = tape.caller.end
         late_ms = now_ms - duration_ms(len(data), audio_format) - self.end_ms
-        is_late = late_ms > (_JITTER_IN_TURN_MS if in_turn else _JITTER_MS)
-        if not self._anchors or (is_late and abs(now_ms - burst_ms() - self.end_ms) > _JITTER_MS):
+        if not self._anchors or self._has_paused(late_ms, now_ms, sending, burst_ms):
             start = max(start, tape.frames_in(round(self.end_ms + late_ms)))
             self._anchors.append((self.streamed_ms, tape.ms_of(start)))
         self._stream(tape, start, self._converter.push(data))
@@ -109,6 +121,19 @@ class CallerTrack:
         count = bisect_left(self._anchors, streamed_ms + (-1 if is_end else 1), key=itemgetter(0))
         anchor_ms, at_ms = self._anchors[max(0, count - 1)] if self._anchors else (0, 0)
         return round(at_ms + streamed_ms - anchor_ms)
+
+    def _has_paused(
+        self, late_ms: float, now_ms: float, sending: Sending, burst_ms: Callable[[], float]
+    ) -> bool:
+        """A gap cannot be taken back, so audio that may only be held up gets time to catch up."""
+        if late_ms <= _JITTER_MS:
+            self._late_since = None
+            return False
+        if late_ms > _STALL_MS or sending is Sending.PUSHING_TO_TALK:
+            return abs(now_ms - burst_ms() - self.end_ms) > _JITTER_MS
+        if self._late_since is None or late_ms < self._late_since[1] - _JITTER_MS / 2:
+            self._late_since = now_ms, late_ms
+        return sending is Sending.BETWEEN_TURNS and now_ms - self._late_since[0] > _STALL_MS
 
     def _change_format(self, tape: Tape, audio_format: AudioFormat) -> None:
         if self._converter and self._converter.format == audio_format:
