@@ -93,6 +93,12 @@ window.instruments = {
   },
 
   recordLoudspeaker() {
+    // A record's player is made on the press that starts it, so its sound must wait for the recorder.
+    const { decodeAudioData } = OfflineAudioContext.prototype;
+    OfflineAudioContext.prototype.decodeAudioData = async function (bytes) {
+      await instruments.recorderReady;
+      return decodeAudioData.call(this, bytes);
+    };
     window.AudioContext = class extends AudioContext {
       #tap;
 

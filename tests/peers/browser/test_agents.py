@@ -4,9 +4,9 @@ import pytest
 import pytest_asyncio
 
 from antiphon_server.session.events import SessionEnded
-from tests.peers.browser.driver import OPEN_DEVICES, visiting
+from tests.peers.browser.driver import OPEN_DEVICES, RATE_HZ, audio_file, visiting
 from tests.support.server import serving
-from tests.support.sim_speech import words
+from tests.support.sim_speech import speech, words
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -18,13 +18,17 @@ end_call: true
 session:
   instructions: sim:when "{words(1, start=9)}" call end_call {{}}
 """
+SHOP = """
+greeting: This is the shop.
+session: {audio: {input: {turn_detection: {type: semantic_vad, eagerness: high}}}}
+"""
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("agents")
     (folder / "clinic.yaml").write_text(CLINIC)
-    (folder / "shop.yaml").write_text("greeting: This is the shop.")
+    (folder / "shop.yaml").write_text(SHOP)
     async with serving("--agents", str(folder)) as server:
         yield server
 
@@ -82,3 +86,27 @@ async def test_a_reply_that_is_still_playing_when_the_server_hangs_up_is_played_
         server.service.find_session(session_id).end(SessionEnded("closed", "It is late."))
         assert "It is late." in await visitor.notice("The server ended the conversation")
         assert await visitor.page.locator("s, .fault").count() == 0
+
+
+async def test_files_and_push_to_talk_work_where_an_agent_keeps_turn_detection_on(browser, server):
+    async with visiting(browser, server.url) as visitor:
+        await visitor.page.get_by_role("combobox", name="Agent").select_option("shop")
+        await visitor.page.get_by_label("Push to talk").check()
+        await visitor.start("Ready")
+        await visitor.caption("assistant")
+        await visitor.status("Ready")
+        await visitor.button("Hold to talk").hover()
+        await visitor.page.mouse.down()
+        await visitor.say(words(2))
+        assert await visitor.caption("assistant", 1) == f"You said: {words(2)}."
+        await visitor.page.mouse.up()
+        await visitor.until("input_audio_buffer.commit")
+        await visitor.status("Ready")
+        assert await visitor.page.locator("s").count() == 0
+        await visitor.drop("words.wav", audio_file(speech(words(3, start=20), RATE_HZ)))
+        await visitor.captions("assistant").filter(has_text=words(3, start=20)).wait_for()
+        await visitor.stop()
+        said = await visitor.captions("user").locator("p").all_text_contents()
+        assert said == [words(2), words(3, start=20)]
+        assert await visitor.captions("assistant").count() == 3
+        assert await visitor.page.get_by_role("alert").count() == 0

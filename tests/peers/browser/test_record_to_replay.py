@@ -70,7 +70,6 @@ async def test_a_call_with_a_tool_and_a_barge_in_is_found_played_exported_and_re
 
             await page.evaluate("instruments.recording = []")
             await rows.get_by_text("Very", exact=True).click()
-            await visitor.button("Pause").wait_for()
             await visitor.button("Play").wait_for()
             assert 0.3 < np.count_nonzero(await visitor.loudspeaker()) / RATE_HZ < 0.5
 

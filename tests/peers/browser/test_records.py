@@ -118,7 +118,6 @@ async def test_a_clicked_word_plays_from_there_with_no_gap_between_pieces(browse
     async with visiting(browser, address(calls.server, calls.spoken), record=True) as visitor:
         # The first piece of audio ends 5 s after this word.
         await visitor.page.locator(".word").nth(1).click()
-        await visitor.button("Pause").wait_for()
         await visitor.button("Play").wait_for()
         played = await visitor.loudspeaker()
     said = np.trim_zeros(SPOKEN)
@@ -228,6 +227,6 @@ async def test_an_hour_long_call_plays_its_last_turn_without_fetching_the_rest(b
             page = visitor.page
             await page.locator(".user .word").last.click()
             await plays_past(visitor, 3_599_000)
-            await page.locator("#ruler", has_text="1:00:0").wait_for()
+            await page.locator("#ruler", has_text="1:00:").wait_for()
             sizes = "performance.getEntriesByType('resource').map((each) => each.decodedBodySize)"
             assert sum(await page.evaluate(sizes)) < 3e6

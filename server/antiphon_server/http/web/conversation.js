@@ -19,7 +19,7 @@ const CALL_LAG_SAMPLES = 0.2 * RATE_HZ;
 const FILE_CHUNK_SAMPLES = RATE_HZ;
 const FILE_CHUNKS_IN_FLIGHT = 4;
 const LAST_WORDS_DEADLINE_MS = 15_000;
-const PLAY_OUT_DEADLINE_MS = 2000;
+const PLAY_OUT_DEADLINE_MS = 4000;
 const PLAY_OUT_POLL_MS = 50;
 // Stop becomes Start when the end has come, which must be too late for a second tap.
 const SHORTEST_END_MS = 500;
@@ -41,6 +41,8 @@ export class Conversation {
   #listener;
   #settings;
   #sentSamples = 0;
+  // An agent's file may fix how turns end, whatever the page asks for.
+  #agentsDetection = null;
   // Audio has been sent that only our commit will end.
   #ownsTurn = false;
   #tailSamples = 0;
@@ -246,6 +248,9 @@ export class Conversation {
   #onEvent(event) {
     this.#reportedError = event.type === "error";
     switch (event.type) {
+      case "session.updated":
+        if (this.#settings.agent) this.#agentsDetection = event.session.audio.input.turn_detection;
+        break;
       case "input_audio_buffer.overlap_started":
         this.player.duck(true);
         break;
@@ -259,7 +264,8 @@ export class Conversation {
         break;
       case "input_audio_buffer.speech_stopped": {
         // The turn's audio includes the silence that ended it, and more has been sent since.
-        const agoMs = SILENCE_MS + (this.isCall ? 0 : samplesToMs(this.#sentSamples) - event.audio_end_ms);
+        const silenceMs = this.#agentsDetection?.silence_duration_ms ?? SILENCE_MS;
+        const agoMs = silenceMs + (this.isCall ? 0 : samplesToMs(this.#sentSamples) - event.audio_end_ms);
         const detected = !this.ending && this.fileProgress === null && !this.#settings.pushToTalk;
         if (detected) this.#turns.endedAt(event.item_id, performance.now() - agoMs);
         break;
@@ -270,7 +276,7 @@ export class Conversation {
         break;
       case "response.created":
         this.#replies.begin(event.response.id, this.#turns.takeUnanswered());
-        if (this.ending || this.held) this.interrupt();
+        if (this.ending || (this.held && !this.#agentsDetection)) this.interrupt();
         break;
       case "error":
         // A call cannot know whether any of its sound came before a commit. An agent may end turns itself.
