@@ -35,6 +35,6 @@ def said(voices: Path, sentences: tuple[tuple[str, str, str], ...]) -> list[Pcm]
     for locale, voice, text in sentences:
         styles = np.fromfile(voices / f"{voice}.bin", np.float32).reshape(-1, STYLE_SIZE)
         [ids] = phonemiser.phrases(text, locale, 200)
-        [wave] = runner.say([Phrase.of(ids, styles, 1.0)])
-        clips.append(resample(finished(wave, 1.0), RATE_HZ, LISTEN_RATE_HZ))
+        runner.start(Phrase.of(ids, styles, 1.0))
+        clips.append(resample(finished(runner.wave(), 1.0), RATE_HZ, LISTEN_RATE_HZ))
     return clips
