@@ -1,6 +1,8 @@
 """A disk that fills or stalls, a server that is killed, and expiry."""
 
 import errno
+import os
+import shutil
 import threading
 import time
 
@@ -141,6 +143,23 @@ async def test_records_expire_by_size_and_by_age_but_never_in_a_call(tmp_path):
         assert await ids() == [ended[2].id, ended[1].id, live.id]
         Expiry(tmp_path, 3600, total_bytes).sweep(time.time() + 3601)
         assert await ids() == [live.id] and not ended[2].record.folder.exists()
+
+
+@on_virtual_time
+async def test_records_that_were_removed_by_hand_no_longer_count(tmp_path):
+    calls = []
+    for _ in range(2):
+        async with recorded_call(tmp_path) as call:
+            await call.speak(words(1))
+        calls.append(call)
+    (hour, *_) = sorted((tmp_path / "default" / layout.INDEX).iterdir())
+    os.utime(hour, (0, 0))
+    expiry = Expiry(tmp_path, 3600, sum(call.record.size_bytes() for call in calls))
+    expiry.sweep(time.time())
+    shutil.rmtree(calls[1].record.folder)
+    expiry._max_bytes -= 1
+    expiry.sweep(time.time())
+    assert [summary["id"] for summary in summaries(tmp_path)] == [calls[0].id]
 
 
 async def test_a_running_server_expires_records(tmp_path):

@@ -222,8 +222,9 @@ def check_endings(events):
 
 
 @pytest.mark.parametrize("seed", range(len(SIMULATORS)))
-async def test_every_turn_and_response_ends_exactly_once(seed, caplog):
-    service = Service(Config(engine="sim", sim_options={"step_ms": 0} | SIMULATORS[seed]))
+async def test_every_turn_and_response_ends_exactly_once(seed, caplog, tmp_path):
+    options = {"step_ms": 0} | SIMULATORS[seed]
+    service = Service(Config(engine="sim", sim_options=options, record=str(tmp_path)))
     await service.start()
     transport = RealtimeTransport(service, initial_settings(service), Dialect(extensions=True))
     caller = WildCaller(transport, seed)
@@ -243,6 +244,8 @@ async def test_every_turn_and_response_ends_exactly_once(seed, caplog):
     assert [event["server_event_seq"] for event in caller.events] == list(
         range(1, len(caller.events) + 1)
     )
+    record = service.recording.store.find("default", caller.events[0]["session"]["id"])
+    assert record.detail()["status"] == "complete"
     kinds = {event["type"] for event in caller.events}
     assert kinds >= {COMPLETED, "response.done", "error", "playback.acknowledged"}
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]

@@ -70,3 +70,31 @@ async def test_a_version_1_agent_opens():
     assert agent.description == "Books appointments at the clinic."
     assert agent.greeting == "Hello, this is Riverside Clinic."
     assert (agent.pronunciations, agent.key_names) == ((("Nguyen", "win"),), {"default", "website"})
+
+
+async def test_a_version_1_record_opens(tmp_path):
+    shutil.copytree(STORED / "records-v1", tmp_path, dirs_exist_ok=True)
+    expected = json.loads((STORED / "records-v1.json").read_text())
+    path = f"/v1/calls/{expected['id']}"
+    async with serving("--record", str(tmp_path), "--record-days", "100000") as server:
+        (listed,) = (await server.request("GET", "/v1/calls?q=weather")).json()["data"]
+        call = (await server.request("GET", path)).json()
+        audio = (await server.request("GET", f"{path}/audio")).content
+        peaks = (await server.request("GET", f"{path}/peaks")).json()
+        response_id = expected["waits"][-1]["response_id"]
+        given = (await server.request("GET", f"{path}/model_input/{response_id}")).json()
+    assert listed["id"] == expected["id"]
+    assert _with_fields_of(expected, call) == expected
+    assert audio == (STORED / "records-v1/default" / expected["id"] / "audio.wav").read_bytes()
+    assert any(peaks["caller"]) and any(peaks["reply"])
+    assert given["messages"][0] == {"role": "system", "content": "Be brief."}
+    assert "tool" in [message["role"] for message in given["messages"]]
+
+
+def _with_fields_of(expected, found):
+    """A later release may show more of a record, but never less."""
+    if isinstance(expected, dict):
+        return {name: _with_fields_of(value, found[name]) for name, value in expected.items()}
+    if isinstance(expected, list):
+        return [_with_fields_of(*pair) for pair in zip(expected, found, strict=True)]
+    return found

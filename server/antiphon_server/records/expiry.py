@@ -54,6 +54,8 @@ class Expiry:
         indexes = (self._folder / key_name / layout.INDEX for key_name in names_in(self._folder))
         hours = [index / hour for index in indexes for hour in names_in(index)]
         self._sizes = {hour: self._sizes[hour] for hour in hours if hour in self._sizes}
+        if sum(map(self._size_of, hours)) > self._max_bytes:
+            _drop_entries_without_records(hours)
         excess_bytes = sum(map(self._size_of, hours)) - self._max_bytes
         oldest_kept = layout.entry_name(max(0, round((now_s - self._max_age_s) * 1000)))
         for entry in _oldest_first(hours):
@@ -87,6 +89,18 @@ class Expiry:
         if is_final:
             self._sizes[hour] = changed_ns, size_bytes
         return size_bytes
+
+
+def _drop_entries_without_records(hours: list[Path]) -> None:
+    """Records that were removed by hand must not count against those that are left."""
+    present = {folder: set(names_in(folder)) for folder in {hour.parents[1] for hour in hours}}
+    for hour in hours:
+        ids = present[hour.parents[1]]
+        for name in names_in(hour):
+            is_missing = name.partition("-")[2] not in ids and layout.INDEX_ENTRY.fullmatch(name)
+            # Its call may have begun since the listing.
+            if is_missing and not _record_of(hour / name).folder.exists():
+                (hour / name).unlink(missing_ok=True)
 
 
 def _entries_in(hour: Path) -> list[Path]:

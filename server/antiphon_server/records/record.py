@@ -96,21 +96,23 @@ class Record:
     def _stored_summary(self) -> Json:
         try:
             return dict(orjson.loads((self.folder / layout.SUMMARY).read_bytes()))
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, ValueError, TypeError):
             return {}
 
     def _read(self) -> tuple[Timeline, int, str, str | None]:
         # Asked first, so that a call that ends meanwhile is not taken for one that was cut short.
         is_live, timeline = self.is_live(), Timeline()
-        for event in self.events():
-            timeline.add(event)
+        # One damaged record must not keep a whole list from opening.
+        with contextlib.suppress(LookupError, TypeError):
+            for event in self.events():
+                timeline.add(event)
         if not timeline.has_begun:
             raise FileNotFoundError(self.folder / layout.EVENTS)
         duration_ms = max(timeline.last_ms, self.audio().duration_ms)
         if is_live:
             return timeline, duration_ms, "in_progress", None
         stored = self._stored_summary()
-        if stored.get("status") == "complete":
+        if stored.get("status") == "complete" and timeline.ended:
             return timeline, duration_ms, "complete", None
         reason = stored.get("incomplete_reason") or timeline.stop_reason or _CUT_SHORT
         return timeline, duration_ms, "incomplete", reason

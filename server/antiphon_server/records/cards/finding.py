@@ -97,6 +97,7 @@ def find_cards(run: Run, text: str, *, is_expected: bool = False) -> Iterator[Se
     group_edges = [0, *accumulate(len(group.digits) for group in run)]
     anchors = set(group_edges)
     edges = {0, *accumulate(len(number.digits) for group in run for number in group.numbers)}
+    found: dict[tuple[int, int], None] = {}
     for start in sorted(edges):
         for end in (start + length for length in _LENGTHS if start + length in edges):
             # A false start may come before the number, or its expiry date after it. To allow both
@@ -104,7 +105,8 @@ def find_cards(run: Run, text: str, *, is_expected: bool = False) -> Iterator[Se
             is_anchored = start in anchors or end in anchors
             is_one_figure = edges.isdisjoint(range(start + 1, end))
             if (is_anchored or is_one_figure) and is_card_number(digits[start:end]):
-                yield run[bisect_left(group_edges, start + 1) - 1 : bisect_left(group_edges, end)]
+                found[bisect_left(group_edges, start + 1) - 1, bisect_left(group_edges, end)] = None
+    yield from (run[first:last] for first, last in found)
 
 
 def is_card_number(digits: str) -> bool:

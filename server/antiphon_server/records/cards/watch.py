@@ -7,6 +7,7 @@ now, and shown if no card follows. So what is on disk is safe whenever the serve
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
@@ -27,6 +28,7 @@ _SHARED_DIGITS = 4
 _LEAD_MS = 500
 _READ_BACK_MS = 15_000
 _MAX_CARDS = 256
+_MAX_CARD_DIGITS = 256
 
 
 class Span(NamedTuple):
@@ -142,6 +144,8 @@ class CardWatch:
         self._suspects: list[_Card] = []
         self._card_words_ms: list[int] = []
         self._open_since_ms: int | None = None
+        # Several events repeat each text, and settings may be long.
+        self._runs_in = lru_cache(32)(partial(finding.find_runs, is_dictated=False))
 
     def add_dictated(self, source: str, turn_id: str, piece: Piece) -> None:
         """More from the caller, whose number may go on in the next turn from the same source."""
@@ -169,7 +173,7 @@ class CardWatch:
 
     def learn(self, text: str, at_ms: int) -> bool:
         """Remember any card number in a whole text. Returns whether it has a number of any kind."""
-        runs = finding.find_runs(text, is_dictated=False)
+        runs = self._runs_in(text)
         for run in runs:
             for groups in finding.find_cards(run, text):
                 self._remember(_Card(finding.digits_of(groups), at_ms, at_ms))
@@ -177,7 +181,7 @@ class CardWatch:
 
     def mask(self, text: str, at_ms: int) -> str:
         hidden = []
-        for run in finding.find_runs(text, is_dictated=False):
+        for run in self._runs_in(text):
             own = {group.start for card in finding.find_cards(run, text) for group in card}
             for group in run:
                 if group.start in own or self._is_known(group, at_ms):
@@ -242,6 +246,7 @@ class CardWatch:
         return starts
 
     def _remember(self, card: _Card) -> None:
+        card = card._replace(digits=card.digits[:_MAX_CARD_DIGITS])
         if (card.digits, card.first_ms) not in self._cards:
             self._cards[card.digits, card.first_ms] = card
             self.revision += 1
