@@ -60,7 +60,9 @@ def watch_for_leaks(call, from_ms=0):
     call.after_write = check
 
 
-@pytest.mark.parametrize(("size", "transcription"), [(16, {}), (16, None), (4, {}), (1, None)])
+@pytest.mark.parametrize(
+    ("size", "transcription"), [(16, {}), (4, None), pytest.param(1, {}, marks=pytest.mark.long)]
+)
 @on_virtual_time
 async def test_a_spoken_number_and_its_read_back_never_reach_the_disk(
     tmp_path, size, transcription
@@ -159,6 +161,7 @@ async def test_key_presses_and_their_tones_are_masked(tmp_path):
     assert sounding_s(call, 0) <= 0.2  # The last key is no digit.
 
 
+@pytest.mark.long
 @on_virtual_time
 async def test_only_the_end_of_a_very_long_turn_is_silenced(tmp_path):
     async with recorded_call(tmp_path, turn_detection=None) as call:

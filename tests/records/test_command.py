@@ -11,6 +11,8 @@ from tests.support.polling import until
 from tests.support.server import server_process
 from tests.support.sim_speech import speech, words
 
+pytestmark = pytest.mark.long
+
 KEY = "the-key-of-these-tests"
 HEADERS = {"Authorization": f"Bearer {KEY}"}
 

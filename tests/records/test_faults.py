@@ -85,6 +85,7 @@ async def test_a_disk_that_stalls_delays_no_call(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.long
 async def test_a_killed_server_leaves_a_record_that_opens(tmp_path):
     said = speech(words(25), RATE_HZ)
     with server_process(*FAST_SIM, "--record", str(tmp_path)) as server:
@@ -162,6 +163,7 @@ async def test_records_that_were_removed_by_hand_no_longer_count(tmp_path):
     assert [summary["id"] for summary in summaries(tmp_path)] == [calls[0].id]
 
 
+@pytest.mark.long
 async def test_a_running_server_expires_records(tmp_path):
     async with serving(*INSTANT, "--record", str(tmp_path), "--record-max-mb", "1") as server:
         async with server.connect(turn_detection=None) as caller:

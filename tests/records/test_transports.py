@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import webrtc
 from tests.support.live import dial
-from tests.support.phone import TWILIO_FLAGS, AsteriskCall, TwilioCall
+from tests.support.phone import CALLER, TWILIO_FLAGS, AsteriskCall, TwilioCall
 from tests.support.polling import until
 from tests.support.server import DEADLINE_S, INSTANT, serving
 from tests.support.sim_speech import speech, words
@@ -61,6 +61,7 @@ def by_telephone(carrier):
     return converse
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("transport", "converse"),
     [
@@ -76,6 +77,8 @@ async def test_a_conversation(tmp_path, transport, converse):
     async with serving(*INSTANT, *flags) as server:
         await converse(server)
         call, sounds = await only_call(server)
+        by_number = (await server.request("GET", "/v1/calls", params={"q": CALLER})).json()["data"]
+    assert bool(by_number) == (transport == "phone")
     assert (call["transport"], sounds) == (transport, (True, True))
     asked, answer = (message for message in call["messages"] if message["kind"] == "speech")
     assert answer["heard_text"] == f"You said: {asked['text'].strip()}."

@@ -3,6 +3,7 @@
 from antiphon_server.records.layout import Json
 
 _CLIENTS_SETTINGS = ("type", "model", "output_modalities", "audio", "include")
+_CALLERS_NOTES = ("call_answered", "key_pressed", "connection_lost")
 
 
 def without_agents_parts(detail: Json) -> Json:
@@ -20,8 +21,14 @@ def without_agents_parts(detail: Json) -> Json:
         "settings": settings,
         "messages": [message for message in detail["messages"] if message["role"] != "system"],
         "tools": [_withheld(tool) if tool["private"] else tool for tool in detail["tools"]],
-        "notes": [{"type": note["type"], "at_ms": note["at_ms"]} for note in detail["notes"]],
+        "notes": [_shown(note) for note in detail["notes"]],
     }
+
+
+def _shown(note: Json) -> Json:
+    return (
+        note if note["type"] in _CALLERS_NOTES else {"type": note["type"], "at_ms": note["at_ms"]}
+    )
 
 
 def _withheld(tool: Json) -> Json:

@@ -21,7 +21,7 @@ class CallFilter:
     since_ms: int = 0
     until_ms: int = LATEST_MS
     words: str = ""
-    """Each must be somewhere in what was said, or in the call's id or its tools' names."""
+    """Each must be somewhere in what was said, or in the call's ids, numbers or tools' names."""
     has_errors: bool = False
     slower_than_ms: int | None = None
 

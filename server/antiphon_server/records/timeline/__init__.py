@@ -77,7 +77,9 @@ class Timeline:
         """With the words that a search looks through."""
         said = (each.text for each in self._messages.values() if each.role != "system")
         tools = (tool["name"] for tool in self._tools.values() if not tool["private"])
-        words = "\n".join((*said, *tools))
+        answered = (note for note in self._notes if note["type"] == "call_answered")
+        names = (note[name] or "" for note in answered for name in ("call_id", "caller", "called"))
+        words = "\n".join((*said, *tools, *names))
         return self.summary(duration_ms, status, reason) | {"words": words}
 
     def details(self) -> Json:
