@@ -21,7 +21,7 @@ class Page:
 
 
 def http_url(text: str) -> URL:
-    """Raises `ValueError` unless the text is an HTTP address."""
+    """Parse an address. Raises `ValueError` unless the text is an HTTP address."""
     url = URL(text)
     if url.scheme not in ("http", "https") or not url.host or url.port == 0:
         raise ValueError("this is not an HTTP address")

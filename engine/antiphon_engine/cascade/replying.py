@@ -85,7 +85,10 @@ class Speaker:
 
 
 class ReplyPipeline:
-    """Starts work at once, and emits nothing until `deliver`, so it can be speculative."""
+    """Writes and speaks one reply.
+
+    Starts work at once, and emits nothing until `deliver`, so it can be speculative.
+    """
 
     def __init__(self, speaker: Speaker, request: ReplyRequest) -> None:
         self.request = request
@@ -278,7 +281,7 @@ async def _recite(request: ReplyRequest, _priority: Priority) -> AsyncGenerator[
 async def _filtered(
     outputs: AsyncGenerator[ModelOutput], request: ReplyRequest
 ) -> AsyncGenerator[ModelOutput]:
-    """Without a model's reasoning, or tool syntax if it is spoken. A recital is left whole."""
+    """The output without reasoning, or tool syntax if it is spoken. A recital is left whole."""
     filters: list[ReasoningFilter | ToolSyntaxFilter] = []
     if not request.recite:
         filters.append(ReasoningFilter())

@@ -22,7 +22,7 @@ class TracedCall(Protocol):
 class SessionTrace(Protocol):
     @property
     def headers(self) -> Mapping[str, str]:
-        """For a back end that listens."""
+        """The trace's headers, for a request to a back end that listens."""
 
     def call(self, part: PartName) -> AbstractContextManager[TracedCall]: ...
 

@@ -74,7 +74,7 @@ class _Peer:
         self.unsent = bytearray()
 
     def read(self) -> bool:
-        """False once it has gone."""
+        """Take what the peer has sent. False once it has gone."""
         try:
             data = self.socket.recv(_READ_BYTES)
         except ConnectionError:
@@ -173,7 +173,7 @@ class _Host:
                 self._drop(number)
 
     def _flush(self) -> bool:
-        """Whether anything is still unsent."""
+        """Write what waits to be sent. Whether anything is still unsent."""
         for number in [n for n, peer in self._peers.items() if peer.unsent and not peer.flush()]:
             self._drop(number)
         return any(peer.unsent for peer in self._peers.values())
@@ -216,7 +216,10 @@ def capture_stderr() -> None:
 
 
 def serve(load: Callable[[Any], HostedModel], explain: Callable[[Exception], str]) -> NoReturn:
-    """`load` takes the program's options. `explain` gives one line on what it has raised."""
+    """Run a model until the server's socket closes.
+
+    `load` takes the program's options. `explain` gives one line on what it has raised.
+    """
     to_server, listener = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:])
     for end in (to_server, listener):
         end.set_inheritable(False)
@@ -241,7 +244,10 @@ def serve(load: Callable[[Any], HostedModel], explain: Callable[[Exception], str
 
 
 def _end_with_server(to_server: socket.socket) -> None:
-    """In a thread, so that not even a server killed during a download leaves anything behind."""
+    """End this process when the server does.
+
+    In a thread, so that not even a server killed during a download leaves anything behind.
+    """
     hang_up = select.poll()
     hang_up.register(to_server, select.POLLHUP)
     hang_up.poll()
@@ -249,5 +255,5 @@ def _end_with_server(to_server: socket.socket) -> None:
 
 
 def _end_process_group() -> None:
-    """This process, and any compilers that it has started."""
+    """Kill this process, and any compilers that it has started."""
     os.killpg(os.getpid(), signal.SIGKILL)

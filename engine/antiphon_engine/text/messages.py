@@ -19,7 +19,10 @@ NO_RESULT = "(No result yet.)"
 
 
 def chat_messages(request: ReplyRequest, *, native_tools: bool) -> list[ChatMessage]:
-    """Without `native_tools`, calls are left out and their results are told as plain text."""
+    """A request's instructions and history as chat messages.
+
+    Without `native_tools`, calls are left out and their results are told as plain text.
+    """
     history = request.history
     calls = {entry.call_id: entry for entry in history if isinstance(entry, FunctionCall)}
     results = {entry.call_id: entry for entry in history if isinstance(entry, FunctionResult)}

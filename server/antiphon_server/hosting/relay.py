@@ -31,7 +31,10 @@ class NotTaken(Exception):
 
 
 class Relay:
-    """Takes the socket from uvicorn at once, and closes it at the end of `async with`."""
+    """Copies a caller's socket to and from another process's port.
+
+    Takes the socket from uvicorn at once, and closes it at the end of `async with`.
+    """
 
     def __init__(
         self,
@@ -150,7 +153,10 @@ class Relay:
         return None
 
     async def _to_caller(self, server: asyncio.StreamReader, may_refuse: bool) -> bool:
-        """False if the server refused. Only whole frames go, so that another's can follow them."""
+        """Copy the server's side to the caller.
+
+        False if the server refused. Only whole frames go, so that another's can follow them.
+        """
         pending, opening = bytearray(), FirstMessageParser(Side.CLIENT)
         with contextlib.suppress(OSError):
             while (data := await server.read(_READ_BYTES)) and not self._writer.is_closing():
@@ -168,7 +174,10 @@ class Relay:
         return True
 
     async def _wait_for_caller(self) -> None:
-        """The server's own deadline comes first, but its close cannot pass a full socket."""
+        """Wait for room in the caller's socket, with a deadline.
+
+        The server's own deadline comes first, but its close cannot pass a full socket.
+        """
         try:
             async with asyncio.timeout(self._unread_s + _LINGER_S):
                 await self._writer.drain()
@@ -188,7 +197,7 @@ class Relay:
 
 
 def _write(writer: asyncio.StreamWriter, data: bytes) -> None:
-    """Uvloop raises for a socket that has closed."""
+    """Write to a socket, if it is open. Uvloop raises for a socket that has closed."""
     if not writer.is_closing():
         writer.write(data)
 
@@ -211,7 +220,10 @@ class _ClosedTransport(asyncio.Transport):
 def _take_socket(
     protocol: WebSocketsSansIOProtocol,
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    """Uvicorn and its application see a caller who has hung up."""
+    """Take the caller's socket away from uvicorn.
+
+    Uvicorn and its application see a caller who has hung up.
+    """
     transport, was_full = protocol.transport, not protocol.writable.is_set()
     protocol.transport = _ClosedTransport()
     protocol.queue.put_nowait({"type": "websocket.disconnect", "code": CloseCode.NORMAL_CLOSURE})

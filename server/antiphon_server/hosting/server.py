@@ -77,7 +77,10 @@ class SingleProcess:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Uvicorn would close every socket at once on a signal. Sessions must drain first."""
+        """Leaves the signals alone.
+
+        Uvicorn would close every socket at once on a signal. Sessions must drain first.
+        """
         yield
 
 

@@ -100,7 +100,10 @@ class Access:
         return await asyncio.to_thread(self._cached_secrets, key.value, key.name)
 
     def _check_host_and_origin(self, connection: HTTPConnection) -> None:
-        """With no key, these are all that keep another site's page from using the server."""
+        """Refuse a request that names another host or comes from another site.
+
+        With no key, these are all that keep another site's page from using the server.
+        """
         host = connection.headers.get("host", "").lower()
         if not self._is_our_name(host):
             message = "This server has no key and does not answer to that Host. See --allow-host."

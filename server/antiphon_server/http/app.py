@@ -41,7 +41,9 @@ def create_app(
     webrtc_ports: PortPool | None,
     inner: Sequence[Middleware],
 ) -> FastAPI:
-    """`scrape` gives the metrics of the whole server, which may have other processes.
+    """The application, with its routes.
+
+    `scrape` gives the metrics of the whole server, which may have other processes.
 
     `inner` comes just before the routes, where it can pass a request to one of those processes.
     """
@@ -64,7 +66,10 @@ def create_app(
 
     @app.exception_handler(Refused)
     async def refuse(_: HTTPConnection, refusal: Refused) -> Response:
-        """Also answers the handshake of a socket that has not been accepted."""
+        """Answer a `Refused` as OpenAI's error.
+
+        Also answers the handshake of a socket that has not been accepted.
+        """
         return error_response(refusal)
 
     app.add_middleware(AzurePaths)
@@ -80,7 +85,10 @@ def create_app(
 
 
 async def _continue_trace(request: HTTPConnection) -> None:
-    """A browser cannot set a socket's headers, so the query may hold the caller's trace instead."""
+    """Note the trace that a request belongs to.
+
+    A browser cannot set a socket's headers, so the query may hold the caller's trace instead.
+    """
     source = request.headers if "traceparent" in request.headers else request.query_params
     caller_trace_var.set(
         {key: source[key] for key in ("traceparent", "tracestate") if key in source}

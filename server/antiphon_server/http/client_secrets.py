@@ -83,7 +83,7 @@ class ClientSecrets:
 
 
 def _encode(data: bytes) -> str:
-    """Only characters that a WebSocket subprotocol may hold."""
+    """Encode in only those characters that a WebSocket subprotocol may hold."""
     return base64.urlsafe_b64encode(data).decode().rstrip("=")
 
 

@@ -46,7 +46,10 @@ class Offer(NamedTuple):
 
 
 def install() -> list[Middleware]:
-    """Ray calls this in each proxy, and puts the result outermost."""
+    """Put the gateway in front of a proxy's application.
+
+    Ray calls this in each proxy, and puts the result outermost.
+    """
     return [Middleware(Gateway)]
 
 

@@ -91,7 +91,10 @@ class Antiphon:
         return time.monotonic() - self._down_since_s >= self._args.restart_s
 
     async def _watch(self) -> None:
-        """Ray waits for open sockets and then kills the process, so they must be ended in time."""
+        """Drain the server once the replica is stopping.
+
+        Ray waits for open sockets and then kills the process, so they must be ended in time.
+        """
         export = MetricsExport(self._name)
         while not _is_stopping():
             export.update(await self._process.scrape())
@@ -130,6 +133,9 @@ def _read_config() -> Config:
 
 
 def _is_stopping() -> bool:
-    """Ray tells a replica nothing until its last socket has closed, so this reads Ray's flag."""
+    """Whether Ray is stopping this replica.
+
+    Ray tells a replica nothing until its last socket has closed, so this reads Ray's flag.
+    """
     [actor] = ray._private.worker.global_worker.actors.values()
     return bool(actor._replica_impl._shutting_down)

@@ -48,7 +48,10 @@ _RECORDED_INPUTS = Command | Draft
 
 
 class Runner:
-    """`submit`, `report`, `catch_up` and `settings` are for a transport whose `run` has begun."""
+    """Runs one session, and owns its tasks.
+
+    `submit`, `report`, `catch_up` and `settings` are for a transport whose `run` has begun.
+    """
 
     def __init__(
         self,
@@ -137,7 +140,7 @@ class Runner:
         self._wake.set()
 
     def end_on_bug(self) -> None:
-        """For an `except` block. The log gets the cause, and the caller only an error."""
+        """End the session from an `except` block. Only the log gets the cause."""
         log.exception("A caller's command raised")
         self._fail(Failed("internal_error", "The server failed. Its log has the cause."), _BUG)
 

@@ -143,7 +143,10 @@ class Service:
         return runner
 
     def find_session(self, session_id: str, key_name: str = DEFAULT_KEY_NAME) -> Runner | None:
-        """To any key but the one that opened it, a session does not exist."""
+        """An open session, by its id.
+
+        To any key but the one that opened it, a session does not exist.
+        """
         runner = self._sessions.get(session_id)
         if runner and runner.ending is None and self._key_name_of_session[session_id] == key_name:
             return runner
@@ -153,7 +156,10 @@ class Service:
         return self._key_name_of_session[runner.id]
 
     def replace_keys(self, keys: Keys) -> None:
-        """Sessions belong to a name, so they outlast a new value or a lower limit."""
+        """Apply new keys, and end the sessions of a name that has gone.
+
+        Sessions belong to a name, so they outlast a new value or a lower limit.
+        """
         self.admission.keys = keys
         for session_id, key_name in self._key_name_of_session.items():
             if key_name not in keys:

@@ -57,7 +57,10 @@ from antiphon_server.session.tools.server_tools import ServerTools
 
 
 class Session:
-    """`receive` is the only way to change a session. Its events go to `Context.emit`."""
+    """One conversation's state and rules.
+
+    `receive` is the only way to change a session. Its events go to `Context.emit`.
+    """
 
     def __init__(self, context: Context, tools: ToolPort) -> None:
         self._context = context
@@ -80,7 +83,10 @@ class Session:
 
     @property
     def takes_input(self) -> bool:
-        """False while the caller's next audio must wait for the engine."""
+        """Whether it is ready for more audio.
+
+        False while the caller's next audio must wait for the engine.
+        """
         has_room = self._transcripts.awaited < MAX_TURNS_AWAITING_TEXT
         return has_room and not self._input.awaits_verdict
 
@@ -99,7 +105,10 @@ class Session:
         return self._input.pending_bytes
 
     def receive(self, received: SessionInput, now_s: float) -> Pcm:
-        """Returns frames whose `SpeechScores` must come before more audio. Raises `Refused`."""
+        """Take one input.
+
+        Returns frames whose `SpeechScores` must come before more audio. Raises `Refused`.
+        """
         self._context.now_s = now_s
         frames = pcm.NO_SAMPLES
         match received:

@@ -79,7 +79,7 @@ def _start_and_stop(model: registry.Model, config: Config) -> str:
 
 
 def _check_gpu(config: Config) -> Generator[Finding, None, Config]:
-    """Returns the settings that a server would run with on this card."""
+    """Report on the card. Returns the settings that a server would run with on this card."""
     is_needed = registry.runs_vllm(config)
     try:
         gpu = emptiest_gpu()

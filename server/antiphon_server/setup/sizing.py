@@ -116,7 +116,10 @@ def _can_fetch_kokoro() -> bool:
 
 
 def most_workers(config: Config) -> int:
-    """For a server with no --workers. Half of the cores are left to the models' processes."""
+    """The most workers to start unasked.
+
+    For a server with no --workers. Half of the cores are left to the models' processes.
+    """
     if sys.platform != "linux" or not runs_vllm(config):
         return 0
     workers = min(usable_cores() // 2, MAX_WORKERS)

@@ -29,7 +29,10 @@ class _Snapshot(NamedTuple):
 
 
 class WatchedFile(Generic[T]):
-    """Polls, because that also sees a swapped link and a network disk."""
+    """A file that is read again after each edit.
+
+    Polls, because that also sees a swapped link and a network disk.
+    """
 
     def __init__(
         self,
@@ -121,7 +124,10 @@ def _read(path: Path) -> _Snapshot:
 
 
 def _has_writer(fd: int) -> bool:
-    """Linux refuses a read lease on a file that is open for writing. Only its owner may ask."""
+    """Whether a program has the file open for writing.
+
+    Linux refuses a read lease on a file that is open for writing. Only its owner may ask.
+    """
     if sys.platform == "linux":
         try:
             # A writer that arrives during the lease raises a signal, and the default one kills.

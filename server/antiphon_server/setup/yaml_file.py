@@ -81,7 +81,7 @@ def read_yaml(path: Path) -> Value:
 
 
 def parse_yaml(data: bytes) -> Value:
-    """Raises `Mistake`."""
+    """The one document in these bytes. Raises `Mistake`."""
     if len(data) > MAX_FILE_BYTES:
         raise Mistake(0, f"The file holds at most {MAX_FILE_BYTES // MIB} MiB.")
     try:
@@ -187,7 +187,10 @@ def validated(kind: type[_T], value: Value, as_json: object = None) -> _T:
 
 
 def require_version(root: Value, version: int, kind: str) -> None:
-    """Comes first, because a later version may have fields that this one would call mistakes."""
+    """Refuse a file of another version.
+
+    Comes first, because a later version may have fields that this one would call mistakes.
+    """
     written = fields_of(root)[Scalar("version")]
     if (word := validated(str, written)) not in (f"{version}", f"{version}.0"):
         message = f"This release reads {kind} of version {version}, not {word!r}."

@@ -20,7 +20,10 @@ _MAX_PAYLOAD_BYTES = 1 << 17
 
 @dataclass(frozen=True, slots=True)
 class WorkerSetup:
-    """A worker reads this from its stdin, which keeps the keys off its command line."""
+    """What a worker needs in order to start.
+
+    A worker reads this from its stdin, which keeps the keys off its command line.
+    """
 
     config: Config
     replica: str | None
@@ -79,7 +82,10 @@ class Packet:
 
 
 class ControlSocket:
-    """Nothing queues here: the kernel's buffer is the bound."""
+    """A packet socket between the front and a worker.
+
+    Nothing queues here: the kernel's buffer is the bound.
+    """
 
     def __init__(self, end: socket.socket) -> None:
         self._socket = end
@@ -91,7 +97,7 @@ class ControlSocket:
         return cls(ours), theirs
 
     def send(self, kind: PacketKind, payload: bytes = b"", fd: int | None = None) -> bool:
-        """False if it cannot go now. The receiver gets a copy of `fd`."""
+        """Send one packet. False if it cannot go now. The receiver gets a copy of `fd`."""
         if len(payload) > _MAX_PAYLOAD_BYTES:
             return False
         try:
@@ -111,7 +117,7 @@ class ControlSocket:
             return False
 
     async def receive(self) -> Packet | None:
-        """None once the other end has closed."""
+        """The next packet. None once the other end has closed."""
         while True:
             try:
                 return self._receive_now()
@@ -140,7 +146,7 @@ class ControlSocket:
         return answer.payload if answer else None
 
     def finish(self) -> None:
-        """The other end receives None, and this one can still be read."""
+        """Send no more. The other end receives None, and this one can still be read."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 

@@ -28,7 +28,9 @@ class Load(NamedTuple):
 
 
 class LoadTable:
-    """A file in memory. Workers have the first indexes, and the front has the last.
+    """The counts and heartbeats that a server's processes share.
+
+    A file in memory. Workers have the first indexes, and the front has the last.
 
     It holds a `Load` for each process, and then, for each of admission's counters, each process's
     part of it. A living process alone writes its own.

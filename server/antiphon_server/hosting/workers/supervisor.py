@@ -72,7 +72,10 @@ class Supervisor:
         self._send_changes()
 
     async def drain(self) -> None:
-        """The worker keeps the drain's deadline, or is killed for its silence."""
+        """Let the worker's sessions finish, and wait for its exit.
+
+        The worker keeps the drain's deadline, or is killed for its silence.
+        """
         self._draining = True
         if self.control:
             await self.control.ask(PacketKind.DRAIN)

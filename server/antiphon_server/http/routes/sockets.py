@@ -55,7 +55,10 @@ async def serve_socket(
     converse: Callable[[SocketLink], Awaitable[CloseFrame]],
     subprotocol: str = "realtime",
 ) -> None:
-    """For a caller whom `Access` has admitted. A `Refused` from `converse` goes as an event."""
+    """Accept a socket, run `converse` on it, and close it.
+
+    For a caller whom `Access` has admitted. A `Refused` from `converse` goes as an event.
+    """
     await socket.accept(
         subprotocol if subprotocol in socket.scope.get("subprotocols", ()) else None
     )

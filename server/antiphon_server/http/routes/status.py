@@ -51,7 +51,10 @@ async def models(service: ServiceDep, key: KeyDep) -> Json:
 
 @router.get("/v1/models/{name:path}")
 async def one_model(name: str, service: ServiceDep, key: KeyDep) -> Json:
-    """A name of one of OpenAI's speech models stands for the first, as it does in a session."""
+    """One entry of the list of models.
+
+    A name of one of OpenAI's speech models stands for the first, as it does in a session.
+    """
     listed: list[Json] = (await models(service, key))["data"]
     for model in listed:
         if model["id"] == name:

@@ -44,8 +44,10 @@ class Script:
                 self._clip = f"turn-{len(self.clips) + 1}.wav"
                 self.clips[self._clip] = (about["start_ms"], about["end_ms"])
                 self._at_ms = about["start_ms"]
-                if self._playing and self._playing["cut"] and self._detection:
-                    self._playing = None
+                if self._playing and self._detection:
+                    # Another model's reply may be longer, and be interrupted where this was not.
+                    self._unchecked = None
+                    self._playing = None if self._playing["cut"] else self._playing
             case "speech_ended":
                 self._go_to(at_ms)
                 self._clip = None

@@ -38,7 +38,7 @@ _W3C = TraceContextTextMapPropagator()
 
 
 class Tracing:
-    """A provider of its own, because on Ray the global one is Ray's."""
+    """Exports a server's spans. A provider of its own, because on Ray the global one is Ray's."""
 
     def __init__(self) -> None:
         resource = Resource.create({"service.name": "antiphon"})
@@ -48,7 +48,10 @@ class Tracing:
         self.watch = functools.partial(SessionSpans, self._provider.get_tracer("antiphon"))
 
     async def aclose(self) -> None:
-        """On a daemon thread, so that a collector that is down cannot hold up the exit."""
+        """Export the last spans.
+
+        On a daemon thread, so that a collector that is down cannot hold up the exit.
+        """
         exporting = threading.Thread(target=self._provider.shutdown, daemon=True)
         exporting.start()
         await asyncio.to_thread(exporting.join, _LAST_EXPORT_S)
@@ -240,7 +243,10 @@ class SessionSpans:
             self._end(step)
 
     def _note_answered(self, turn: _TurnSpan | None) -> None:
-        """A reply that ends while a turn is still being heard was not that turn's answer."""
+        """Stop waiting for a turn's reply.
+
+        A reply that ends while a turn is still being heard was not that turn's answer.
+        """
         is_being_heard = any(step.turn is turn for step in self._listening.values())
         if turn is self._unanswered and not is_being_heard:
             self._set_unanswered(None)
@@ -281,7 +287,10 @@ class SessionSpans:
         self._end_turn_if_over(turn)
 
     def _end_turn_if_over(self, turn: _TurnSpan) -> None:
-        """A turn that waited in vain for a reply ends when its last step did."""
+        """End a turn's span once nothing more can join it.
+
+        A turn that waited in vain for a reply ends when its last step did.
+        """
         if turn.span.is_recording() and not turn.open_steps and turn is not self._unanswered:
             turn.span.end(turn.last_step_ended_ns)
 

@@ -36,7 +36,9 @@ _MAX_TOOL_WAIT_S = 60
 
 
 class Replies:
-    """The main reply writes to the conversation, and out-of-band replies run beside it.
+    """Starts, orders and ends a session's replies.
+
+    The main reply writes to the conversation, and out-of-band replies run beside it.
 
     No spoken reply starts while the caller has the floor. The main reply is not given its history
     until it starts, so one that has waited also answers all that came meanwhile.
@@ -401,6 +403,9 @@ class Replies:
 
 
 def _invites_answer(history: tuple[HistoryEntry, ...]) -> bool:
-    """False when the turn was a cough or a door, and gave no words."""
+    """Whether the last turn calls for a reply.
+
+    False when the turn was a cough or a door, and gave no words.
+    """
     last = history[-1] if history else None
     return isinstance(last, FunctionResult) or (isinstance(last, Message) and last.role == "user")

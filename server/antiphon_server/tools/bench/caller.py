@@ -46,7 +46,10 @@ class Workload:
 
     @property
     def longest_call_s(self) -> float:
-        """A conversation's last turn may begin as the time runs out."""
+        """The longest that a call can last.
+
+        A conversation's last turn may begin as the time runs out.
+        """
         sentence_s = max(map(len, self.sentences), default=0) / 2 / RATES_HZ[self.dialect]
         return self.seconds + sentence_s + 3 * TURN_TIMEOUT_S
 
@@ -69,7 +72,10 @@ class Timings:
 
 
 class Caller(ABC):
-    """Turn lengths, pacing and the clock are here, so that the dialects' figures compare."""
+    """One simulated caller, in any dialect.
+
+    Turn lengths, pacing and the clock are here, so that the dialects' figures compare.
+    """
 
     def __init__(self, load: Workload, timings: Timings, rng: random.Random) -> None:
         self._load = load

@@ -32,7 +32,10 @@ _all_ready: Barrier | None = None
 
 
 async def prepare(load: Workload) -> Workload:
-    """A wrong address or key is a mistake to report, not a level that failed."""
+    """Check the server before the first level.
+
+    A wrong address or key is a mistake to report, not a level that failed.
+    """
     if load.dialect == "vllm":
         model = await Endpoint(load.url, load.api_key).first_model()
         return dataclasses.replace(load, model=str(model.get("id")))

@@ -34,7 +34,7 @@ class LinkClosed(Exception):
 
 
 class Link(Protocol):
-    """Both calls raise `LinkClosed`."""
+    """A connection that carries messages both ways. Both calls raise `LinkClosed`."""
 
     @property
     def has_waiting(self) -> bool:

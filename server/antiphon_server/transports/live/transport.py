@@ -93,7 +93,7 @@ class LiveTransport:
             await self._outbox.wait_for_room(HIGH_WATER_BYTES)
 
     async def _play(self) -> None:
-        """Until the session has ended and the client has been told."""
+        """Send the output audio in real time, until the client has been told of the session's end."""
         output = self._conversation.output
         try:
             while not self._ending:
@@ -126,7 +126,10 @@ class LiveTransport:
         self._leave()
 
     async def _watch(self) -> None:
-        """The reader would find the close only behind all the audio that waits for the engine."""
+        """End the session when the socket closes.
+
+        The reader would find the close only behind all the audio that waits for the engine.
+        """
         await asyncio.shield(self._link.closed)
         self._leave()
 
@@ -176,7 +179,10 @@ class LiveTransport:
             self._outbox.put({"type": "error", "error": error | answer} | answer)
 
     async def _close(self, event: Json) -> None:
-        """The caller's last words come first. Every turn ends, by its text or by a failure."""
+        """Close the session at the client's request.
+
+        The caller's last words come first. Every turn ends, by its text or by a failure.
+        """
         self._close_answer = _answering(event)
         await self._runner.submit(commands.EndInput())
         while not self._conversation.transcript.is_complete:

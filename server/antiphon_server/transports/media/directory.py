@@ -29,7 +29,10 @@ class CallDirectory:
         return call_id
 
     def find(self, call_id: str, key_name: str) -> Runner:
-        """Raises `HttpRefused`. To any key but the one that made it, a call does not exist."""
+        """A call, by its id.
+
+        Raises `HttpRefused`. To any key but the one that made it, a call does not exist.
+        """
         runner = self._runners.get(call_id)
         if runner and self._service.find_session(runner.id, key_name):
             return runner

@@ -71,7 +71,10 @@ class RealtimePlayer:
                 self._shrank.set()
 
     async def next_frame(self) -> Frame:
-        """Waits until the next frame is due. One that is short of audio is padded with silence."""
+        """The next frame to play.
+
+        Waits until the next frame is due. One that is short of audio is padded with silence.
+        """
         if self._now_s() - self._due_s > _MAX_BURST_S:
             self._due_s = self._now_s()
         if (wait_s := self._due_s - self._now_s()) > 0:

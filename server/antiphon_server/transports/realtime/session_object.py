@@ -146,7 +146,9 @@ def initial_settings(
     transcription: bool = False,
     agent: Agent | None = None,
 ) -> SessionSettings:
-    """Any `model` from a session's URL is taken, and stands for the models that are running.
+    """The settings that a session starts with.
+
+    Any `model` from a session's URL is taken, and stands for the models that are running.
 
     An `agent`, from `AgentDirectory.choose`, takes the place of `model` and `transcription`.
     """

@@ -175,7 +175,10 @@ class RealtimeTransport:
                     await self._wake.wait()
 
     def _enforce_deadline(self) -> float | None:
-        """Returns when to look again."""
+        """Drop a client that reads nothing, or that has not come back.
+
+        Returns when to look again.
+        """
         now_s, unread_s = self._now_s(), self._timeouts.unread_s
         if connection := self._connection:
             since_s = self._outbox.sending_since_s
@@ -223,7 +226,10 @@ class RealtimeTransport:
             await self._outbox.write_to(connection.link, connection.greeting)
 
     async def _watch(self, connection: _Connection) -> None:
-        """The reader would find the close only behind all the audio that waits for the engine."""
+        """Let go of a connection when its socket closes.
+
+        The reader would find the close only behind all the audio that waits for the engine.
+        """
         on_purpose = await asyncio.shield(connection.link.closed)
         if self._is_guest or not on_purpose:
             await asyncio.sleep(_LAST_EVENTS_S)

@@ -18,7 +18,10 @@ class MediaPort(NamedTuple):
 
 
 def open_media_ports(config: Config, pool: PortPool, reached_at: str) -> list[MediaPort]:
-    """`reached_at` is our address on the connection that brought the offer. Raises `Refused`."""
+    """Bind the UDP ports for a call.
+
+    `reached_at` is our address on the connection that brought the offer. Raises `Refused`.
+    """
     everywhere = config.host in ("0.0.0.0", "::")
     port = pool.take(config.host if everywhere else reached_at)
     named = config.webrtc_address or reached_at
