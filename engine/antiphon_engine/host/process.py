@@ -173,7 +173,7 @@ class _Host:
                 self._drop(number)
 
     def _flush(self) -> bool:
-        """Write what waits to be sent. Whether anything is still unsent."""
+        """Write what waits to be sent, and say whether any is left."""
         for number in [n for n, peer in self._peers.items() if peer.unsent and not peer.flush()]:
             self._drop(number)
         return any(peer.unsent for peer in self._peers.values())

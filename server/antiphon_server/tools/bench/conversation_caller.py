@@ -102,7 +102,7 @@ class ConversationCaller(Caller):
             await self._keep_quiet()
 
     async def _keep_quiet(self) -> None:
-        """Say nothing for one chunk. A caller who commits its own turns sends no audio meanwhile."""
+        """Say nothing for one chunk. A caller who commits its own turns sends no audio."""
         if self._load.server_vad:
             await self._send_when_due(_SILENCE)
         else:

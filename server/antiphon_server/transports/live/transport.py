@@ -93,7 +93,7 @@ class LiveTransport:
             await self._outbox.wait_for_room(HIGH_WATER_BYTES)
 
     async def _play(self) -> None:
-        """Send the output audio in real time, until the client has been told of the session's end."""
+        """Send the output audio in real time, until the client knows that the session is over."""
         output = self._conversation.output
         try:
             while not self._ending:
