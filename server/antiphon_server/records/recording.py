@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import random
 import tempfile
 import threading
 import time
@@ -34,6 +35,7 @@ opted_out_var = ContextVar("opted_out_of_record", default=False)
 """Whether the request in hand has `?record=0`, which serves the routes that take no session."""
 
 _WRITE_EVERY_S = 1.0
+_MIN_PAUSE_S = 0.02
 _READ_S = 30.0
 _CATCH_UP_S = 2.0
 _LAST_WRITE_S = 10.0
@@ -119,18 +121,22 @@ class Recording:
         self._hurry.set()
 
     def _write(self) -> None:
-        due_s = 0.0
+        """Each call keeps its own beat. To write them all at once would hold up the event loop."""
+        due_s: dict[str, float] = {}
         while not self._stop.is_set():
-            self._hurry.wait(max(0, due_s - time.monotonic()))
+            next_s = min(due_s.values(), default=time.monotonic() + _WRITE_EVERY_S)
+            self._hurry.wait(max(_MIN_PAUSE_S, next_s - time.monotonic()))
             self._hurry.clear()
             waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
-            awaited = {session_id for session_id, _ in waiting}
-            is_due = time.monotonic() >= due_s
-            due_s = time.monotonic() + _WRITE_EVERY_S if is_due else due_s
+            awaited, now_s = {session_id for session_id, _ in waiting}, time.monotonic()
             for session_id, recorder in self._recorders.copy().items():
-                is_wanted = is_due or recorder.is_urgent or session_id in awaited
+                if session_id not in due_s:
+                    due_s[session_id] = now_s + random.uniform(0, _WRITE_EVERY_S)
+                if (late_s := now_s - due_s[session_id]) >= 0:
+                    due_s[session_id] = now_s + _WRITE_EVERY_S - late_s % _WRITE_EVERY_S
+                is_wanted = late_s >= 0 or recorder.is_urgent or session_id in awaited
                 if is_wanted and not _write_safely(recorder):
-                    del self._recorders[session_id]
+                    del self._recorders[session_id], due_s[session_id]
             for _, written in waiting:
                 if written.set_running_or_notify_cancel():
                     written.set_result(None)
