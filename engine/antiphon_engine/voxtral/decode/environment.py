@@ -18,7 +18,7 @@ _DEFAULTS = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_USE_DEEP_GEMM": "0",
 }
-_MEMORY_SIGNS = ("out of memory", "free memory on device", "available memory", "kv cache is needed")
+_MEMORY_SIGNS = ("out of memory", "free memory on device", "available memory")
 _NO_GPU_SIGNS = ("infer device type", "no cuda gpus", "nvidia driver", "libcuda")
 
 
@@ -62,6 +62,11 @@ def explain(error: Exception) -> str:
         return (
             f"vLLM cannot make a lock in /dev/shm ({cause}). Free a few kilobytes there and make "
             "it writable; in Docker, raise --shm-size."
+        )
+    if "kv cache is needed" in text:
+        return (
+            f"Too little GPU memory for one turn ({cause}). Lower --max-model-len, or set a larger "
+            "kv_cache_memory_bytes in --vllm-args."
         )
     if any(sign in text for sign in _MEMORY_SIGNS):
         return (
