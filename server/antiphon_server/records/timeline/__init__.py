@@ -25,6 +25,7 @@ class Timeline:
         self.stop_reason: str | None = None
         self.ended: Json | None = None
         self._heading: Json = {}
+        self._takes_own_turns = False
         self._transport: str | None = None
         self._agent: str | None = None
         self._settings: Json = {}
@@ -97,6 +98,7 @@ class Timeline:
 
     def _on_record_started(self, line: Json) -> None:
         self._heading = {name: line[name] for name in _HEADING}
+        self._takes_own_turns = line["takes_own_turns"]
         self._on_session_updated(line)
 
     def _on_record_stopped(self, line: Json) -> None:
@@ -213,7 +215,7 @@ class Timeline:
         settings = self._settings | response["options"]["settings"]
         if "audio" in settings["output_modalities"]:
             self._spoken.add(response["id"])
-        if "duplex" in self._heading["models"]:
+        if self._takes_own_turns:
             self._waits.on_asked(response["id"], line)  # It may speak unasked.
 
     def _on_part_added(self, line: Json) -> None:

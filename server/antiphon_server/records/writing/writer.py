@@ -55,6 +55,7 @@ class RecordWriter:
             "engine": new.engine.name,
             "simulated": new.engine.simulated,
             "models": {model.role: model.name for model in reversed(new.engine.models)},
+            "takes_own_turns": new.engine.takes_own_turns,
             "masks_cards": new.masks_cards,
         }
         self._follower.write_settings("record_started", heading)
