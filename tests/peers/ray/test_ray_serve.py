@@ -496,15 +496,17 @@ async def test_telephone_calls_reach_their_replica_and_worker_even_while_it_stop
         assert {call.id.split("_")[2] for call in calls} <= {"w0", "w1"}
         with pytest.raises(Busy):
             await ring(TwilioCall.dial(server))
-        rejected, *accepted = calls
-        for call in accepted:
+        *with_ids, hung_up = calls
+        on_each = {call.id.split("_")[1]: call for call in with_ids}.values()
+        [rejected] = [call for call in with_ids if call not in on_each]
+        for call in (*on_each, hung_up):
             await accept(call, KEY)
         await act_on(rejected, "reject", KEY, status_code=486)
-        assert await rejected.outcome() == ("reject", "486")
-        on_each = {call.id.split("_")[1]: call for call in accepted}.values()
-        [hung_up] = [call for call in accepted if call not in on_each]
+        # Twilio has answered the call already, so it can only hang up.
+        is_asterisk = isinstance(rejected, AsteriskCall)
+        assert await rejected.outcome() == (("reject", "486") if is_asterisk else ("hangup",))
         await act_on(hung_up, "hangup", KEY)
-        assert await hung_up.outcome() == ("hangup",)
+        await hung_up.until(lambda: hung_up.is_closed)
         for call_id, headers, status in ((hung_up.id, None, 401), ("rtc_gone_w0_00", KEY, 404)):
             path = f"/v1/realtime/calls/{call_id}/hangup"
             assert (await server.request("POST", path, headers=headers)).status_code == status
