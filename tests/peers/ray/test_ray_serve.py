@@ -35,6 +35,7 @@ SETUP = {
         "ANTIPHON_API_KEY": "test-key",
         "ANTIPHON_KEYS_FILE": "~/keys.toml",
         "ANTIPHON_AGENTS": "~/agents",
+        "ANTIPHON_RECORD": "~/records",
         "ANTIPHON_MAX_SESSIONS": str(SLOTS),
         "ANTIPHON_RESUME_GRACE": "300",
         "ANTIPHON_SIM_OPTIONS": json.dumps(SIM_OPTIONS),
@@ -164,6 +165,23 @@ async def until_ray_exports(cluster, by_replica, metric="sessions", **labels):
         return all(found[name] == pytest.approx(value) for name, value in by_replica.items())
 
     await until(exported, DEADLINE_S)
+
+
+async def test_any_replica_answers_for_the_records_of_all(calls):
+    callers = await calls.fill()
+    for caller in callers:
+        await caller.transcribe(audio(2))
+    await calls.hang_up()
+    ids = {caller.events[0]["session"]["id"] for caller in callers}
+
+    async def are_listed():
+        page = await calls.server.request("GET", "/v1/calls?q=amber&limit=100", headers=KEY)
+        return ids <= {call["id"] for call in page.json()["data"] if call["status"] == "complete"}
+
+    await until(are_listed, DEADLINE_S)
+    for call_id in ids:
+        sound = await calls.server.request("GET", f"/v1/calls/{call_id}/audio", headers=KEY)
+        assert len(sound.content) > 4 * len(audio(2))
 
 
 async def test_with_no_key_nothing_starts_and_callers_are_told_to_come_back(cluster):
