@@ -192,6 +192,13 @@ async def test_a_tool_is_called_with_arguments_that_fit_its_schema(fields):
     assert arguments == {"city": "New York", "days": 1, "u": "C"}
 
 
+async def test_a_tool_with_an_empty_name_can_be_called():
+    nameless = Tool("", "", {})
+    async with simulator() as engine, calling(engine) as caller:
+        await caller.ask("r", question("Hello", tools=(nameless,), tool_choice="required"))
+    assert "".join(piece.arguments for piece in caller.of(ToolCall)) == "{}"
+
+
 async def test_duplex_pads_each_turns_last_unit_once_and_carries_nothing_over():
     recogniser = ScriptedRecogniser()
     turns = [np.full(22_400, value, np.int16) for value in (1, 2)]

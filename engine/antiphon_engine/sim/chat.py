@@ -140,7 +140,7 @@ def _chosen_tool(request: ReplyRequest, order: str, is_told_to_call: bool) -> To
 
 def _arguments(tool: Tool, order: str, heard: str) -> list[str]:
     """The JSON object after the tool's name, or else a value for each parameter, as tokens."""
-    if (given := order.partition(tool.name)[2].lstrip()).startswith("{"):
+    if tool.name and (given := order.partition(tool.name)[2].lstrip()).startswith("{"):
         with contextlib.suppress(ValueError, RecursionError):
             return json.dumps(json.JSONDecoder().raw_decode(given)[0]).split(" ")
     # The schema is the client's, so it may have any shape.
