@@ -30,6 +30,8 @@ _ADDRESS_SECRETS = re.compile(r"(?<=://)[^/@]*@|\?.*", re.DOTALL)
 # Replacing a shorter key would spoil ordinary words.
 _MIN_KEY_CHARS = 8
 _MAX_DEPTH = 64
+# A client may send any number, and orjson writes only those of 64 bits.
+_MAX_INTEGER = (1 << 63) - 1
 
 
 def type_name(fact: object) -> str:
@@ -75,8 +77,10 @@ class Encoder:
                 return value.name.lower()
             case str():
                 return self.text(value)
-            case None | bool() | int() | float():
+            case None | bool() | float():
                 return value
+            case int():
+                return max(-_MAX_INTEGER, min(value, _MAX_INTEGER))
             case SessionSettings():
                 own = self.settings
                 same = tuple(n for n, field in value if value is own or field == getattr(own, n))
