@@ -25,7 +25,7 @@ from antiphon_server.runtime.observers.tracing import caller_trace_var, tracing_
 from antiphon_server.runtime.observers.usage import UsageMeter
 from antiphon_server.runtime.runner import SHUTDOWN, Runner
 from antiphon_server.runtime.tool_calls import ToolPolicy
-from antiphon_server.session.events import SessionEnded, SessionEvent, SessionUpdated
+from antiphon_server.session.events import SessionEnded, SessionUpdated, TimedEvent
 from antiphon_server.session.ignored import in_effect
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.session.tools.servers import check_addresses
@@ -249,9 +249,9 @@ class Service:
         session_trace_var.set(spans)
         return spans.observe
 
-    def _recount(self, place: Place, event: SessionEvent) -> None:
-        if isinstance(event, SessionUpdated):
-            self.admission.recount(place, is_stream=_is_stream(event.settings))
+    def _recount(self, place: Place, timed: TimedEvent) -> None:
+        if isinstance(timed.event, SessionUpdated):
+            self.admission.recount(place, is_stream=_is_stream(timed.event.settings))
 
     def _release(self, place: Place) -> None:
         self.admission.release(place)
