@@ -38,7 +38,9 @@ def test_python(examples, capsys):
     "page", [pytest.param("cli.md", marks=pytest.mark.long), "files.md", "scenarios.md"]
 )
 def test_commands(examples, antiphon, monkeypatch, page):
-    for line in "".join(examples(page, "sh")).splitlines():
+    # A block that names a recorded call is run by test_call_scenarios.py, which makes one.
+    blocks = [block for block in examples(page, "sh") if "sess_" not in block]
+    for line in "".join(blocks).splitlines():
         command, _, piped = line.replace("--seconds 30", "--seconds 0.8").partition(" < ")
         if piped:
             monkeypatch.setattr(
@@ -48,8 +50,8 @@ def test_commands(examples, antiphon, monkeypatch, page):
         assert ran.code == 0, (line, ran)
 
 
-def test_the_scenario(examples, antiphon, sim_url, tmp_path):
-    [source] = examples("scenarios.md", "yaml")
-    (tmp_path / "example.yaml").write_text(source)
-    ran = antiphon("replay", "example.yaml", "--url", sim_url, "--keep", tmp_path)
-    assert ran.code == 0, ran.out
+def test_the_scenarios(examples, antiphon, sim_url, tmp_path):
+    for source in examples("scenarios.md", "yaml"):
+        (tmp_path / "example.yaml").write_text(source)
+        ran = antiphon("replay", "example.yaml", "--url", sim_url, "--keep", tmp_path)
+        assert ran.code == 0, ran.out

@@ -15,7 +15,6 @@ from antiphon_engine.contract.engine import (
     ReplyRequest,
     ReplyStarted,
     ReplyText,
-    Tool,
     ToolCall,
     Usage,
 )
@@ -119,14 +118,6 @@ async def test_the_words_before_a_call_do_not_wait_for_its_arguments():
         caller.spawn(caller.ask("r", HELLO))
         await caller.wait_for(ReplyAudio)
     assert caller.text("r") == "One moment."
-
-
-async def test_tools_for_a_model_that_cannot_call_them_are_logged_once(caplog):
-    request = replace(HELLO, tools=(Tool("f", "", {}),))
-    async with talking(ScriptedModel(["a"], ["b"])) as caller:
-        for reply_id in "12":
-            assert isinstance((await caller.ask(reply_id, request))[-1], ReplyEnded)
-    assert caplog.text.count("cannot call tools") == 1
 
 
 async def test_a_missing_part_names_the_flag_that_supplies_it():

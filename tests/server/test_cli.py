@@ -50,7 +50,6 @@ def test_help_imports_only_the_standard_library():
     program = f"""
 import contextlib, sys
 before = set(sys.modules)
-from antiphon_server.session.inputs import Drain
 from antiphon_server.tools.cli import main
 for command in {COMMANDS}:
     with contextlib.suppress(SystemExit):

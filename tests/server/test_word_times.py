@@ -69,13 +69,13 @@ def test_words_that_share_a_marker_share_its_time_and_punctuation_takes_none():
 
 def test_a_replayed_phrase_is_timed_and_scored_once():
     record = DetailsRecord()
-    first = TranscriptDetails((Word("你好", 0, 1, 0.5), Word("。", 1, 2, 0.1)), "zh", -1.0, 0.0)
-    second = TranscriptDetails((Word("再", 2, 2.5, 1.0),), "zh", -0.4, 0.3)
+    first = TranscriptDetails((Word("你好", 0, 1, 0.5), Word("。", 1, 2, 0.1)), ("zh",), -1.0, 0.0)
+    second = TranscriptDetails((Word("再", 2, 2.5, 1.0),), ("zh",), -0.4, 0.3)
     for details, until_s in [(first, 2), (first, 2), (second, 3)]:
         record.add_phrase(details, until_s)
     timed = Word("你", 0, 0.5, 0.5), Word("好。", 0.5, 1, 0.5), Word("再", 2, 2.5, 1.0)
     assert record.of("你好。再") == TranscriptDetails(
-        timed, "zh", pytest.approx(-0.8), pytest.approx(0.1)
+        timed, ("zh",), pytest.approx(-0.8), pytest.approx(0.1)
     )
 
 
