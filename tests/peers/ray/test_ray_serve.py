@@ -40,23 +40,6 @@ from tests.support.server import COMPLETED, DEADLINE_S, Caller, Server
 from tests.support.sim_speech import words
 
 
-async def test_any_replica_answers_for_the_records_of_all(calls):
-    callers = await calls.fill()
-    for caller in callers:
-        await caller.transcribe(audio(2))
-    await calls.hang_up()
-    ids = {caller.events[0]["session"]["id"] for caller in callers}
-
-    async def are_listed():
-        page = await calls.server.request("GET", "/v1/calls?q=amber&limit=100", headers=KEY)
-        return ids <= {call["id"] for call in page.json()["data"] if call["status"] == "complete"}
-
-    await until(are_listed, DEADLINE_S)
-    for call_id in ids:
-        sound = await calls.server.request("GET", f"/v1/calls/{call_id}/audio", headers=KEY)
-        assert len(sound.content) > 4 * len(audio(2))
-
-
 async def test_with_no_key_nothing_starts_and_callers_are_told_to_come_back(cluster):
     cluster.run(env={})
     cluster.until(lambda status: "Set ANTIPHON_API_KEY on every node" in status["message"])
@@ -210,6 +193,23 @@ async def test_an_agents_secret_works_on_every_replica(calls, replicas):
         greeting = await caller.until("response.output_audio_transcript.done")
         assert greeting["transcript"] == "Hello, Ada."
     assert set(map(replica_of, callers)) == set(replicas)
+
+
+async def test_any_replica_answers_for_the_records_of_all(calls):
+    callers = await calls.fill()
+    for caller in callers:
+        await caller.transcribe(audio(2))
+    await calls.hang_up()
+    ids = {caller.events[0]["session"]["id"] for caller in callers}
+
+    async def are_listed():
+        page = await calls.server.request("GET", "/v1/calls?q=amber&limit=100", headers=KEY)
+        return ids <= {call["id"] for call in page.json()["data"] if call["status"] == "complete"}
+
+    await until(are_listed, DEADLINE_S)
+    for call_id in ids:
+        sound = await calls.server.request("GET", f"/v1/calls/{call_id}/audio", headers=KEY)
+        assert len(sound.content) > 4 * len(audio(2))
 
 
 async def test_a_live_call_goes_through_the_gateway(calls, replicas):
