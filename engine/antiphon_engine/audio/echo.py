@@ -59,6 +59,8 @@ _SUSPECT_FRAMES, _FOUND_FRAMES = 8, 90
 _EARLY_STEPS = 2
 _RINGING = np.array([0.3, 0.7, 1, 0.7, *(0.4 * 0.75 ** np.arange(20))], np.float32)[::-1]
 _WINDOW_STEPS = _DELAYS + len(_RINGING)
+# The window slides along this much room, so that it is not copied for every frame.
+_SPARE_STEPS = 64
 # A loudspeaker that distorts moves some power into other bands.
 _SPREAD = (sum(np.eye(_BANDS, k=k) for k in (-1, 1)) / 20 + np.eye(_BANDS) + 0.002).astype("f4")
 _HISS_POWER = 1e6
@@ -150,6 +152,7 @@ class EchoDetector:
         """A step is not whole samples at every rate, and phases would show the drift."""
         self._queue: deque[Floats] = deque()
         self._played: Floats | None = None
+        self._first_step = 0
         """The reply's latest steps, oldest first. None once they can no longer come back."""
         self._silent_steps = 0
         self._search = _Search()
@@ -249,15 +252,19 @@ class EchoDetector:
     def _play_one_frame(self) -> Floats | None:
         self._silent_steps = 0 if self._queue else self._silent_steps + 2
         if self._queue and self._played is None:
-            self._played = np.zeros((_WINDOW_STEPS, 2 * _BINS + _BANDS), np.float32)
+            self._played = np.zeros((_WINDOW_STEPS + _SPARE_STEPS, 2 * _BINS + _BANDS), np.float32)
+            self._first_step = 0
             self._search = _Search()
         if self._played is None or self._silent_steps > _DELAYS:
             self._played = None
             return None
-        self._played[:-2] = self._played[2:]
+        if self._first_step == _SPARE_STEPS:
+            self._played[:_WINDOW_STEPS], self._first_step = self._played[_SPARE_STEPS:], 0
+        self._first_step += 2
+        window = self._played[self._first_step : self._first_step + _WINDOW_STEPS]
         for row in (-2, -1):
-            self._played[row] = self._queue.popleft() if self._queue else 0
-        return self._played
+            window[row] = self._queue.popleft() if self._queue else 0
+        return window
 
 
 def _is_suspect(match: _Match, below_db: float) -> bool:

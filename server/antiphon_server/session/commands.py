@@ -196,12 +196,11 @@ Request: TypeAlias = (
     | Abandon
 )
 Command: TypeAlias = AppendAudio | UpdateSettings | Request
+_OrderedWithAudio = AppendAudio | VideoFrames | CommitAudio | ClearAudio | EndInput | UpdateSettings
 
 
 def is_ordered_with_audio(command: Command) -> bool:
     """Whether it adds to the input audio or acts on it, and so must wait for earlier audio."""
     if isinstance(command, CreateItem):
         return bool(command.recording)
-    return isinstance(
-        command, AppendAudio | VideoFrames | CommitAudio | ClearAudio | EndInput | UpdateSettings
-    )
+    return isinstance(command, _OrderedWithAudio)

@@ -114,7 +114,8 @@ class Session:
         match received:
             case commands.AppendAudio():
                 self._context.input_has_stalled = False
-                frames = self._input.append(received.data)
+                if len(frames := self._input.append(received.data)):
+                    return frames  # Nothing can become due until they have been scored.
             case SpeechScores():
                 self._input.add_scores(received.probabilities)
             case commands.UpdateSettings():

@@ -1,6 +1,6 @@
 """A session's settings, in the shape of OpenAI's session object."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     BaseModel,
@@ -196,7 +196,8 @@ class SessionSettings(Frozen):
     @property
     def agent(self) -> Agent | None:
         """The agent that these settings come from. Its instructions and tools are private."""
-        return self._agent
+        # It is read for every frame, and `self._agent` goes through a slow `__getattr__`.
+        return cast("dict[str, Agent | None]", self.__pydantic_private__)["_agent"]
 
     def for_agent(self, agent: Agent | None) -> Self:
         settings = self.model_copy()
