@@ -40,6 +40,8 @@ def converse(calls: int, seconds: int, workers: int, *, is_recorded: bool) -> tu
     """The server's share of a core for each call while all are under way, and the bench's level."""
     with tempfile.TemporaryDirectory() as folder:
         flags = ("--record", f"{folder}/records") if is_recorded else ()
+        # With no limit given, a machine that is this busy would refuse some callers.
+        flags += ("--max-sessions", str(calls))
         with server_process("--engine", "sim", "--workers", str(workers), *flags) as server:
             report, process = Path(folder, "report.json"), psutil.Process(server.process.pid)
             command = [sys.executable, "-m", "antiphon_server", "bench", "--url", server.url]
