@@ -173,14 +173,38 @@ async def test_pauses_between_pushes_to_talk_are_kept_and_fast_audio_is_not_sque
         assert np.array_equal(side(call.record, 0, turn["start_ms"], turn["end_ms"]), said)
 
 
+@pytest.mark.parametrize(
+    ("stalls_at_s", "pace", "options"),
+    [(0.5, 3, {}), (2.1, 1.2, {}), (2.1, 100, {"turn_detection": None})],
+)
 @on_virtual_time
-async def test_audio_that_the_network_held_up_has_no_gap(tmp_path):
-    async with recorded_call(tmp_path) as call:
-        await call.pause(1)
-        await asyncio.sleep(1.5)
-        await call.caller.say(silence(1.5, RATE_HZ))
+async def test_audio_that_was_held_up_has_no_gap(tmp_path, stalls_at_s, pace, options):
+    """The record is written just as the audio comes again, as when a whole machine wakes."""
+    said = np.concatenate([silence(1, RATE_HZ), speech(words(14), RATE_HZ)])
+    before, *chunks = np.split(said, range(round(stalls_at_s * RATE_HZ), len(said), 2400))
+    async with recorded_call(tmp_path, **options) as call:
+        await call.send(before)
+        await asyncio.sleep(3)
+        for index, chunk in enumerate(chunks):
+            await call.caller.say(chunk, chunk_bytes=4800)
+            await asyncio.sleep(0.1 / (pace if index < 44 else 1))
+            if index % 10 == 0:
+                call.write()
+    assert np.array_equal(side(call.record, 0)[: len(said)], said)
+
+
+@pytest.mark.parametrize("options", [{}, {"turn_detection": None}])
+@on_virtual_time
+async def test_speech_after_a_muted_microphone_is_where_it_was_said(tmp_path, options):
+    async with recorded_call(tmp_path, **options) as call:
+        await call.speak(words(2), then_s=2)
+        await asyncio.sleep(20)
         await call.speak(words(2))
-    assert call.record.detail()["messages"][0]["start_ms"] == pytest.approx(2200, abs=100)
+    start_ms = len(np.concatenate(call.sent[:28])) // 24 + 20_000
+    said = speech(words(2), RATE_HZ)
+    assert np.array_equal(side(call.record, 0, start_ms)[: len(said)], said)
+    if not options:
+        assert call.record.detail()["messages"][2]["start_ms"] == start_ms
 
 
 @pytest.mark.parametrize("catches_up", [True, False])

@@ -114,8 +114,7 @@ class Recorder:
                 self._writer = RecordWriter(self._new)
                 self._writer.begin()
                 has_begun = True
-            if batch or is_last:
-                self._writer.write(batch, is_last=is_last)
+            self._writer.write(batch, is_last=is_last)
         except Exception as error:
             if has_begun and not self._new.folder.exists():
                 self._close()  # It was deleted.

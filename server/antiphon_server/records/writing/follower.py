@@ -15,12 +15,13 @@ from antiphon_server.records.model_input import InputTable
 from antiphon_server.records.writing.encoding import Encoder, type_name
 from antiphon_server.records.writing.event_log import EventLog
 from antiphon_server.records.writing.replies import ReplyTrack, Stretch
-from antiphon_server.records.writing.tracks import CallerTrack, Sending, Tape, duration_ms
+from antiphon_server.records.writing.tracks import Arrival, CallerTrack, Sending, Tape, duration_ms
 from antiphon_server.records.writing.turns import CallerTurns, Speech, Turn
 from antiphon_server.session import commands, events
 from antiphon_server.session.items import MessageSnapshot
 
-_BURST_S = 0.2
+# How long late audio has to catch up, before the record leaves a gap.
+_CATCH_UP_MS = 3000
 # A key's tone may be in the audio too, and the line reports it only when it has ended.
 _KEY_TONE_MS = 1000
 # Of commands. An item and new settings are in the events that follow, and images are not kept.
@@ -31,6 +32,10 @@ class Noted(NamedTuple):
     fact: object
     at_s: float
     """Since the session opened."""
+
+
+class _TooSoon(Exception):
+    """Whether late audio will catch up is not known yet."""
 
 
 class CallFollower:
@@ -48,6 +53,8 @@ class CallFollower:
         self.turns = CallerTurns()
         self.unread_for_good: list[Span] = []
         """Speech that will get no transcript, at a time when it may well hold a card number."""
+        self.waiting: list[Noted] = []
+        """Late audio and all that came after it. A gap cannot be taken back, so they wait."""
         self._folder = folder
         self._encoder = encoder
         self._log = log
@@ -64,12 +71,18 @@ class CallFollower:
     def caller_end_ms(self) -> float:
         return self._caller.end_ms
 
-    def follow(self, batch: Sequence[Noted]) -> None:
-        for index, (fact, at_s) in enumerate(batch):
+    def follow(self, batch: Sequence[Noted], *, is_last: bool) -> None:
+        facts, self.waiting = [*self.waiting, *batch], []
+        may_go_on = bool(batch) and not is_last
+        for index, (fact, at_s) in enumerate(facts):
             self._wall_ms = round(at_s * 1000)
             self.now_ms = round(self._wall_ms + self._lead_ms)
             if isinstance(fact, commands.AppendAudio):
-                self._on_audio(fact.data, partial(self._burst_ms, batch, index))
+                try:
+                    self._on_audio(fact.data, partial(self._arrivals, facts, index, may_go_on))
+                except _TooSoon:
+                    self.waiting = facts[index:]
+                    return
             elif isinstance(fact, commands.Command):
                 self._on_command(fact)
             elif not (self._on_caller_event(fact) or self._on_reply_event(fact)):
@@ -94,13 +107,13 @@ class CallFollower:
             self.tape = Tape(self._folder, self._encoder.settings.audio.input.format.rate_hz)
         return self.tape
 
-    def _on_audio(self, data: bytes, burst_ms: Callable[[], float]) -> None:
+    def _on_audio(self, data: bytes, look_ahead: Callable[[], list[Arrival]]) -> None:
         settings, caller, turns = self._encoder.settings.audio.input, self._caller, self.turns
         self._last_command = None
         sending = Sending.BETWEEN_TURNS if settings.turn_detection else Sending.PUSHING_TO_TALK
         sending = Sending.IN_TURN if turns.current else sending
         from_ms, tape = caller.streamed_ms, self._open_tape()
-        caller.add(tape, data, settings.format, self.now_ms, sending=sending, burst_ms=burst_ms)
+        caller.add(tape, data, settings.format, self.now_ms, sending=sending, look_ahead=look_ahead)
         if data and sending is Sending.PUSHING_TO_TALK:
             turns.current = Turn(caller.place(from_ms))
         self._keep_up_with_audio()
@@ -109,13 +122,19 @@ class CallFollower:
         self._lead_ms = max(self._lead_ms, self._caller.end_ms - self._wall_ms)
         self.now_ms = round(self._wall_ms + self._lead_ms)
 
-    def _burst_ms(self, batch: Sequence[Noted], first: int) -> float:
-        byte_count = 0
-        for fact, at_s in batch[first:]:
-            if at_s > batch[first].at_s + _BURST_S:
-                break
-            byte_count += len(fact.data) if isinstance(fact, commands.AppendAudio) else 0
-        return duration_ms(byte_count, self._encoder.settings.audio.input.format)
+    def _arrivals(self, facts: Sequence[Noted], first: int, may_go_on: bool) -> list[Arrival]:
+        """Raises `_TooSoon`."""
+        audio_format = self._encoder.settings.audio.input.format
+        arrivals, audio_ms = [Arrival(0, 0)], 0.0
+        for fact, at_s in facts[first + 1 :]:
+            if (after_ms := (at_s - facts[first].at_s) * 1000) > _CATCH_UP_MS:
+                return arrivals
+            if isinstance(fact, commands.AppendAudio):
+                audio_ms += duration_ms(len(fact.data), audio_format)
+                arrivals.append(Arrival(after_ms, audio_ms - after_ms))
+        if may_go_on:
+            raise _TooSoon
+        return arrivals
 
     def _on_command(self, command: commands.Command) -> None:
         match command:
@@ -136,7 +155,7 @@ class CallFollower:
         turns, caller = self.turns, self._caller
         match event:
             case events.OverlapStarted():
-                turns.current = Turn(caller.place(event.audio_start_ms))
+                turns.current = Turn(caller.place_start(event.audio_start_ms))
                 self._write_event(event, start_ms=turns.current.start_ms)
             case events.OverlapDismissed(item_id=item_id):
                 if item_id:
@@ -146,8 +165,12 @@ class CallFollower:
                     turns.drop_current(caller.end_ms)
                 self._write_event(event)
             case events.SpeechStarted():
-                turn = turns.find(event.item_id)
-                turn.start_ms = caller.place(event.audio_start_ms)
+                is_new = not (turns.current or turns.knows(event.item_id))
+                turn, place = (
+                    turns.find(event.item_id),
+                    caller.place_start if is_new else caller.place,
+                )
+                turn.start_ms = max(round(turn.start_ms), place(event.audio_start_ms))
                 self._write_event(event, start_ms=turn.start_ms)
             case events.SpeechStopped(item_id, end_ms, speech_end_ms):
                 turn = turns.find(item_id)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 from antiphon_engine.audio import pcm
 from antiphon_server.records.audio_file import AudioWriter, Side
@@ -18,8 +19,10 @@ from antiphon_server.session.settings import AudioFormat
 
 # Audio that is less late than this is jitter.
 _JITTER_MS = 250
-# A stream that the network or a busy machine holds up has begun to catch up by then.
-_STALL_MS = 2000
+# A shorter break is never left in a turn, where it would split a word.
+_MIN_PAUSE_IN_TURN_MS = 2000
+# Audio that keeps the pace of real time for this long is not catching up.
+_STEADY_MS = 500
 
 
 class Sending(Enum):
@@ -29,6 +32,14 @@ class Sending(Enum):
     BETWEEN_TURNS = auto()
     """With turn detection on, so its microphone is open."""
     PUSHING_TO_TALK = auto()
+
+
+class Arrival(NamedTuple):
+    """A chunk of the caller's audio, measured against a late one that came before it."""
+
+    after_ms: float
+    gained_ms: float
+    """How far the audio has caught up since that one."""
 
 
 class Tape:
@@ -74,8 +85,7 @@ class CallerTrack:
         self.streamed_ms = 0.0
         """The session's audio clock."""
         self._converter: Converter | None = None
-        self._late_since: tuple[float, float] | None = None
-        """When the audio was first this late, and by how much."""
+        self._arrived_ms = 0.0
         self._anchors: list[tuple[float, float]] = []
         """Where each unbroken stretch starts, on the session's audio clock and on the record's."""
 
@@ -87,17 +97,18 @@ class CallerTrack:
         now_ms: float,
         *,
         sending: Sending,
-        burst_ms: Callable[[], float],
+        look_ahead: Callable[[], list[Arrival]],
     ) -> None:
-        """`burst_ms` gives all the audio that came at this moment, which may make up a delay."""
+        """`look_ahead` gives this chunk and those soon after. If it raises, nothing is added."""
         if self._converter is None or self._converter.format is not audio_format:
             self._change_format(tape, audio_format)
         assert self._converter
         start = tape.caller.end
         late_ms = now_ms - duration_ms(len(data), audio_format) - self.end_ms
-        if not self._anchors or self._has_paused(late_ms, now_ms, sending, burst_ms):
+        if not self._anchors or self._has_paused(late_ms, now_ms, sending, look_ahead):
             start = max(start, tape.frames_in(round(self.end_ms + late_ms)))
             self._anchors.append((self.streamed_ms, tape.ms_of(start)))
+        self._arrived_ms = now_ms
         self._stream(tape, start, self._converter.push(data))
 
     def finish(self, tape: Tape) -> None:
@@ -122,18 +133,28 @@ class CallerTrack:
         anchor_ms, at_ms = self._anchors[max(0, count - 1)] if self._anchors else (0, 0)
         return round(at_ms + streamed_ms - anchor_ms)
 
+    def place_start(self, streamed_ms: float) -> int:
+        """Of a turn that has just been found. Its lead-in may be from before a long gap."""
+        return max(self.place(streamed_ms), round(self._anchors[-1][1]) if self._anchors else 0)
+
     def _has_paused(
-        self, late_ms: float, now_ms: float, sending: Sending, burst_ms: Callable[[], float]
+        self,
+        late_ms: float,
+        now_ms: float,
+        sending: Sending,
+        look_ahead: Callable[[], list[Arrival]],
     ) -> bool:
-        """A gap cannot be taken back, so audio that may only be held up gets time to catch up."""
-        if late_ms <= _JITTER_MS:
-            self._late_since = None
+        """Whether the caller stopped sending. Audio that was only held up comes fast afterwards."""
+        if late_ms <= _JITTER_MS or sending is Sending.PUSHING_TO_TALK:
+            return late_ms > _JITTER_MS
+        if sending is Sending.IN_TURN and now_ms - self._arrived_ms < _MIN_PAUSE_IN_TURN_MS:
             return False
-        if late_ms > _STALL_MS or sending is Sending.PUSHING_TO_TALK:
-            return abs(now_ms - burst_ms() - self.end_ms) > _JITTER_MS
-        if self._late_since is None or late_ms < self._late_since[1] - _JITTER_MS / 2:
-            self._late_since = now_ms, late_ms
-        return sending is Sending.BETWEEN_TURNS and now_ms - self._late_since[0] > _STALL_MS
+        arrivals = look_ahead()
+        gained_ms = max(arrival.gained_ms for arrival in arrivals)
+        if sending is Sending.IN_TURN:
+            return gained_ms <= _JITTER_MS and arrivals[-1].after_ms >= _STEADY_MS
+        # More than makes up the delay is a recording that was sent all at once.
+        return abs(late_ms - gained_ms) > _JITTER_MS
 
     def _change_format(self, tape: Tape, audio_format: AudioFormat) -> None:
         if self._converter and self._converter.format == audio_format:

@@ -67,7 +67,9 @@ class RecordWriter:
 
     def write(self, batch: Sequence[Noted], *, is_last: bool) -> None:
         follower, cards = self._follower, self._cards
-        follower.follow(batch)
+        if not (batch or follower.waiting or is_last):
+            return
+        follower.follow(batch, is_last=is_last)
         settled_ms = math.inf
         sounds: list[Sound] = []
         if cards:
