@@ -106,6 +106,17 @@ async def test_a_number_that_is_no_cards_is_hidden_for_now_and_then_restored(tmp
     assert "*" not in call.stored_text() and not call.record.detail()["masked"]
 
 
+@on_virtual_time
+async def test_what_came_just_before_such_a_number_is_restored_too(tmp_path):
+    async with recorded_call(tmp_path) as call:
+        content = [{"type": "output_text", "text": "Is your booking 2079?"}]
+        item = {"type": "message", "role": "assistant", "content": content}
+        await call.caller.send("conversation.item.create", item=item)
+        await call.pause(1)
+        await call.speak(digit_speech("2079460"), then_s=9)
+    assert "*" not in call.stored_text() and not call.record.detail()["masked"]
+
+
 @pytest.mark.parametrize("asked", [True, False])
 @on_virtual_time
 async def test_a_misheard_number_is_masked_where_a_card_was_asked_for(tmp_path, asked):

@@ -144,6 +144,7 @@ class CardWatch:
         self._suspects: list[_Card] = []
         self._card_words_ms: list[int] = []
         self._open_since_ms: int | None = None
+        self._settled_ms = -_MIN_UNSETTLED_MS
         # Several events repeat each text, and settings may be long.
         self._runs_in = lru_cache(32)(partial(finding.find_runs, is_dictated=False))
 
@@ -166,10 +167,6 @@ class CardWatch:
     def expects_card(self, at_ms: int) -> bool:
         """Whether speech at this time is likely to hold a part of a card number."""
         return bool(self._suspects) or self._follows_card_word(at_ms, at_ms)
-
-    @property
-    def has_suspect(self) -> bool:
-        return bool(self._suspects)
 
     def learn(self, text: str, at_ms: int) -> bool:
         """Remember any card number in a whole text. Returns whether it has a number of any kind."""
@@ -215,7 +212,10 @@ class CardWatch:
         """After `review`: the time before which nothing will change, and what stays hidden."""
         before_ms = now_ms - _MIN_UNSETTLED_MS
         if self._open_since_ms is not None:
-            before_ms = max(min(before_ms, self._open_since_ms), now_ms - _MAX_UNSETTLED_MS)
+            # A suspect also hides earlier texts that share its digits, and they may yet be shown.
+            open_ms = self._settled_ms if self._suspects else self._open_since_ms
+            before_ms = max(min(before_ms, open_ms), now_ms - _MAX_UNSETTLED_MS)
+        self._settled_ms = before_ms
         settled = [p for stream in self._streams.values() for p in stream.settle(before_ms, now_ms)]
         self._streams = {name: stream for name, stream in self._streams.items() if stream.pieces}
         oldest_ms = [stream.pieces[0].at_ms for stream in self._streams.values()]
