@@ -163,6 +163,34 @@ async def test_records_that_were_removed_by_hand_no_longer_count(tmp_path):
     assert [summary["id"] for summary in summaries(tmp_path)] == [calls[0].id]
 
 
+@on_virtual_time
+async def test_what_cannot_be_read_or_deleted_does_not_stop_expiry(tmp_path, monkeypatch):
+    calls = []
+    for _ in range(2):
+        async with recorded_call(tmp_path) as call:
+            await call.speak(words(1))
+        calls.append(call)
+    listdir, rmtree = os.listdir, shutil.rmtree
+
+    def refusing(act, name):
+        def refuse(path):
+            if name in str(path):
+                raise PermissionError(errno.EACCES, "Permission denied", str(path))
+            return act(path)
+
+        return refuse
+
+    (tmp_path / "lost+found").mkdir()  # As at the top of a disk of its own.
+    monkeypatch.setattr(os, "listdir", refusing(listdir, "lost+found"))
+    assert Expiry(tmp_path, 3600, 10**9).sweep(time.time()) == []
+    (tmp_path / "other").mkdir()
+    monkeypatch.setattr(os, "listdir", refusing(os.listdir, "other"))
+    monkeypatch.setattr(shutil, "rmtree", refusing(rmtree, calls[0].id))
+    passed_over = Expiry(tmp_path, 3600, 10**9).sweep(time.time() + 3601)
+    assert [call.record.folder.exists() for call in calls] == [True, False]
+    assert str(calls[0].record.folder) in [error.filename for error in passed_over]
+
+
 @pytest.mark.long
 async def test_a_running_server_expires_records(tmp_path):
     async with serving(*INSTANT, "--record", str(tmp_path), "--record-max-mb", "1") as server:

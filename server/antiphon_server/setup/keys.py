@@ -19,7 +19,7 @@ DEFAULT_KEY_NAME = "default"
 MAX_KEYS = 256
 
 # Names and keys travel in WebSocket subprotocols, and names also in logs and metrics.
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+KEY_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _KEY = re.compile(r"[!-~]{16,256}")
 
 
@@ -95,7 +95,7 @@ class KeySource:
         return keys
 
     def _to_key(self, name: str, table: object) -> ApiKey:
-        if not isinstance(table, dict) or not _NAME.fullmatch(name):
+        if not isinstance(table, dict) or not KEY_NAME.fullmatch(name):
             raise ValueError("each key goes under a [name] of up to 64 letters, digits, - and _")
         value, limit = table.get("key"), table.get("max_sessions")
         if table.keys() - {"key", "max_sessions"}:
