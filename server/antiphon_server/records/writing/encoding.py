@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from antiphon_server.records.layout import Json
 from antiphon_server.session.items import MessageItem
 from antiphon_server.session.settings import SessionSettings
+from antiphon_server.session.tools.mcp_tool import McpTool
 
 SECRET = "[secret]"
 
@@ -19,11 +20,12 @@ _SECRET_NAME = re.compile(
     r"(?:^|[_-])(?:authorization|headers|password|secret|token|api[_-]?key|attachment)$",
     re.IGNORECASE,
 )
+# None may read past the start of its own next match, or a search would take quadratic time.
 _CREDENTIALS = (
-    r"\bek_[\w-]+\.[\w-]+\.[\w-]+",  # A client secret.
+    r"\bek_[\w.-]{32,}",  # A client secret.
     r"(?<=\bBearer )[\w.~+/=-]{16,}",
     r"(?<=://)[^\s/@:]*:[^\s/@]*(?=@)",  # A URL's password.
-    r"(?:(?<=\bsip:)|(?<=\bsips:))[^\s@:]*:[^\s@]*(?=@)",
+    r"(?:(?<=\bsip:)|(?<=\bsips:))[^\s@:]*:[^\s@:]*(?=@)",
 )
 _ADDRESS_NAME = re.compile(r"(?:^|_)ur[li]$")
 _ADDRESS_SECRETS = re.compile(r"(?<=://)[^/@]*@|\?.*", re.DOTALL)
@@ -89,6 +91,9 @@ class Encoder:
                 return self.value(value.snapshot(), depth)
             case Mapping():
                 return {str(k): self._named(str(k), v, depth + 1) for k, v in value.items()}
+            case McpTool():
+                address = self._named("server_url", value.server_url, depth)
+                return self.fields(value, depth=depth) | {"server_url": address}
             case BaseModel():
                 return self.fields(value, depth=depth)
             case _ if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
