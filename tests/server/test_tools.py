@@ -77,6 +77,18 @@ async def test_words_then_two_calls_whose_results_come_in_any_order(backend, cal
     assert results == [("call_a", "warm"), ("call_b", "noon")]
 
 
+async def test_a_chat_server_that_uses_an_id_again_does_not_change_an_earlier_result(
+    backend, caller
+):
+    for name, output in (("weather", "Warm"), ("clock", "Noon")):
+        backend.replies.append(Reply(calls=[Call(name, "{}", "call_0")]))
+        [call] = (await caller.respond())["output"]
+        await give_result(caller, call["call_id"], output)
+    await caller.respond()
+    messages = backend.chat_requests[-1]["messages"]
+    assert [m["content"] for m in messages if m["role"] == "tool"] == ["Warm", "Noon"]
+
+
 async def test_two_results_that_each_ask_for_a_response_both_reach_the_model(backend, caller):
     calls = [Call("weather", PARIS, "call_a"), Call("clock", "", "call_b")]
     backend.replies.append(Reply(calls=calls))

@@ -201,7 +201,8 @@ class RemoteChat:
         self, body: dict[str, Any], max_tokens: int | None, priority: Priority, opener: str = ""
     ) -> AsyncGenerator[ModelOutput]:
         cap = {self._cap_field: max_tokens} if max_tokens else {}
-        read = partial(self._read, opener)
+        call_ids = [m["tool_call_id"] for m in body["messages"] if m["role"] == "tool"]
+        read = partial(self._read, opener, call_ids)
         while True:
             stream = self._api.stream(
                 "chat/completions", self._with_extra(body | cap), read, priority
@@ -243,8 +244,10 @@ class RemoteChat:
         merged = self._extra | body
         return {key: value for key, value in merged.items() if self._extra.get(key, "") is not None}
 
-    async def _read(self, opener: str, answer: Answer) -> AsyncGenerator[ModelOutput]:
-        reply = ChatStream(self._api, opener)
+    async def _read(
+        self, opener: str, call_ids: list[str], answer: Answer
+    ) -> AsyncGenerator[ModelOutput]:
+        reply = ChatStream(self._api, opener, call_ids)
         now_s = asyncio.get_running_loop().time
         answer_due_s = now_s() + THINKING_TIMEOUT_S
         has_output = False

@@ -1,6 +1,6 @@
 """Reads the chunks of a streamed chat completion, as the servers in use really send them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,8 +43,12 @@ class ChatStream:
     The first call streams. Later ones wait, since servers may interleave them.
     """
 
-    def __init__(self, api: Api, opener: str = "") -> None:
-        """`opener` is a tag of reasoning that the prompt ends with. It is put before the text."""
+    def __init__(self, api: Api, opener: str = "", call_ids: Iterable[str] = ()) -> None:
+        """`opener` is a tag of reasoning that the prompt ends with. It is put before the text.
+
+        `call_ids` are those in the prompt. A result finds its call by id, so none is used again.
+        """
+        self._call_ids = set(call_ids)
         self._opener = opener
         self.usage = Usage()
         self.finish_reason = ""
@@ -136,8 +140,9 @@ class ChatStream:
         if not call or (name and upstream_id and upstream_id != call.upstream_id):
             if len(self._calls) == _MAX_CALLS:
                 raise ValueError("too many calls")
-            is_taken = any(other.call_id == upstream_id for other in self._calls)
+            is_taken = upstream_id in self._call_ids
             call_id = upstream_id if upstream_id and not is_taken else new_id("call")
+            self._call_ids.add(call_id)
             call = _PartialCall(index, upstream_id, call_id)
             self._calls.append(call)
         call.name = call.name or name
