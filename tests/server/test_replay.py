@@ -117,6 +117,16 @@ def test_a_timeout_says_what_came(antiphon, write, tmp_path, options, steps, dia
     assert listed[0].endswith("commit" if "commit" in steps else "append")
 
 
+@pytest.mark.parametrize(("written", "code"), [("12", 0), ('"12"', 1)])
+def test_a_quoted_number_is_not_the_number(write, replay, written, code):
+    tool = "respond: {tools: [{type: function, name: book}]}"
+    called = f"expect_tool_call: {{name: book, arguments: {{name: {written}}}}}"
+    assert replay(write("""type: 'book {"name": 12}'""", tool, called)).code == code
+    limit = f"expect_event: {{type: response.done, response: {{max_output_tokens: {written}}}}}"
+    steps = "type: Hello", "respond: {max_output_tokens: 12}", "expect_reply", limit
+    assert replay(write(*steps, timeout="1s" if code else "60s")).code == code
+
+
 def test_a_timeout_lists_only_the_last_turn(write, replay):
     second = ("say: three.wav", "commit", "expect_transcript", "expect_transcript", "expect_reply")
     ran = replay(write(*TURN, "expect_reply", *second, timeout="1.5s"))

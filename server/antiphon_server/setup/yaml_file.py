@@ -7,7 +7,7 @@ Every scalar stays as it was typed. YAML's own rules would turn `no` into False,
 import difflib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -253,18 +253,21 @@ Seconds = Annotated[float, BeforeValidator(_seconds)]
 Count = Annotated[int, BeforeValidator(_count)]
 
 
-def json_object(value: Value, known: Collection[str] | None = None) -> dict[str, Any]:
+def json_object(
+    value: Value, known: Collection[str] | None = None, text_fields: Container[str] = _TEXT_FIELDS
+) -> dict[str, Any]:
     """Fields of an event. A value is text unless JSON would spell it that way."""
-    return {str(name): _json(part, name) for name, part in fields_of(value, known).items()}
+    fields = fields_of(value, known).items()
+    return {str(name): _json(part, name, text_fields) for name, part in fields}
 
 
-def _json(value: Value, name: str) -> object:
+def _json(value: Value, name: str, text_fields: Container[str]) -> object:
     if isinstance(value, Pairs):
-        return json_object(value)
+        return json_object(value, None, text_fields)
     if isinstance(value, Items):
-        return [_json(item, "") for item in value]
+        return [_json(item, "", text_fields) for item in value]
     if is_null(value):
         return None
     is_literal = value.lower() in ("true", "false") or _JSON_NUMBER.fullmatch(value)
-    is_text = value.is_quoted or name in _TEXT_FIELDS
+    is_text = value.is_quoted or name in text_fields
     return json.loads(value.lower()) if is_literal and not is_text else str(value)

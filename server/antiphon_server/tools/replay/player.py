@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-import orjson
 
 from antiphon_engine.audio.pcm import Pcm, encode, resample
 from antiphon_server.client import ClientError, Event, Session
@@ -345,9 +344,6 @@ def _fits(actual: object, pattern: object) -> bool:
         return all(key in actual and _fits(actual[key], part) for key, part in pattern.items())
     if isinstance(pattern, list) and isinstance(actual, list):
         return len(actual) == len(pattern) and all(map(_fits, actual, pattern))
-    if isinstance(pattern, str) and isinstance(actual, int | float):
-        # In a field that is usually text, such as `name`, the file's 12 is read as "12".
-        return orjson.dumps(actual).decode() == pattern
     return actual == pattern
 
 

@@ -185,7 +185,10 @@ def _say(value: Value, folder: Path) -> Action:
 
 def _expect_tool_call(value: Value) -> Action:
     call = validated(_ToolCall, value)
-    arguments = {} if call.arguments is None else json_object(cast(Value, call.arguments))
+    # A tool's `name` or `text` is not an event's, and may well be a number.
+    arguments = json_object(
+        cast(Value, Pairs() if call.arguments is None else call.arguments), text_fields=()
+    )
     return partial(ScenarioPlayer.expect_tool_call, name=call.name, arguments=arguments)
 
 
