@@ -70,10 +70,14 @@ class Access:
             )
         return Caller(issuer.name, grant)
 
-    def sees_all_usage(self, key: ApiKey) -> bool:
-        """True of the operator's keys: `--api-key`, and any that can open no session."""
+    def is_operator(self, key: ApiKey) -> bool:
+        """True of `--api-key`, and of anyone on a server with no key."""
         # The file may use the default name too, where there is no --api-key.
-        return key.max_sessions == 0 or key.value == (self._service.config.api_key or "")
+        return key.value == (self._service.config.api_key or "")
+
+    def sees_all_usage(self, key: ApiKey) -> bool:
+        """A key that can open no session is for monitoring."""
+        return key.max_sessions == 0 or self.is_operator(key)
 
     @contextlib.asynccontextmanager
     async def while_valid(self, key: ApiKey) -> AsyncIterator[None]:

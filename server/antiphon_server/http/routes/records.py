@@ -95,7 +95,7 @@ async def _detail(
     record: RecordDep, recording: RecordingDep, access: AccessDep, key: KeyDep
 ) -> Json:
     detail = await read_disk(recording, record.detail)
-    if detail["agent"] and not access.sees_all_usage(key):
+    if detail["agent"] and not access.is_operator(key):
         return without_agents_parts(detail)
     return detail | {"withheld": False}
 
@@ -104,19 +104,18 @@ DetailDep = Annotated[Json, Depends(_detail)]
 """As much of the call as its key may see."""
 
 
-async def _whole_record(
+async def _events(
     record: RecordDep, recording: RecordingDep, access: AccessDep, key: KeyDep
-) -> Record:
-    """For what would show an agent's instructions."""
-    if not access.sees_all_usage(key):
-        summary = await read_disk(recording, record.summary)
-        if summary["agent"]:
-            message = "This is an agent's call, so only the operator's key may read this part."
-            raise HttpRefused(403, "agent_is_private", message)
-    return record
+) -> Iterator[Json]:
+    """Reading them blocks. They would show an agent's instructions."""
+    is_operator = access.is_operator(key)
+    if not is_operator and (await read_disk(recording, record.summary))["agent"]:
+        message = "This is an agent's call, so only the operator's key may read this part."
+        raise HttpRefused(403, "agent_is_private", message)
+    return record.events(until_agent=not is_operator)
 
 
-_WholeRecordDep = Annotated[Record, Depends(_whole_record)]
+_EventsDep = Annotated[Iterator[Json], Depends(_events)]
 
 
 @router.get("")
@@ -178,9 +177,8 @@ async def call_peaks(request: Request, record: RecordDep, recording: RecordingDe
 
 
 @router.get("/{call_id}/events")
-async def call_events(record: _WholeRecordDep, access: AccessDep, key: KeyDep) -> Response:
+async def call_events(events: _EventsDep) -> Response:
     def lines() -> Iterator[bytes]:
-        events = record.events(until_agent=not access.sees_all_usage(key))
         while batch := list(islice(events, _LINES_AT_ONCE)):
             yield b"".join(orjson.dumps(e, option=orjson.OPT_APPEND_NEWLINE) for e in batch)
 
@@ -189,13 +187,8 @@ async def call_events(record: _WholeRecordDep, access: AccessDep, key: KeyDep) -
 
 @router.get("/{call_id}/model_input/{response_id}")
 async def call_model_input(
-    response_id: str,
-    record: _WholeRecordDep,
-    recording: RecordingDep,
-    access: AccessDep,
-    key: KeyDep,
+    response_id: str, events: _EventsDep, recording: RecordingDep
 ) -> Response:
-    events = record.events(until_agent=not access.sees_all_usage(key))
     given = await read_disk(recording, lambda: read_model_input(events, response_id))
     if given is None:
         message = "No model was asked for a response with that id in this call."
