@@ -1,11 +1,14 @@
 """`/v1/calls`: who sees what, and what is never stored."""
 
+import dataclasses
 import io
 import json
+import zipfile
 
 import numpy as np
 import pytest
 import soundfile
+import yaml
 
 from antiphon_engine.contract.errors import StartupError
 from antiphon_server.records import store
@@ -163,9 +166,13 @@ async def test_a_request_can_opt_out(recording):
 
 
 async def test_an_mcp_call_is_recorded_without_its_credentials(recording):
-    async with mcp_server() as clinic, recording("--mcp-servers", clinic.url) as server:
+    async with (
+        mcp_server() as clinic,
+        recording("--mcp-servers", url := f"{clinic.url}?code=hunter2") as server,
+    ):
         async with server.connect(turn_detection=None) as caller:
-            tool = clinic.tool(authorization="hunter2-token", headers={"X-Team": "hunter2-header"})
+            headers = {"X-Team": "hunter2-header"}
+            tool = clinic.tool(server_url=url, authorization="hunter2-token", headers=headers)
             await caller.update(tools=[tool])
             await caller.type('hours {"day": "Monday"}')
             await caller.send("response.create", response={"tools": [tool]})
@@ -175,6 +182,43 @@ async def test_an_mcp_call_is_recorded_without_its_credentials(recording):
         assert (called["server"], called["name"]) == ("clinic", "hours")
         assert "Monday" in called["output"] and called["end_ms"] >= called["start_ms"]
         assert "hunter2" not in (await get(server, f"{path}/events")).text
+        archive = zipfile.ZipFile(io.BytesIO((await get(server, f"{path}/scenario")).content))
+        (exported,) = yaml.safe_load(archive.read("scenario.yaml"))["session"]["tools"]
+        assert exported == clinic.tool()
+
+
+async def test_a_result_that_comes_after_the_hang_up_is_recorded(recording):
+    async with mcp_server() as clinic, recording("--mcp-servers", clinic.url) as server:
+        clinic.may_book.clear()
+        async with server.connect(turn_detection=None) as caller:
+            await caller.update(tools=[clinic.tool()])
+            await caller.until("mcp_list_tools.completed")
+            await caller.type('book {"day": "Monday"}')
+            await caller.respond()
+            await clinic.booking.wait()
+        path = f"/{caller.events[0]['session']['id']}"
+
+        async def ending():
+            return (await get(server, path)).json()["ended"]
+
+        ended = await until(ending, DEADLINE_S)
+        clinic.may_book.set()
+        await at_rest(server)
+        call = (await get(server, path)).json()
+    assert [tool["output"] for tool in call["tools"]] == ["Booked for Monday."]
+    assert (call["status"], call["duration_ms"]) == ("complete", ended["at_ms"])
+
+
+async def test_a_caller_who_talks_over_the_goodbye_is_no_error(recording, tmp_path):
+    (tmp_path / "clinic.yaml").write_text("end_call: true")
+    async with recording("--agents", str(tmp_path)) as server:
+        async with server.connect(model="clinic") as caller:
+            await caller.type("end_call sim:words=500")
+            await caller.respond()
+            await caller.type("Wait.")
+        await at_rest(server)
+        call = (await get(server, f"/{caller.events[0]['session']['id']}")).json()
+    assert "interrupted" in call["tools"][0]["error"] and call["errors"] == []
 
 
 async def test_only_the_operator_sees_an_agents_own_parts(with_keys, tmp_path):
@@ -197,6 +241,10 @@ async def test_only_the_operator_sees_an_agents_own_parts(with_keys, tmp_path):
             events = (await get(server, f"{paths[OPERATOR]}/events", OPERATOR)).text
             assert "PRIVATE" in events and "hunter2" not in events
 
+            # A team that may open no more sessions has not become the operator.
+            keys = server.service.admission.keys
+            suspended = dataclasses.replace(keys["support"], max_sessions=0)
+            server.service.replace_keys({**keys, "support": suspended})
             shown = await get(server, paths[SUPPORT], SUPPORT)
             assert shown.json()["withheld"] and len(shown.json()["tools"]) == 1
             assert "PRIVATE" not in shown.text and "hours" not in shown.text

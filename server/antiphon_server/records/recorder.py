@@ -32,7 +32,7 @@ _FACT_BYTES = 200
 
 
 class Recorder:
-    """`note` is for the session's event loop, and `write` for the recording thread."""
+    """`write` is for the recording thread, and the rest for the session's event loop."""
 
     def __init__(
         self, new: NewRecord, hurry: threading.Event, count_fault: Callable[[Fault], None]
@@ -70,9 +70,10 @@ class Recorder:
                 self._hurry.set()
         if not (self._is_closed or self._is_behind or self._is_unwanted):
             self._add(Noted(fact, at_s), size_bytes)
-        if isinstance(fact, events.SessionEnded):
-            self._has_ended = True
-            self._hurry.set()
+
+    def finish(self) -> None:
+        self._has_ended = True
+        self._hurry.set()
 
     def write(self) -> bool:
         """Write what has been noted. Returns whether there may be more."""

@@ -50,7 +50,7 @@ _RECORDED_INPUTS = Command | Draft
 class Runner:
     """Runs one session, and owns its tasks.
 
-    `submit`, `report`, `catch_up` and `settings` are for a transport whose `run` has begun.
+    `submit`, `report` and `catch_up` are for a transport whose `run` has begun.
     """
 
     def __init__(
@@ -73,6 +73,7 @@ class Runner:
         self.transports: tuple[Transport, ...] = ()
         self.ending: SessionEnded | None = None
         self._initial_settings = settings
+        self._context: Context | None = None
         self._engine = engine
         self._detector = detector
         self._timeouts = timeouts
@@ -92,7 +93,8 @@ class Runner:
 
     @property
     def settings(self) -> SessionSettings:
-        return self._session.settings
+        """Those that are in effect."""
+        return self._context.settings if self._context else self._initial_settings
 
     @property
     def shutting_down(self) -> bool:
@@ -154,7 +156,11 @@ class Runner:
             ):
                 emit = self._on_engine_event
                 self._tools = ToolCalls(
-                    self._tool_policy, tasks, self._receive, lambda: self.end(_AGENT_ENDED)
+                    self._tool_policy,
+                    tasks,
+                    self._receive,
+                    self.note,
+                    lambda: self.end(_AGENT_ENDED),
                 )
                 self._build(EngineCalls(engine, tasks, emit, self._meter, self.note))
                 await self._wind_up(await self._supervise(tasks))
@@ -164,15 +170,16 @@ class Runner:
             self.end(_BUG)
             ending = self.ending or _BUG
             self._publish(ending)
+            self._finish_record()
             log.info("Session closed: %s %s", ending.cause, ending.reason)
 
     def _build(self, calls: EngineCalls) -> None:
         settings, info = self._initial_settings, self._engine.info
-        context = Context(
+        self._context = Context(
             self.id, settings, info, calls, self._publish, self._judges, self._now_s()
         )
         self._calls = calls
-        self._session = Session(context, self._tools)
+        self._session = Session(self._context, self._tools)
         self._intake = Intake(
             self._session, calls, self._detector, self._receive, self._wait_for_callers
         )
@@ -206,15 +213,23 @@ class Runner:
         else:
             self._receive(Abandon(Failed("session_closed", "The session ended first.")))
         self._calls.stop()
+        awaits_results = self._tools.is_calling
         self._tools.stop()
         if ignored := self._session.ignored:
             named = "; ".join(f"{path} ({reason})" for path, reason in ignored.items())
             log.info("These fields had no effect: %s", named)
         self._publish(ending)
+        # A booking may go through after a hang-up, and only the record can tell the operator.
+        if not awaits_results:
+            self._finish_record()
         if delivering := self._transport_tasks.values():
             _, late = await asyncio.wait(delivering, timeout=_LAST_EVENTS_S)
             for task in late:
                 task.cancel()
+
+    def _finish_record(self) -> None:
+        if self._recorder:
+            self._recorder.finish()
 
     def _check_idleness(self) -> None:
         now_s, idle_s = self._now_s(), self._timeouts.idle_s

@@ -194,6 +194,8 @@ class Service:
             _, stuck = await asyncio.wait(self._tasks, timeout=_CLOSE_DEADLINE_S)
             for task in stuck:
                 task.cancel()
+            if stuck:
+                await asyncio.wait(stuck, timeout=1)  # So that their records are finished.
         if self.recording:
             await self.recording.aclose()
         await self.engine.aclose()

@@ -48,12 +48,15 @@ class ToolCalls:
         policy: ToolPolicy,
         tasks: asyncio.TaskGroup,
         tell: Callable[[ToolNews], object],
+        tell_late: Callable[[ToolReturned], None],
         end_session: Callable[[], None],
     ) -> None:
+        """`tell_late` gets each result that comes after `stop`."""
         self.listed_urls = policy.listed_urls
         self._policy = policy
         self._group = tasks
         self._tell = tell
+        self._tell_late = tell_late
         self._end_session = end_session
         self._connections: dict[str, McpConnection] = {}
         self._calls: dict[str, set[asyncio.Task[None]]] = {}
@@ -61,6 +64,10 @@ class ToolCalls:
         self._listings: set[asyncio.Task[None]] = set()
         self._ticking: asyncio.Task[None] | None = None
         self._stopped = False
+
+    @property
+    def is_calling(self) -> bool:
+        return any(self._calls.values())
 
     def list_tools(self, server_id: str, server: McpTool) -> None:
         if not self._stopped:
@@ -104,8 +111,7 @@ class ToolCalls:
         self, connection: "McpConnection", item_id: str, name: str, arguments: dict[str, Any]
     ) -> None:
         outcome = await connection.call(name, arguments)
-        if not self._stopped:
-            self._tell(ToolReturned(item_id, outcome))
+        (self._tell_late if self._stopped else self._tell)(ToolReturned(item_id, outcome))
 
     async def _tick(self) -> None:
         await asyncio.sleep(_TICK_S)

@@ -85,7 +85,8 @@ class ResultItem:
 
 @dataclass(frozen=True, slots=True)
 class ToolError:
-    type: Literal["protocol_error", "http_error", "tool_execution_error"]
+    type: Literal["protocol_error", "http_error", "tool_execution_error", "withdrawn"]
+    """`withdrawn` is of a hang-up or a transfer that was no longer wanted. No client sees it."""
     message: str
     code: int | None = None
 

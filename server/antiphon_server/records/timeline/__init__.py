@@ -38,6 +38,7 @@ class Timeline:
         self._waits = Waits()
         self._overlaps = Overlaps()
         self._tools: dict[str, Json] = {}
+        """By their item's id, because a model may use a `call_id` again."""
         self._errors: list[Json] = []
         self._masked: list[Json] = []
         self._notes: list[Json] = []
@@ -188,8 +189,9 @@ class Timeline:
 
     def _on_item_added(self, line: Json) -> None:
         item = line["item"]
-        if item["type"] == "result_item" and (tool := self._tools.get(item["call_id"])):
-            if tool["server"] is None:
+        if item["type"] == "result_item":
+            called = (t for t in reversed(self._tools.values()) if t["call_id"] == item["call_id"])
+            if (tool := next(called, None)) and tool["server"] is None:
                 tool.update(output=item["output"], end_ms=line["at_ms"])
         elif item["type"] == "message_snapshot" and item["status"] != "in_progress":
             texts = (part["text"] for part in item["parts"] if part["kind"] != "input_image")
@@ -263,9 +265,8 @@ class Timeline:
         if "arguments" not in item:
             return
         self._waits.on_output(response_id, line, is_spoken=False)
-        call_id = item["call_id"]
-        self._tools.setdefault(call_id, {"start_ms": line["at_ms"], "end_ms": None}).update(
-            call_id=call_id,
+        self._tools.setdefault(item["id"], {"start_ms": line["at_ms"], "end_ms": None}).update(
+            call_id=item["call_id"],
             response_id=response_id,
             name=item["name"],
             arguments=item["arguments"],
@@ -289,8 +290,20 @@ class Timeline:
     def _on_tool_call_ended(self, line: Json) -> None:
         self._on_output_done(line)
         item = line["output"]["item"]
-        self._tools[item["call_id"]]["end_ms"] = line["at_ms"]
-        if item.get("error"):
+        self._tools[item["id"]]["end_ms"] = line["at_ms"]
+        self._add_tool_error(line, item.get("error"))
+
+    def _on_tool_returned(self, line: Json) -> None:
+        """After the end of the call."""
+        tool, outcome = self._tools[line["item_id"]], line["outcome"]
+        if isinstance(outcome, str):
+            tool.update(end_ms=line["at_ms"], output=outcome, error=None)
+        else:
+            tool.update(end_ms=line["at_ms"], error=outcome["message"])
+            self._add_tool_error(line, outcome)
+
+    def _add_tool_error(self, line: Json, error: Json | None) -> None:
+        if error and error["type"] != "withdrawn":
             message = "A tool that the server runs has failed."
             self._add_error(line, {"code": "tool_failed", "message": message})
 

@@ -66,6 +66,8 @@ class CallFollower:
         self._wall_ms = 0
         self._lead_ms = 0.0
         self._last_command: object = None
+        self._has_ended = False
+        """The clock has stopped, though a tool's result may still come."""
 
     @property
     def caller_end_ms(self) -> float:
@@ -76,7 +78,8 @@ class CallFollower:
         may_go_on = bool(batch) and not is_last
         for index, (fact, at_s) in enumerate(facts):
             self._wall_ms = round(at_s * 1000)
-            self.now_ms = round(self._wall_ms + self._lead_ms)
+            if not self._has_ended:
+                self.now_ms = round(self._wall_ms + self._lead_ms)
             if isinstance(fact, commands.AppendAudio):
                 try:
                     self._on_audio(fact.data, partial(self._arrivals, facts, index, may_go_on))
@@ -342,6 +345,7 @@ class CallFollower:
         self._write_event(event)
 
     def _on_end(self) -> None:
+        self._has_ended = True
         if self.tape:
             self._caller.finish(self.tape)
         if self._cards and self._cards.expects_card(self.now_ms):

@@ -165,7 +165,7 @@ class BuiltInTools:
             self._context.emit(events.TransferRequested(departure.target, uri))
 
     def _drop(self, call: Call, message: str) -> None:
-        self._calls.end(call, ToolError("tool_execution_error", message), is_spoken_of=False)
+        self._calls.end(call, ToolError("withdrawn", message), is_spoken_of=False)
 
 
 def _target_in(arguments: str) -> str:

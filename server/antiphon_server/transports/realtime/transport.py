@@ -16,7 +16,6 @@ from antiphon_server.runtime.service import Service
 from antiphon_server.session.commands import Abandon, AppendAudio, Greet
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded, SessionEvent
-from antiphon_server.session.ignored import in_effect
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.keys import DEFAULT_KEY_NAME
 from antiphon_server.transports.common import link as codes
@@ -93,8 +92,7 @@ class RealtimeTransport:
         self._wake = asyncio.Event()
         self._one_reader = asyncio.Lock()
         self._readers: set[asyncio.Task[None]] = set()
-        settings = in_effect(settings, service.engine.info)
-        self.send({"type": "session.created", **self._introduction(settings)})
+        self.send({"type": "session.created", **self._introduction(self._runner.settings)})
 
     @property
     def quiet_since_s(self) -> float | None:
