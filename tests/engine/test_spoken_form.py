@@ -64,17 +64,17 @@ due 12/25, 30/70 or 1/3 => due twelve slash twenty-five, thirty slash seventy or
 12345 in savings => twelve thousand three hundred forty-five in savings
 1950 points => one thousand nine hundred fifty points
 raised 5m or 250k in 30s => raised five M or two hundred fifty K in thirty S
-2**10 or 5 * 3 or 5 x 3 => two star star ten or five star three or five x three
+2**10 or 5 * 3 or 5 x 3 => two star star ten or five star three or five times three
 PIN 12*34# => PIN twelve star thirty-four hash
 10 - 4 or 9-5 or Step 1 - 5 days => ten dash four or nine dash five or Step one dash five days
 16:9 in 2:00:35 => sixteen colon nine in two colon zero zero colon thirty-five
 `12`34, 1_000, a[0] or 1,2 => twelve, thirty-four, one underscore zero zero zero, a zero or one comma two
 20 5 mg tablets => twenty, five milligrams tablets
 0.92 EUR => zero euros and ninety-two cents
-45 W. Lake, UTC-5, an A- or 6 → 7 => forty-five W. Lake, U, T, C, dash five, an A, minus or six arrow seven
-Press "1" for 4" x 6" => Press "one" for four inches x six inches
+45 W. Lake, UTC-5, an A- or 6 → 7 => forty-five W. Lake, U-T-C minus five, an A, minus or six arrow seven
+Press "1" for 4" x 6" => Press "one" for four inches times six inches
 It is 3704 0044 0532 => It is three seven zero four, zero zero four four, zero five three two
-Press '1' for 8' x 9' => Press 'one' for eight feet x nine feet
+Press '1' for 8' x 9' => Press 'one' for eight feet times nine feet
 3rd-5th, not 20-118734 => third to fifth, not twenty dash one hundred eighteen thousand seven hundred thirty-four
 Run ./go or .env => Run dot slash go or dot env
 3x - 4 => three X dash four
@@ -101,17 +101,63 @@ rooms, room 101, 102 and 203 => rooms, room one zero one, one zero two and two z
 """  # noqa: E501
 NAMES = """
 IV fluids for stage IV => I-V fluids for stage four
-Henry VIII and World War II => Henry V-I-I-I and World War two
+Henry VIII and World War II => Henry eight and World War two
 C-A-R-L-A or A N A. => C, A, R, L, A, or A, N, A.
 plan A is a plan => plan A, is a plan
 Dr. Li of St. Louis => Doctor Li of St Louis
 R&D, e.g. C++ => R and D, for example C plus plus
 """
+NO_GUESSES = """
+two 250 mg tablets or 20 one-hour calls => two, two hundred fifty milligram tablets or twenty, one-hour calls
+Send $25 to 3 friends => Send twenty-five dollars to three friends
+$1-2M or $1 to 2 million or HK$5 => one to two million dollars or one to two million dollars or HK five dollars
+€18,50 or 1.234,56 € => eighteen euros and fifty cents or one thousand two hundred thirty-four euros and fifty-six cents
+10 000 or 20 1/2 => ten thousand or twenty and one half
+$20/m => twenty dollars slash m
+your 401(k) => your four zero one K
+a ratio of 1:20 or 5:00 remaining => a ratio of one colon twenty or five colon zero zero remaining
+The remaining slot is 9:30 => The remaining slot is nine thirty
+Room 4-12 or call 2-3 days before => Room four dash twelve or call two to three days before
+1-800-FLOWERS or 512-1024 MB => one, eight hundred-FLOWERS or five hundred twelve to one thousand twenty-four megabytes
+415\u2013555\u20132671 => four one five, five five five, two six seven one
+40°26'46"N => forty degrees twenty-six minutes forty-six seconds N
+2'-3' or 8x10 => two feet to three feet or eight x ten
+On 5 May Dr. Lee is on Main St. today => On five May Doctor Lee is on Main Street today
+12 Jan 25 or on Sat. at 9am-noon => twelve January twenty-five or on Saturday at nine AM to noon
+Dial #31# if you are #1 => Dial hash thirty-one hash if you are number one
+Gold > Silver. Open Settings > Wi-Fi => Gold greater than Silver. Open Settings, then Wi-Fi
+Fees¹ in the 70s => Fees superscript one in the seventies
+Go to the ER. DO NOT EAT. Do NOT share a PIN. => Go to the E-R. DO NOT EAT. Do NOT share a PIN.
+"""  # noqa: E501
+MEANT_MARKS = r"""
+one of ! @ # or $ => one of exclamation mark at hash or dollar sign
+not ?, &, - or _. => not question mark, ampersand, dash or underscore.
+a hyphen (-) or a ";" => a hyphen ( dash ) or a " semicolon "
+The password is **Tq7!mZ**. => The password is capital T, Q, seven, exclamation mark, M, capital Z.
+The password is case-sensitive! => The password is case-sensitive!
+Run `ls *.log | wc` or `a[0]` => Run ls star dot log pipe wc or a open square bracket zero close square bracket
+(3 + 4) * 2 (in all) => open bracket three plus four close bracket star two (in all)
+5! = 120 => five exclamation mark equals one hundred twenty
+$100 - $20 = $80 => one hundred dollars minus twenty dollars equals eighty dollars
+x² - 4x or 3-5 = -2 => x squared minus four X or three dash five equals minus two
+A-Z or (a) this => A, dash Z or A, this
+j***@example.com or ***-**-6789 => j star star star at example dot com or star star star star star six seven eight nine
+a 5* hotel or *only 5* => a five star hotel or only five
+~~$60~~ $40 => sixty dollars, crossed out, forty dollars
+- [x] ID\n- [ ] Bill => checked, ID unchecked, Bill
+| Wi-Fi | ✅ |\n| Pets | ❌ | => Wi-Fi, check mark Pets, cross mark
+✅ Meals\n❌ Pets => Meals cross mark, Pets
+Tap ⚙️ or the 🔒 icon in the ☀️ light: 🎉 => Tap gear or the lock icon in the light:
+4★ or ★★★★☆ => four stars or four out of five stars
+⌘ + Q or ▼ 3% or JFK ➡️ CPH => command plus Q or down arrow three percent or JFK arrow CPH
+₽5 or ⅜" or 1½-2 or ② => ruble sign five or three eighths inches or one and one half to two or two
+It is ____. => It is blank.
+"""  # noqa: E501
 MARKUP = r"""
 Great! 😀 Done 👍🏽 👨‍👩‍👧 🇫🇷. => Great! Done.
 See [our page, here](https://example.com/a_(b)?x=1,2). => See our page, here.
 ![A cat](cat.png) => A cat
-https://www.example.com/help/returns. => example dot com slash help slash returns.
+https://www.example.com/help/returns. => www dot example dot com slash help slash returns.
 At https://shop.example.com/o?id=42, now => At shop dot example dot com slash o question mark id equals four two, now
 http://localhost:8080 => localhost colon eight zero eight zero
 jo.doe2@example.co.uk => jo dot doe two at example dot co dot uk
@@ -134,6 +180,8 @@ Café, naïve and Nguyễn => Café, naïve and Nguyễn
             AMBIGUOUS,
             IDENTIFIERS,
             NAMES,
+            NO_GUESSES,
+            MEANT_MARKS,
             MARKUP,
         )
         for pair in pairs(table)
@@ -188,6 +236,7 @@ def test_the_cap_on_a_clause_splits_no_number_and_no_link(lead_words):
     [
         ("IV fluids, ii, XIX or Henry VIII", "ɹˌoʊmən", 0),
         ("C-A-R-L-A is in seat 12A or on plan A now", "ˈeɪ", 4),  # noqa: RUF001
+        ("the ER or the ICU", "jˈuː", 1),  # noqa: RUF001
         ("2**10 or 12*34#", "stˈɑːɹ", 3),  # noqa: RUF001
     ],
 )

@@ -1,7 +1,9 @@
 """What holds for any text, in clause splitting and reading aloud. The examples are seeded."""
 
 import re
+import string
 import sys
+import unicodedata
 
 import pytest
 import spokenform
@@ -60,6 +62,33 @@ def test_no_digit_is_lost_or_joined(lead, numbers, tail):
     said = [word for word in _words(spoken_form(written, "en-US").text) if word in names]
     forms = (f"(?:{' '.join(_words(number(n)))} |{' '.join(map(number, n))} )" for n, _ in numbers)
     assert re.fullmatch("".join(forms), "".join(f"{word} " for word in said))
+
+
+@settings(SEEDED, max_examples=100)
+@given(st.lists(st.tuples(st.text("dfgjkwz", min_size=2), st.sampled_from(JOINTS)), max_size=5))
+def test_no_letter_is_lost(words):
+    said = iter(spoken_form("".join(map("".join, words)), "en-US").text)
+    assert all(letter in said for word, _ in words for letter in word)
+
+
+def symbols(category, codes=range(0x80, 0x2C00)):
+    return [c for c in map(chr, codes) if unicodedata.category(c) == category]
+
+
+@pytest.mark.parametrize(
+    ("written", "marks"),
+    [
+        ("Type ({}) now", set(string.punctuation) - set("()")),
+        ("Type 5 {} 6 now", [*"#$%&*+/<=>@\\^~!?_-", *symbols("Sc"), *symbols("Sm")[::9]]),
+        ("Tap the {} icon", symbols("So", [*range(0x2190, 0x2C00, 19), 0x1F512])),
+    ],
+    ids=["punctuation", "signs", "pictures"],
+)
+def test_a_symbol_that_is_meant_is_given_a_name(written, marks):
+    """eSpeak says nothing for most symbols, so none may be left to it."""
+    without = len(_words(spoken_form(written.format(""), "en-US").text))
+    said = {mark: spoken_form(written.format(mark), "en-US").text for mark in marks}
+    assert [mark for mark, text in said.items() if len(_words(text)) <= without] == []
 
 
 def _words(text):

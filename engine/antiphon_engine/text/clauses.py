@@ -25,7 +25,7 @@ _BOUNDARY = re.compile(
     rf"|\u2014(?=[^{_CLOSERS}\d])"
 )
 _NOT_A_SENTENCE_END = re.compile(
-    r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|Sr|Jr|Gen|Capt|Lt|Sgt|Rev|Inc|Ltd|Co|Fig|vs|cf|approx"
+    r"(?:\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|Sr|Jr|Gen|Capt|Lt|Sgt|Rev|Inc|Ltd|Co|Fig|vs|cf|approx|incl|excl"
     r"|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|Ft|Apt|Ste|[Ee]xt|sq|fl|bzw|ca|Nr|Sra)"
     r"|\b[A-HJ-Z]|\b[A-Za-z]\.[A-Za-z]|\bPh\.D"  # initials, "e.g", "U.S"
     r"|(?:^\s*|:\s+)\d{1,2})\Z"  # the number of a list item
@@ -40,9 +40,13 @@ _GOES_ON = (
     (re.compile(r"(?i:\b(?:am|vom|zum|de[mnr]|das|die|im)) \d\d?\.\Z"), re.compile(" ")),
     (re.compile(r"\b(?:Mon|Wed|Sat|Sun)\.?,\Z"), re.compile(r" (?:[A-Z\d]|\Z)")),
     (
-        re.compile(r"\b(?:ft|in|mi|oz|lbs?|min|hrs?|tb?sp|no|etc|Ave|Rd|Blvd)\.\Z"),
+        re.compile(
+            r"\b(?:ft|in|mi|oz|lbs?|min|hrs?|tb?sp|no|etc|Ave|Rd|Blvd"
+            r"|Mon|Tues?|Wed|Thu|Thurs|Fri|Sat|Sun)\.\Z"
+        ),
         re.compile(r" (?:[a-z]|\Z)"),
     ),
+    (re.compile(r"\d!\Z"), re.compile(r" (?:[a-z=]|\Z)")),
 )
 _LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 _LINK_TO_END = re.compile(r"(?:https?://|www\.|\]\()\S*\Z")

@@ -5,19 +5,26 @@ import re
 import unicodedata
 from functools import partial
 
-from antiphon_engine.text.reading.rewriting import Match, Rule, rule
+from antiphon_engine.text.reading.rewriting import Match, Rule, precedes, rule
 
 HOST = r"(?:[A-Za-z0-9][A-Za-z0-9-]*\.)+[a-z]{2,}"
 _MAX_SAID_TAIL_CHARS = 60
 _LINE_START = r"(?m)^[ \t]*"
 _CLOSED = re.compile(r"[^*]*[^*\s]\*(?!\w)")
+_OPENED = re.compile(r"(?<!\S)\*\S")
+_REST_OF_MASK = re.compile(r"-(?:\*|\d{4}\b(?!\*))")
 _HTML_TAGS = "a|b|br|code|div|em|h[1-6]|i|li|ol|p|span|strong|sub|sup|u|ul"
-_PICTURES = (
-    "\U0001f000-\U0001faff\u2194-\u21ff\u231a\u231b\u23e9-\u23fa\u2500-\u27bf"
-    "\u2900-\u297f\u2b00-\u2bff\u00a9\u00ae\u2022\u2122\u2139\u3030\u303d"
+PICTURE = (
+    "[\U0001f000-\U0001faff\u2194-\u21ff\u231a\u231b\u23e9-\u23fa\u2500-\u27bf"
+    "\u2900-\u297f\u2b00-\u2bff\u00a9\u00ae\u2022\u2122\u2139\u3030\u303d]"
 )
 _INVISIBLE = (
-    "\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u20e3\ud800-\udfff\ufe00-\ufe0f\ufeff\U000e0000-\U000e007f"
+    "\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u20e3\ud800-\udfff\ufe00-\ufe0f\ufeff\ufffc\ufffd"
+    "\U000e0000-\U000e007f"
+)
+# Letters and numbers in another style, such as bold or circled. A voice reads out their codes.
+_STYLED = (
+    "\u2113\u2160-\u217f\u2460-\u249b\ufb00-\ufb06\uff21-\uff3a\uff41-\uff5a\U0001d400-\U0001d7cb"
 )
 # Who writes in each script, by the first word of its letters' Unicode names. All voices say Latin.
 _LANGUAGES_OF_SCRIPT = {
@@ -64,10 +71,13 @@ def _emphasis(match: Match) -> str | None:
     """
     text, start, end = match.string, match.start(), match.end()
     before, after = text[start - 1 : start] or " ", text[end : end + 1] or " "
-    is_inside = before.isalnum() and after.isalnum()
+    is_inside = before.isalnum() and (after.isalnum() or after == "@")
+    is_mask = not before.isalnum() and precedes(match, _REST_OF_MASK)
+    is_unopened = match[0] == "*" and before.isdigit() and not _OPENED.search(text, 0, start)
     is_alone = before in " (\"'" and after in " ,.?)\"'"
     is_key = match[0] == "*" and (after.isdigit() or after == "#") and not _CLOSED.match(text, end)
-    return None if is_inside or is_alone or is_key or len(match[0]) > 3 else ""
+    is_meant = is_inside or is_mask or is_unopened or is_alone or is_key or len(match[0]) > 3
+    return None if is_meant else ""
 
 
 RULES = (
@@ -75,6 +85,7 @@ RULES = (
     rule(r"[\u00a0\u2007\u2009\u202f]", " "),
     rule(r"[\u2010\u2011\u2012]", "-"),
     rule(r"[^\D0-9]|[\u2080-\u2089]", lambda match: str(unicodedata.digit(match[0]))),
+    rule(f"[{_STYLED}]", lambda match: unicodedata.normalize("NFKC", match[0])),
     rule(r"&#?\w{2,7};", lambda match: html.unescape(match[0])),
     rule(_LINE_START + r"(?:```|~~~)[\w+-]*[ \t]*$", ""),
     rule(_LINE_START + r"(?:[-=_*|: ]{3,}|\[[^\]\n]+\]: \S+)[ \t]*$", ""),
@@ -86,12 +97,11 @@ RULES = (
     rule(r"\*+", _emphasis),
     rule(r"(?<=\w)\[|\](?=\w)", " "),
     rule(r"!?\[|[\]`]|~~|\\[()]|\\(?=[^\w\s\\])|(?<!\w)_+|_+(?!\w)|\bmailto:|\btel:(?=\S)", ""),
-    rule(
-        r"\b(?:https?://(?:www\.)?|www\.)(?P<host>[\w.:-]*\w)(?P<tail>[/?#]\S*[\w/=]|/|)", _address
-    ),
+    rule(r"\b(?:https?://|(?=www\.))(?P<host>[\w.:-]*\w)(?P<tail>[/?#]\S*[\w/=]|/|)", _address),
     rule(r"[ \t]*\|[ \t]*(?=\S)", ", "),
     rule(r" [-=]> ", " \u2192 "),
-    rule(f"[{_PICTURES}][{_PICTURES}\u200d]*|\\|", " "),
+    rule(r"(?<=\w) [\u00b7\u2022] (?=\D)", ", "),
+    rule(f"{PICTURE}(?:{PICTURE}|\u200d)*|\\|", " "),
     rule(r"(?<!\S)[:;]-?[()DP](?!\S)", ""),
 )
 TIDYING = (
@@ -111,7 +121,8 @@ def without_foreign_scripts(language: str) -> Rule:
 
 
 def _unless_foreign(language: str, match: Match) -> str | None:
-    scripts = {unicodedata.name(character, "").partition(" ")[0] for character in match[0]}
+    written = (character for character in match[0] if unicodedata.category(character) != "Sc")
+    scripts = {unicodedata.name(character, "").partition(" ")[0] for character in written}
     writers = (_LANGUAGES_OF_SCRIPT[script] for script in scripts & _LANGUAGES_OF_SCRIPT.keys())
     is_foreign = any(language not in languages.split() for languages in writers)
     is_symbol = scripts == {"GREEK"} and len(match[0]) == 1

@@ -29,6 +29,8 @@ def spoken_form(
     language = locale.partition("-")[0]
     clause = Rewriting(written, re.sub(r"[*_`\[\]]", "", before))
     clause.edit(pronunciations.edits(written))
+    if language == "en":
+        clause.apply(english.BEFORE_MARKUP, as_words=True)
     clause.apply(markup.RULES)
     if not other_scripts:
         clause.apply([markup.without_foreign_scripts(language)])

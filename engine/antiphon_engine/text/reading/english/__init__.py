@@ -6,10 +6,12 @@ words, so the rules after it leave that text alone. Of the libraries, only the n
 are used: their rules for English change ordinary words, as in "He Saturday" for "He sat."
 """
 
-from antiphon_engine.text.reading.english import amounts, dates, identifiers, words
+from antiphon_engine.text.reading.english import amounts, dates, identifiers, symbols, words
 
+BEFORE_MARKUP = (*identifiers.PASSWORDS, *symbols.MEANT_MARKS)
 RULES = (
     *identifiers.WEB_ADDRESSES,
+    *symbols.OPERATORS,
     *words.ABBREVIATIONS,
     *dates.DATES,
     *identifiers.GROUPED_DIGITS,
@@ -21,5 +23,6 @@ RULES = (
     *dates.YEARS,
     *amounts.NUMBERS,
     *words.LETTERS,
-    *words.SYMBOLS,
+    *symbols.SYMBOLS,
+    *words.LETTER_A,
 )

@@ -14,7 +14,7 @@ _FULL_NAME = {name[:3]: name for name in (*_MONTHS, *_WEEKDAYS)}
 _MONTH = f"(?:{'|'.join(_MONTHS)})"
 _SHORT_MONTH = r"(?:Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)\b"
 _SHORT_WEEKDAY = r"(?:Mon|Tues?|Wed|Thu|Thurs?|Fri|Sat|Sun)\b"
-_NAME = rf"(?:{_MONTH}|{'|'.join(_WEEKDAYS)}|{_SHORT_MONTH}|{_SHORT_WEEKDAY})"
+MONTH_OR_WEEKDAY = rf"(?:{_MONTH}|{'|'.join(_WEEKDAYS)}|{_SHORT_MONTH}|{_SHORT_WEEKDAY})"
 _DAY = r"(?:3[01]|[12]\d|0?[1-9])"
 _NTH = r"(?:st|nd|rd|th)?"
 _DAYS = rf"(?P<day>{_DAY}){_NTH}(?:[-\u2013](?P<last>{_DAY}){_NTH})?"
@@ -23,6 +23,14 @@ _ENDS = r"(?![\w%]|[.,:/]\d)"
 MERIDIEM = r"(?i:[ap]\.m\b\.?|[ap]m\b)"
 
 _YEAR_CUE = re.compile(rf"\b(?:(?i:in|since|year)|{_MONTH},?) $")
+_WEEKDAY_CUE = re.compile(
+    rf"\b(?:on|next|this|every|until|{MONTH_OR_WEEKDAY}(?:,|,? and|,? or| &|/)) ?$"
+)
+_BEFORE_NO_TIME = re.compile(r"(?i)\b(?:ratio|scale|odds|dilut\w+|pace|timer)(?: \w{2,3})? $")
+_AFTER_NO_TIME = re.compile(r" (?:ratio|scale|odds|dilution|pace|remaining|per)\b")
+_DECADE_CUE = re.compile(
+    r"(?i)\b(?:in (?:the|his|her|your|their|my)|low|mid|high|upper|early|late)[ -]$"
+)
 # After "p.m.", a weekday or a time zone goes on with the same sentence.
 _NEW_SENTENCE = re.compile(r"\s*$| (?!\w+day|Eastern|Central|Mountain|Pacific)[A-Z][a-z]*\b")
 
@@ -57,7 +65,8 @@ def _month_then_day(match: Match) -> str:
 
 def _time(match: Match) -> str | None:
     hour, minutes, meridiem = int(match["hour"]), match["minutes"], match["meridiem"]
-    if hour > 24:
+    is_no_time = follows(match, _BEFORE_NO_TIME) or precedes(match, _AFTER_NO_TIME)
+    if hour > 24 or (is_no_time and not meridiem):
         return None
     said = number(str(hour))
     if minutes and int(minutes):
@@ -82,13 +91,28 @@ DATES = (
     ),
     rule(rf"(?<![\w/.-])(\d\d?)([/-])(\d\d?)\2({_YEAR}){_ENDS}", _numeric_date),
     # "Sun", "Mar" and "Jan" are also words and names, so they need a date around them.
-    rule(rf"\b{_NAME}\.?(?: ?[-\u2013\u2014] ?| to ){_NAME}\b(?!-)", _full_names),
-    rule(r"\b(?:Tues?|Thurs?|Fri)\b", _full_names),
-    rule(rf"\b{_SHORT_WEEKDAY}\.?(?=(?:[,:]? |/)(?:\d|{_NAME}))", _full_names),
+    rule(
+        rf"\b{MONTH_OR_WEEKDAY}\.?(?: ?[-\u2013\u2014] ?| to ){MONTH_OR_WEEKDAY}\b(?!-)",
+        _full_names,
+    ),
+    rule(
+        r"\b(?:Tues?|Thu|Thurs?|Fri|Feb|Apr|Aug|Sept?|Oct|Nov|Dec)\b(?:\.(?= [a-z\d]))?",
+        _full_names,
+    ),
+    rule(
+        rf"\b{_SHORT_WEEKDAY}(?:\.(?= [a-z]))?",
+        lambda match: _full_names(match) if follows(match, _WEEKDAY_CUE) else None,
+    ),
+    rule(
+        rf"\b{_SHORT_WEEKDAY}\.?(?=:|(?:,? |/)(?:\d|(?:and |or |& )?{MONTH_OR_WEEKDAY}))",
+        _full_names,
+    ),
     rule(rf"\b{_SHORT_MONTH}\.?(?= \d)|(?:(?<=\d )|(?<=\dth )){_SHORT_MONTH}", _full_names),
     rule(rf"(?<=\d) ?[-\u2013] ?(?={_MONTH} \d)", " to "),
+    rule(rf"(\d {_MONTH}|\b[Nn]oon|\b[Mm]idnight) ?[-\u2013] ?(?=\d)", r"\1 to "),
+    rule(rf"(\d|{MERIDIEM}) ?[-\u2013] ?(?=noon|midnight)", r"\1 to "),
     rule(
-        rf"\b(?P<month>{_MONTH}) {_DAYS}(?:, (?P<year>{_YEAR}))?{_ENDS}(?! ?{MERIDIEM})",
+        rf"(?<!\d )\b(?P<month>{_MONTH}) {_DAYS}(?:, (?P<year>{_YEAR}))?{_ENDS}(?! ?{MERIDIEM})",
         _month_then_day,
     ),
 )
@@ -111,4 +135,7 @@ YEARS = (
     ),
 )
 # A bare "30s" may be seconds.
-DECADES = (rule(r"(?:\b((?:1[5-9]|20)\d0)|['\u2019]([2-9]0))['\u2019]?s\b", _decade),)
+DECADES = (
+    rule(r"(?:\b((?:1[5-9]|20)\d0)|['\u2019]([2-9]0))['\u2019]?s\b", _decade),
+    rule(r"\b()([2-9]0)s\b", lambda match: _decade(match) if follows(match, _DECADE_CUE) else None),
+)

@@ -1,10 +1,10 @@
-"""Abbreviations, spelled letters and symbols."""
+"""Abbreviations and spelled letters."""
 
 import re
-import unicodedata
 
+from antiphon_engine.text.reading.english.dates import MONTH_OR_WEEKDAY
 from antiphon_engine.text.reading.english.numbers import number
-from antiphon_engine.text.reading.rewriting import Match, Rule, follows, rule
+from antiphon_engine.text.reading.rewriting import Match, Rule, follows, precedes, rule
 
 _ANYWHERE = {
     "e.g.": "for example",
@@ -14,6 +14,8 @@ _ANYWHERE = {
     "vs": "versus",
     "approx.": "approximately",
     "Approx.": "Approximately",
+    "incl.": "including",
+    "excl.": "excluding",
     "w/o": "without",
     "w/": "with",
     "N/A": "not applicable",
@@ -63,9 +65,19 @@ _STREETS = {
     "Pkwy": "Parkway",
 }
 _HOUSE_AND_STREET = re.compile(r"\b\d+[A-Z]? (?:[NSEW]\.? )?(?:[A-Z][a-z]+ |\d+[a-z]{2} ){1,3}$")
+_DATE = re.compile(rf"{MONTH_OR_WEEKDAY} $")
+_STREET_NAME = re.compile(r"[\w,] (?:[NSEW]\.? )?(?:[A-Z][a-z]+|\d+[a-z]{2}) $")
 _NUMBERED = re.compile(
     r"(?i)\b(?:war|chapter|part|phase|stage|type|class|level|volume|title|section|grade|tier) $"
 )
+# Words that may be written in capitals. The voice decides on those that are also initials, as US.
+_CAPITAL_WORDS = re.compile(
+    "AM|AN|AS|AT|BE|BY|DO|GO|HE|ID|IF|IN|IS|IT|ME|MY|NO|OF|OK|ON|OR|SO|TO|UP|US|WE"
+    "|ADD|ALL|AND|ANY|ARE|BIG|BUT|BUY|CAN|DAY|DID|DUE|END|FOR|GET|HAS|HER|HIS|HOT|HOW|ITS|KEY|LOW"
+    "|MAX|MAY|MIX|NET|NEW|NOT|NOW|OFF|OLD|ONE|OUR|OUT|OWN|PAY|PER|RED|SET|SIX|TAX|TEN|THE|TOO|TOP"
+    "|TWO|USE|WAS|WHY|YES|YET|YOU|GIF|LAN|MAC|PIN|RAM|ROM|SIM|VIN|ZIP"
+)
+_CAPITALS_BEFORE, _CAPITALS_AFTER = re.compile("[A-Z]{2} $"), re.compile(" [A-Z]{2}")
 _ROMAN_VALUES = {"I": 1, "V": 5, "X": 10}
 
 
@@ -78,7 +90,8 @@ def _expanding(names: dict[str, str], then: str) -> Rule:
 
 
 def _street(match: Match) -> str | None:
-    if not follows(match, _HOUSE_AND_STREET):
+    is_last = not precedes(match, re.compile(" [A-Z]"))
+    if not follows(match, _STREET_NAME if is_last else _HOUSE_AND_STREET) or follows(match, _DATE):
         return None
     return _STREETS[match[1]] + ("." if match[2] and match.end() == len(match.string) else "")
 
@@ -86,71 +99,42 @@ def _street(match: Match) -> str | None:
 def _roman(match: Match) -> str:
     """How a Roman numeral is said.
 
-    eSpeak says "Roman four" for every IV. Only a word such as "stage" makes it a number.
+    eSpeak says "Roman four" for every IV. One that may also be letters is a number only after a
+    word such as "stage".
     """
     written = match[0].upper()
-    if "L" in written or not follows(match, _NUMBERED):
+    may_be_letters = written in ("IV", "VI", "XI", "XX", "XXX") or match[0].islower()
+    if "L" in written or (may_be_letters and not follows(match, _NUMBERED)):
         return "-".join(written)
     values = [_ROMAN_VALUES[letter] for letter in written]
     signed = (-a if a < b else a for a, b in zip(values, [*values[1:], 0], strict=True))
     return number(str(sum(signed)))
 
 
+def _number_sign(match: Match) -> str | None:
+    if follows(match, re.compile(r"(?i)\b(?:dial|press|enter|type|key in)\w* $")):
+        return None
+    return "" if follows(match, re.compile("number:? $")) else "number "
+
+
+def _initials(match: Match) -> str | None:
+    """Two or three capitals, as letters. eSpeak would make a word of ER or APR."""
+    is_shouted = follows(match, _CAPITALS_BEFORE) or precedes(match, _CAPITALS_AFTER)
+    return None if is_shouted or _CAPITAL_WORDS.fullmatch(match[0]) else "-".join(match[0])
+
+
 def _spelling(match: Match) -> str:
     return ", ".join(re.findall("[A-Z]", match[0].upper())) + ","
 
 
-_SYMBOL_NAMES = {
-    "&": "and",
-    "+": "plus",
-    "=": "equals",
-    "@": "at",
-    "%": "percent",
-    "*": "star",
-    "#": "hash",
-    "/": "slash",
-    "\\": "backslash",
-    "_": "underscore",
-    "^": "caret",
-    "~": "tilde",
-    "<": "less than",
-    ">": "greater than",
-    "\u2192": "arrow",
-    "\u00d7": "times",
-    "\u00f7": "divided by",
-    "\u00b1": "plus or minus",
-    "\u00b2": "squared",
-    "\u00b3": "cubed",
-    "\u03c0": "pi",
-    "\u221a": "the square root of",
-    "\u00a7": "section",
-    "\u00b0": "degrees",
-}
-
 ABBREVIATIONS = (
     _expanding(_ANYWHERE, r"(?![\w/])"),
     _expanding(_BEFORE_A_NUMBER, r"(?= ?#?\d)"),
-    rule(r"(?<=\w )[Nn]o\.(?= ?\d)", "number"),
+    rule(r"(?<=\w )(?:N|(?<!\bis )(?<!\bwas )(?<!\bor )(?<!said )n)o\.(?= ?\d)", "number"),
     rule(rf"\b({'|'.join(_STREETS)})\b(\.?)", _street),
     rule(rf"\b({'|'.join(_BEFORE_A_NAME)})\.?(?= [A-Z])", lambda match: _BEFORE_A_NAME[match[1]]),
     rule(r"\bSt\.(?= [A-Z])", "St"),  # Saint or Street, but a voice would end the sentence
-    rule(
-        r"(?<![\w&*#])#(?=[A-Z-]*\d)",
-        lambda match: "" if follows(match, re.compile("number:? $")) else "number ",
-    ),
-    rule(r"(?<!\w)[~\u2248] ?(?=[$\u00a3\u20ac]?\d)", "about "),
-    rule(r"<=|\u2264", " at most "),
-    rule(r">=|\u2265", " at least "),
-    rule(r"!=|\u2260", " is not equal to "),
-    rule(r"(?<=\d)\^(?=-?\d)", " to the power of "),
-    rule(
-        r"(?![\u00b2\u00b3](?![\u2070-\u2079\u00b9\u00b2\u00b3]))"
-        r"\u207b?[\u2070\u2074-\u2079\u00b9\u00b2\u00b3]+",
-        lambda match: f" to the power of {unicodedata.normalize('NFKC', match[0])}",
-    ),
-    # A path through menus, as in "Settings > General".
-    rule(r"(?<=[A-Za-z]{2}) > (?=[A-Z][A-Za-z])", ", "),
-    rule(r"</?([A-Za-z][\w:-]*)>", r" \1 "),
+    rule(r"(?<![\w&*#])#(?=[A-Z-]*\d+(?![\d*#]))", _number_sign),
 )
 LETTERS = (
     rule(r"(?<![\w-])[A-Za-z](?:-[A-Za-z]){2,}(?![\w-])|\b[A-Z](?: [A-Z]){2,}\b(?!')", _spelling),
@@ -158,14 +142,12 @@ LETTERS = (
         r"(?<![\w'\u2019-])(?=[IVXL]{2}|[ivx]{2})(?i:(?:XL|X{0,3})(?:IX|IV|V?I{0,3}))\b(?<=\w)",
         _roman,
     ),
+    rule(r"\b(War|Phase|Stage|Part|Title|Chapter|Level) I\b(?!['\u2019-])", r"\1 one"),
+    rule(r"(?<![\w'\u2019])(?=[A-Z]*[AEIOUY])[A-Z]{2,3}(?!\w|['\u2019][A-Z])", _initials),
 )
-SYMBOLS = (
-    # A voice takes these for punctuation, but here they end no sentence and join no words.
-    rule(r"(?<=[A-Z])-(?![\w-])", " minus "),
-    rule(r"(?<= )!(?=[ ,])", "exclamation mark"),
-    rule(r"(?<!\S)\.\.?(?=[/A-Za-z])", lambda match: "dot " * len(match[0])),
-    rule(r"(?<!\S)--?(?=[A-Za-z])", lambda match: "dash " * len(match[0])),
-    rule(f"[{re.escape(''.join(_SYMBOL_NAMES))}]", lambda match: f" {_SYMBOL_NAMES[match[0]]} "),
-    # A capital in mid-sentence is the letter, as in "plan A is", and not the article.
-    rule(r"(?<=[a-z] )A(?= +[a-z])", "A,"),
+# A voice reads "A" as the article, unless a pause follows it.
+LETTER_A = (
+    rule(r"(?<=[a-z] )A(?= +[a-z])|(?<![\w'-])A(?= +(?:and|or|is|to|dash|plus|minus)\b)", "A,"),
+    rule(r"(?<![\w'-])a(?= +(?:equals|squared|(?:plus|times|slash|dash) +[b-z])\b)", "A,"),
+    rule(r"(?<!\S)\(?[Aa]\)(?= )", "A,"),
 )
