@@ -25,13 +25,41 @@ on_every_cascade = pytest.mark.parametrize("info", ENGINES.values(), ids=ENGINES
 
 @pytest.mark.parametrize(
     "text",
-    ["Mm-hm.", "Um-hmm", "Uh-huh.", "Oh, okay.", "I see.", "Hmm...", "Ja.", "Yes, all right."],
+    [
+        "Mm-hm.",
+        "Um-hmm",
+        "Uh-huh.",
+        "Oh, okay.",
+        "I see.",
+        "Hmm...",
+        "Ja.",
+        "Yes, all right.",
+        "Great!",
+        "Oh, wow.",
+        "Yes, that\u2019s right.",
+        "Mm, mm.",
+    ],
 )
 def test_an_assent_or_a_hum_is_a_backchannel(text):
     assert is_backchannel(text)
 
 
-@pytest.mark.parametrize("text", ["Uh-uh.", "Yeah, but", "Nein.", "And home.", "Yesterday.", "I."])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Uh-uh.",
+        "Yeah, but",
+        "Nein.",
+        "And home.",
+        "Yesterday.",
+        "I.",
+        "Mm-mm.",
+        "Really?",
+        "Fine.",
+        "Not good.",
+        "Goodbye.",
+    ],
+)
 def test_any_other_word_is_not(text):
     assert not is_backchannel(text)
 

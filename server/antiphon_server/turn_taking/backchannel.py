@@ -2,16 +2,26 @@
 
 import re
 
+# "Really", "huh", "uh" and "I know" are left out: they may ask for an answer, or begin a turn.
 _BACKCHANNELS = (
-    *("yes", "yeah", "yep", "yup", "okay", "ok", "right", "all right", "alright", "sure"),
-    *("i see", "got it", "go on", "oh", "ah"),
-    *("mm", "mmm", "hm", "hmm", "mhm", "mhmm", "uh huh", "um", "um hum"),
+    # Hums.
+    *("mm", "mmm", "hm", "hmm", "mhm", "mhmm", "uh huh", "um", "um hum", "oh", "ah", "aha", "ooh"),
+    # Understanding.
+    *("okay", "ok", "all right", "alright", "i see", "got it", "gotcha", "understood"),
+    *("makes sense", "go on"),
+    # Agreement.
+    *("yes", "yeah", "yep", "yup", "right", "sure", "true", "correct", "exactly", "absolutely"),
+    *("of course", "that's right"),
+    # Approval. "Fine" is left out, because a recogniser also writes it for "five".
+    *("good", "great", "nice", "cool", "lovely", "perfect", "excellent", "brilliant", "awesome"),
+    *("wow", "sounds good"),
     # German, French, Spanish, Japanese and Chinese.
     *("ja", "genau", "oui", "d'accord", "s\u00ed", "vale", "claro"),
     *("\u306f\u3044", "\u3046\u3093", "\u597d", "\u597d\u7684", "\u5bf9", "\u55ef"),
 )
 _ONLY_BACKCHANNELS = re.compile(f"(?:(?:{'|'.join(_BACKCHANNELS)}) )+")
-_WORD = re.compile(r"[^\W_]+(?:'[^\W_]+)*")
+# "Mm-mm" is one word, which means no.
+_WORD = re.compile(r"m+-m+\b|[^\W_]+(?:'[^\W_]+)*")
 # A recogniser may describe a sound, as in "[coughs]".
 _DESCRIPTION = re.compile(r"\[.*?\]|\(.*?\)|\*.*?\*")
 
