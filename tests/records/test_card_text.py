@@ -33,6 +33,7 @@ def test_digits_are_read_from_figures_and_words(text, digits):
         ("4242, then 4242, um, 4242 and last 4242", "****, then ****, um, **** and last ****"),
         ("forty-two " * 8, "** " * 8),
         ('{"pan":"x6011111111111117","amount":25}', '{"pan":"x****************","amount":25}'),
+        ("pan=+4111111111111111", "pan=+****************"),
         ("My card is 4111 1111 1111 112", "My card is **** **** **** ***"),
     ],
 )
@@ -45,6 +46,8 @@ def test_a_card_number_is_masked(text, stored):
     [
         "Order 4111 1111 1111 1112 has shipped.",
         "Call +44 20 7946 0958 after five.",
+        "The caller's number is +4915112345678, or +49 151 12345678.",
+        "Ask for their insurance card. They are calling from +442079460958.",
         "Put 25 dollars on my card ending 4242.",
         '{"at": 1767139353123, "score": 0.4111111111111111}',
         "Free: 2026-03-01 09:00, 2026-03-01 09:30, 2026-03-02 14:00, 2026-03-04 11:15",

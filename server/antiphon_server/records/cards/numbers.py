@@ -41,8 +41,9 @@ _SCALES = {"hundred": 100, "thousand": 1000}
 _LETTERS = "A-Za-zÀ-ÖØ-öø-ÿ"
 _TOKEN = re.compile(
     # Dates, times and long fractions fill tools' results, and are never part of a card number.
+    # Nor is an international telephone number, which has a plus and at most 15 digits.
     r"(?P<other>(?<![\d-])(?:19|20)\d\d-[01]\d-[0-3]\d(?![\d-])|\b\d\d?(?::\d\d){1,2}\b"
-    r"|(?<![\d.])\d{1,3}\.\d{5,}(?![\d.]))"
+    r"|(?<![\d.])\d{1,3}\.\d{5,}(?![\d.])|(?<!\w)\+\d(?:[ -]?\d){7,14}(?![ -]?\d))"
     rf"|(?P<figures>\d+)|[{_LETTERS}]+|[零\u3007一幺二三四五六七八九]"
 )
 _LETTER = re.compile(f"[{_LETTERS}]")
