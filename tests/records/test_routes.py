@@ -13,6 +13,7 @@ import yaml
 from antiphon_engine.contract.errors import StartupError
 from antiphon_server.records import store
 from tests.support.keys import OPERATOR, SALES, SUPPORT, toml
+from tests.support.live import dial
 from tests.support.mcp_server import mcp_server
 from tests.support.polling import until
 from tests.support.server import DEADLINE_S, INSTANT, serving
@@ -163,6 +164,17 @@ async def test_a_request_can_opt_out(recording):
         body = {"input": "Hello.", "model": "tts-1", "voice": "alloy"}
         assert (await server.request("POST", "/v1/audio/speech?record=0", json=body)).is_success
         assert await listed(server) == []
+
+
+async def test_a_client_secret_can_opt_out_on_live_too(with_keys):
+    async with with_keys() as server:
+        body = {"session": {"type": "realtime", "record": False}}
+        made = await server.request(
+            "POST", "/v1/realtime/client_secrets", json=body, headers=bearer(SUPPORT)
+        )
+        async with dial(server, made.json()["value"]) as caller:
+            await caller.until("session.started")
+            assert await listed(server, SUPPORT) == []
 
 
 async def test_an_mcp_call_is_recorded_without_its_credentials(recording):

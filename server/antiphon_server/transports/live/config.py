@@ -185,6 +185,7 @@ class LiveConfig(Frozen):
             max_output_tokens=backend.max_output_tokens or "inf",
             reasoning=backend.reasoning,
             ref_audio=defaults.ref_audio,
+            record=defaults.record,
         )
         if defaults.agent:
             settings = for_agent(defaults, settings, answers_calls=self.backend is not None)
