@@ -1,10 +1,12 @@
 """A disk that fills or stalls, a server that is killed, and expiry."""
 
 import errno
+import io
 import os
 import shutil
 import threading
 import time
+import zipfile
 
 import numpy as np
 import pytest
@@ -12,7 +14,9 @@ import soundfile
 
 from antiphon_server.records import layout, recorder
 from antiphon_server.records.expiry import Expiry
+from antiphon_server.records.scenario import write_scenario
 from antiphon_server.records.store import CallFilter, RecordStore
+from antiphon_server.tools.replay.scenario import load_scenario
 from tests.support.command import FAST_SIM
 from tests.support.polling import until
 from tests.support.records import RATE_HZ, recorded_call
@@ -55,6 +59,18 @@ async def test_a_disk_that_fills_ends_the_record_and_not_the_call(
     assert [summary["status"] for summary in summaries(tmp_path)] == ["incomplete"]
     assert (detail["status"], detail["messages"][0]["text"]) == ("incomplete", words(2))
     assert soundfile.read(call.record.folder / "audio.wav")[0].any()
+
+
+@on_virtual_time
+async def test_a_turn_whose_audio_was_lost_is_typed_in_a_scenario(tmp_path):
+    async with recorded_call(tmp_path) as call:
+        await call.speak(words(2), then_s=3)
+        await call.speak(words(3))
+    os.truncate(call.record.folder / layout.AUDIO, 3 * RATE_HZ * 4)
+    write_scenario(call.record, call.record.detail(), file := io.BytesIO(), checks_replies=False)
+    zipfile.ZipFile(file).extractall(tmp_path / "test")
+    steps = load_scenario(tmp_path / "test/scenario.yaml").steps
+    assert [step.name for step in steps if step.name in ("say", "type")] == ["say", "type"]
 
 
 async def test_a_disk_that_stalls_delays_no_call(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ def write_scenario(record: Record, detail: Json, file: IO[bytes], *, checks_repl
         raise Refused("nothing_to_replay", "The caller said and typed nothing in this call.")
     session = session_of(detail)
     script = Script(detail["settings"], checks_replies=checks_replies)
-    for moment in moments_of(detail, record.events()):
+    for moment in moments_of(record, detail):
         script.add(moment)
     with zipfile.ZipFile(file, "w") as archive:
         description = f"Made from the record of the call {record.id}."

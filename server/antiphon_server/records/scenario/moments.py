@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias, get_args
 
+from antiphon_server.records.audio_file import Side
 from antiphon_server.records.layout import Json
+from antiphon_server.records.record import Record
 from antiphon_server.records.scenario.session import changes
 
 # At one time, they go in this order.
@@ -37,9 +39,9 @@ class Moment:
     """The message, the tool's call or the line of the record."""
 
 
-def moments_of(detail: Json, lines: Iterable[Json]) -> list[Moment]:
+def moments_of(record: Record, detail: Json) -> list[Moment]:
     asides: set[str] = set()
-    moments = [*_of_client(detail, lines, asides), *_of_caller(detail)]
+    moments = [*_of_client(detail, record.events(), asides), *_of_caller(record, detail)]
     moments += _of_replies(detail, asides, {m.about["id"] for m in moments if m.kind == "typed"})
     if detail["ended"] and detail["ended"]["cause"] == "agent_ended":
         moments.append(Moment(detail["ended"]["at_ms"], "agent_ended", {}))
@@ -93,7 +95,7 @@ def _of_client(detail: Json, lines: Iterable[Json], asides: set[str]) -> list[Mo
     return moments
 
 
-def _of_caller(detail: Json) -> Iterator[Moment]:
+def _of_caller(record: Record, detail: Json) -> Iterator[Moment]:
     held = {overlap["item_id"] for overlap in detail["overlaps"] if not overlap["interrupted"]}
     for message in detail["messages"]:
         if message.get("response_id"):
@@ -102,11 +104,11 @@ def _of_caller(detail: Json) -> Iterator[Moment]:
             # The server answers a telephone's keys by itself.
             is_keys = detail["transport"] == "phone" and message["role"] == "user"
             yield Moment(message["start_ms"], "typed", message | {"is_answered": is_keys})
-        elif _is_masked(message, detail):
+        elif _lacks_audio(message, record, detail):
             is_answered = message["committed_by"] == "server"
-            typed = message | {"is_answered": is_answered, "is_masked": True}
+            typed = message | {"is_answered": is_answered, "was_spoken": True}
             yield Moment(message["end_ms"], "typed", typed)
-        elif message["end_ms"] > message["start_ms"]:
+        elif record.audio().frames_of(message["start_ms"], message["end_ms"]):
             committed_ms = message["committed_ms"]
             is_held = message["id"] in held and (committed_ms or 0) > message["end_ms"] + 100
             yield Moment(message["start_ms"], "speech_began", message)
@@ -117,11 +119,13 @@ def _of_caller(detail: Json) -> Iterator[Moment]:
                 yield Moment(message["end_ms"], "turn_committed", message)
 
 
-def _is_masked(turn: Json, detail: Json) -> bool:
-    return "*" in turn["text"] and any(
-        span["start_ms"] < turn["end_ms"] and turn["start_ms"] < span["end_ms"]
-        for span in detail["masked"]
-    )
+def _lacks_audio(turn: Json, record: Record, detail: Json) -> bool:
+    """Its words are known, but it was masked, or a full disk or a kill kept it from the file."""
+    start_ms, end_ms, text = turn["start_ms"], turn["end_ms"], turn["text"].strip()
+    spans = (span for span in detail["masked"] if span["start_ms"] < end_ms)
+    if "*" in text and any(start_ms < span["end_ms"] for span in spans):
+        return True
+    return bool(text) and not record.read_audio(start_ms, end_ms)[:, Side.CALLER].any()
 
 
 def _of_replies(detail: Json, asides: set[str], typed: set[str]) -> Iterator[Moment]:

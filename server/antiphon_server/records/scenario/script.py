@@ -155,7 +155,9 @@ class Script:
             item = {"type": "message", "role": message["role"], "content": content}
             self._step("send", {"type": "conversation.item.create", "item": item})
             return
-        note = "This was spoken, but its audio is masked." if message.get("is_masked") else ""
+        note = (
+            "This was spoken, but the record lacks its audio." if message.get("was_spoken") else ""
+        )
         self._step("type", text, note)
         self._is_reply_due = message["is_answered"] and self._answers_turns
         if self._is_reply_due:
