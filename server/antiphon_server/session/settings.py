@@ -12,7 +12,7 @@ from pydantic import (
     field_validator,
 )
 
-from antiphon_engine.audio.pcm import G711_RATE_HZ, Encoding
+from antiphon_engine.audio.pcm import G711_RATE_HZ, Encoding, bytes_per_sample
 from antiphon_server.session.agent import Agent
 from antiphon_server.session.limits import (
     MAX_IMAGE_CHARS,
@@ -41,6 +41,9 @@ class AudioFormat(Frozen):
     @property
     def rate_hz(self) -> int:
         return self.rate if self.type == "audio/pcm" else G711_RATE_HZ
+
+    def duration_ms(self, size_bytes: int) -> float:
+        return size_bytes * 1000 / (self.rate_hz * bytes_per_sample(self.type))
 
 
 class _Detection(Frozen):

@@ -15,7 +15,7 @@ from antiphon_server.records.model_input import InputTable
 from antiphon_server.records.writing.encoding import Encoder, type_name
 from antiphon_server.records.writing.event_log import EventLog
 from antiphon_server.records.writing.replies import ReplyTrack, Stretch
-from antiphon_server.records.writing.tracks import Arrival, CallerTrack, Sending, Tape, duration_ms
+from antiphon_server.records.writing.tracks import Arrival, CallerTrack, Sending, Tape
 from antiphon_server.records.writing.turns import CallerTurns, Speech, Turn
 from antiphon_server.session import commands, events
 from antiphon_server.session.items import MessageSnapshot
@@ -133,7 +133,7 @@ class CallFollower:
             if (after_ms := (at_s - facts[first].at_s) * 1000) > _CATCH_UP_MS:
                 return arrivals
             if isinstance(fact, commands.AppendAudio):
-                audio_ms += duration_ms(len(fact.data), audio_format)
+                audio_ms += audio_format.duration_ms(len(fact.data))
                 arrivals.append(Arrival(after_ms, audio_ms - after_ms))
         if may_go_on:
             raise _TooSoon

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from antiphon_server.records.cards.watch import Span
-from antiphon_server.records.writing.tracks import Converter, Tape, duration_ms
+from antiphon_server.records.writing.tracks import Converter, Tape
 from antiphon_server.session.settings import AudioFormat
 
 # A report that is less late than this is jitter. Later than this, the reply had run dry.
@@ -98,7 +98,7 @@ class ReplyTrack:
     def add(self, tape: Tape, reply: Reply, data: bytes, now_ms: float) -> Stretch | None:
         reply.converter = reply.converter or Converter(reply.audio_format, tape.rate_hz)
         reply.pcm += reply.converter.push(data)
-        reply.sent_ms += duration_ms(len(data), reply.audio_format)
+        reply.sent_ms += reply.audio_format.duration_ms(len(data))
         return self._play_unreported(tape, reply, now_ms)
 
     def finish(self, tape: Tape, reply: Reply) -> None:

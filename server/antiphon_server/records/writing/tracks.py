@@ -75,10 +75,6 @@ class Converter:
         return self._resampler.push(pcm.decode(data[:whole], self.format.type), last=last).tobytes()
 
 
-def duration_ms(byte_count: int, audio_format: AudioFormat) -> float:
-    return byte_count * 1000 / pcm.bytes_per_sample(audio_format.type) / audio_format.rate_hz
-
-
 class CallerTrack:
     def __init__(self) -> None:
         self.end_ms = 0.0
@@ -104,7 +100,7 @@ class CallerTrack:
             self._change_format(tape, audio_format)
         assert self._converter
         start = tape.caller.end
-        late_ms = now_ms - duration_ms(len(data), audio_format) - self.end_ms
+        late_ms = now_ms - audio_format.duration_ms(len(data)) - self.end_ms
         if not self._anchors or self._has_paused(late_ms, now_ms, sending, look_ahead):
             start = max(start, tape.frames_in(round(self.end_ms + late_ms)))
             self._anchors.append((self.streamed_ms, tape.ms_of(start)))

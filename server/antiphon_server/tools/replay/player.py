@@ -17,13 +17,12 @@ from antiphon_server.client_socket.errors import error_in
 from antiphon_server.client_socket.resuming import ResumingSocket, apply_settings, open_socket
 from antiphon_server.session.settings import AudioFormat
 from antiphon_server.tools import event_names as names
-from antiphon_server.tools.replay.record import (
+from antiphon_server.tools.replay.run_log import (
     COMMIT,
     Failure,
-    Record,
-    RecordedCall,
-    RecordedReply,
-    duration_ms,
+    LoggedCall,
+    LoggedReply,
+    RunLog,
 )
 from antiphon_server.tools.replay.wording import Wording
 
@@ -58,7 +57,7 @@ class Scenario:
 @dataclass(slots=True)
 class Outcome:
     scenario: Scenario
-    record: Record
+    log: RunLog
     duration_s: float = 0
     line: int = 0
     """Of the step that was under way."""
@@ -69,7 +68,7 @@ class Outcome:
 
 async def play(scenario: Scenario, endpoint: Endpoint, *, realtime: bool) -> Outcome:
     """Raises `ClientError` only if the server cannot be reached at all."""
-    outcome = Outcome(scenario, Record(), line=scenario.settings_line)
+    outcome = Outcome(scenario, RunLog(), line=scenario.settings_line)
     transcription = scenario.settings.get("type") == "transcription"
     async with open_socket(
         endpoint, transcription=transcription, resume_timeout_s=_RESUME_TIMEOUT_S
@@ -82,7 +81,7 @@ async def play(scenario: Scenario, endpoint: Endpoint, *, realtime: bool) -> Out
             await ScenarioPlayer(socket, settings, outcome, realtime).run(simulated)
         except (Failure, ClientError) as failure:
             outcome.failure = str(failure)
-        outcome.duration_s = outcome.record.elapsed_s
+        outcome.duration_s = outcome.log.elapsed_s
     return outcome
 
 
@@ -93,18 +92,18 @@ class ScenarioPlayer:
         self._socket = socket
         self._session = Session(socket, settings)
         self._outcome = outcome
-        self._record = outcome.record
-        self._record.input_format = AudioFormat(**settings["audio"]["input"]["format"])
+        self._log = outcome.log
+        self._log.input_format = AudioFormat(**settings["audio"]["input"]["format"])
         self._realtime = realtime
         self._script = outcome.scenario.steps
         self._news = asyncio.Event()
         self._fault: Failure | ClientError | None = None
         self._taken: Counter[str] = Counter()
         """How many of each kind of thing earlier expectations have used."""
-        self._reply: RecordedReply | None = None
+        self._reply: LoggedReply | None = None
         self._reply_is_checked = True
         self._ignores_other_replies = outcome.scenario.ignores_other_replies
-        self._unanswered: list[RecordedCall] = []
+        self._unanswered: list[LoggedCall] = []
         self._counts_audio = settings["audio"]["input"]["turn_detection"] is None
         self._turn_bytes = 0
         self._turn_lengths_ms: list[float] = []
@@ -141,8 +140,8 @@ class ScenarioPlayer:
         allowed_errors = sum(action.keywords["pattern"]["type"] == "error" for action in expected)
         try:
             async for event in self._session:
-                self._record.note_received(event)
-                if len(self._record.received("error")) > allowed_errors:
+                self._log.note_received(event)
+                if len(self._log.received("error")) > allowed_errors:
                     raise Failure(f"The server sent an error: {_explain(event)}")
                 self._news.set()
         except (Failure, ClientError) as fault:
@@ -158,7 +157,7 @@ class ScenarioPlayer:
             raise self._fault
 
     async def _ask(self, event: Event, answer_type: str) -> Event:
-        answers = self._record.received(answer_type)
+        answers = self._log.received(answer_type)
         before = len(answers)
         await self.send(event)
         await self._until(answer_type, lambda: len(answers) > before)
@@ -173,9 +172,9 @@ class ScenarioPlayer:
 
     async def disconnect(self, duration_s: float) -> None:
         self._allow(duration_s)
-        resumes = self._record.received("session.resumed")
+        resumes = self._log.received("session.resumed")
         before = len(resumes)
-        self._record.note_sent({"type": "(connection dropped)"})
+        self._log.note_sent({"type": "(connection dropped)"})
         await asyncio.sleep(0)  # Lets queued audio leave, so that some is in flight.
         self._socket.drop(duration_s)
         await self._until("the session to resume", lambda: len(resumes) > before)
@@ -185,24 +184,22 @@ class ScenarioPlayer:
 
     async def say(self, samples: Pcm) -> None:
         self._allow(len(samples) / RATE_HZ)
-        wanted = self._record.input_format
+        wanted = self._log.input_format
         audio = await asyncio.to_thread(
             lambda: encode(resample(samples, RATE_HZ, wanted.rate_hz), wanted.type)
         )
-        self._record.note_audio(audio)
+        self._log.note_audio(audio)
         self._turn_bytes += len(audio)
         await self._session.stream(audio, realtime=self._realtime)
 
     async def send(self, event: Event) -> None:
         if event["type"] == COMMIT:
             if self._turn_bytes:
-                self._turn_lengths_ms.append(
-                    duration_ms(self._turn_bytes, self._record.input_format)
-                )
+                self._turn_lengths_ms.append(self._log.input_format.duration_ms(self._turn_bytes))
             self._turn_bytes = 0
         elif event["type"].startswith(_CHANGES_TURNS):
             self._counts_audio = False
-        self._record.note_sent(event)
+        self._log.note_sent(event)
         await self._session.send(event)
 
     async def play(self, until_ms: int | None, sends_silence: bool = False) -> None:
@@ -227,11 +224,11 @@ class ScenarioPlayer:
             raise Failure(f"{reply.played_ms} ms was played, and the server noted {noted_ms} ms.")
 
     async def expect_transcript(self, wording: Wording) -> None:
-        ends, index = self._record.turn_ends, self._taken["turns"]
+        ends, index = self._log.turn_ends, self._taken["turns"]
         await self._until("a transcript", lambda: len(ends) > index)
         self._taken["turns"] += 1
         if self._ignores_other_replies:
-            self._pass_over(self._record.replies_before_turn_end[index])
+            self._pass_over(self._log.replies_before_turn_end[index])
         if ends[index]["type"] == names.TRANSCRIPT_FAILED:
             raise Failure(f"The turn failed: {_explain(ends[index])}")
         if self._counts_audio and index < len(self._turn_lengths_ms):
@@ -244,8 +241,8 @@ class ScenarioPlayer:
         self._taken["replies"] = max(self._taken["replies"], reply_count)
         self._reply_is_checked = True
 
-    async def _next_reply(self) -> RecordedReply:
-        replies, index = self._record.replies, self._taken["replies"]
+    async def _next_reply(self) -> LoggedReply:
+        replies, index = self._log.replies, self._taken["replies"]
         await self._until("a reply", lambda: len(replies) > index)
         self._taken["replies"] += 1
         self._reply, self._reply_is_checked = replies[index], False
@@ -272,8 +269,8 @@ class ScenarioPlayer:
     async def expect_tool_call(self, name: str, arguments: Event) -> None:
         """Takes the call by its name, since a model may make several in any order."""
 
-        def named() -> list[RecordedCall]:
-            return [c for c in self._record.calls if c.item["name"] == name and not c.is_taken]
+        def named() -> list[LoggedCall]:
+            return [c for c in self._log.calls if c.item["name"] == name and not c.is_taken]
 
         await self._until(f"a call of the tool {name}", named)
         call = next((call for call in named() if _fits(call.arguments, arguments)), None)
@@ -283,7 +280,7 @@ class ScenarioPlayer:
         call.is_taken = True
         if call.item["type"] == "function_call":
             self._unanswered.append(call)
-        self._pass_over(self._record.replies.index(call.reply) + 1)
+        self._pass_over(self._log.replies.index(call.reply) + 1)
         self._reply = call.reply
 
     async def answer_tool_call(self, name: str | None, output: str) -> None:
@@ -295,7 +292,7 @@ class ScenarioPlayer:
         await self.send({"type": "conversation.item.create", "item": item})
 
     async def expect_listening(self) -> None:
-        listens, replies = self._record.received("response.listen"), self._record.replies
+        listens, replies = self._log.received("response.listen"), self._log.replies
         await self._until(
             "the model to choose to listen",
             lambda: len(listens) > self._taken["listens"] or len(replies) > self._taken["replies"],
@@ -325,7 +322,7 @@ class ScenarioPlayer:
         await self._until(f"an event like {pattern}", lambda: self._take_event(pattern))
 
     def _take_event(self, pattern: Event) -> bool:
-        entries = self._record.entries
+        entries = self._log.entries
         while self._taken["events"] < len(entries):
             _, sender, event = entries[self._taken["events"]]
             self._taken["events"] += 1
@@ -352,7 +349,7 @@ def _explain(holder: Event) -> str:
     return f"{error.message} ({error.code})"
 
 
-def _status_of(reply: RecordedReply) -> str:
+def _status_of(reply: LoggedReply) -> str:
     if reply.response["status"] == "failed":
         return f"failed: {_explain(reply.response['status_details'])}"
     return f"{reply.response['status']}."

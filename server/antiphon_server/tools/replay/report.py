@@ -10,7 +10,7 @@ import orjson
 from antiphon_engine.audio.pcm import decode, to_wav
 from antiphon_server.tools import event_names as names
 from antiphon_server.tools.replay.player import Outcome
-from antiphon_server.tools.replay.record import COMMIT, Record, RecordedReply, TimedEvent
+from antiphon_server.tools.replay.run_log import COMMIT, LoggedEvent, LoggedReply, RunLog
 from antiphon_server.tools.replay.wording import words_of
 
 _SHOWN_CHARS = 100
@@ -18,19 +18,19 @@ _DELTAS = (names.REPLY_AUDIO, *names.REPLY_TEXT)
 
 
 def describe(outcome: Outcome) -> str:
-    record, path = outcome.record, outcome.scenario.path
+    log, path = outcome.log, outcome.scenario.path
     lines = [f"{'FAIL' if outcome.failure else 'PASS'} {path} ({outcome.duration_s:.1f} s)"]
-    for number, end in enumerate(record.turn_ends, 1):
+    for number, end in enumerate(log.turn_ends, 1):
         text = _quoted(end["transcript"]) if "transcript" in end else "failed"
         lines.append(f"turn {number}: {text}")
-    for number, reply in enumerate(record.replies, 1):
+    for number, reply in enumerate(log.replies, 1):
         lines += [f"reply {number}: {_quoted(reply.text)}", f"  {_lengths(reply)}"]
-    for call in record.calls:
+    for call in log.calls:
         lines.append(f"tool call: {call.item['name']} {_quoted(call.item['arguments'])}")
     if outcome.failure:
         lines.append(f"{path}:{outcome.line}: {outcome.failure}")
     if outcome.timed_out:
-        lines += _timeout_report(record)
+        lines += _timeout_report(log)
     return "\n  ".join(lines)
 
 
@@ -38,7 +38,7 @@ def _quoted(text: str) -> str:
     return repr(text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]}...")
 
 
-def _lengths(reply: RecordedReply) -> str:
+def _lengths(reply: LoggedReply) -> str:
     limit = reply.response["max_output_tokens"]
     requested = "no limit" if limit == "inf" else f"at most {limit} tokens"
     tokens = "" if reply.output_tokens is None else f"{reply.output_tokens} tokens, "
@@ -46,8 +46,8 @@ def _lengths(reply: RecordedReply) -> str:
     return f"{reply.response['status']}; requested: {requested}; emitted: {emitted}"
 
 
-def _timeout_report(record: Record) -> Iterator[str]:
-    entries = record.since_last_turn()
+def _timeout_report(log: RunLog) -> Iterator[str]:
+    entries = log.since_last_turn()
     committed = bool(entries) and entries[0].event["type"] in (COMMIT, names.COMMITTED)
     yield _diagnosis([e.event["type"] for e in entries if e.sender == "server"], committed)
     yield "Events since the last commit:" if committed else "Events since the session opened:"
@@ -58,7 +58,7 @@ def _timeout_report(record: Record) -> Iterator[str]:
         yield f"  {first.time_s - entries[0].time_s:+8.3f} s {arrow} {_kind(first)}{repeats}"
 
 
-def _kind(entry: TimedEvent) -> str:
+def _kind(entry: LoggedEvent) -> str:
     """An event's type, with all deltas as one.
 
     A reply's words and audio alternate, and would fill the screen.
@@ -88,14 +88,14 @@ def keep_evidence(outcome: Outcome, parent: Path | None) -> Path:
     if parent:
         parent.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=f"replay-{outcome.scenario.path.stem[:60]}-", dir=parent))
-    record = outcome.record
+    log = outcome.log
     lines = (
         orjson.dumps({"time_s": round(time_s, 3), "sender": sender, "event": event}) + b"\n"
-        for time_s, sender, event in record.entries
+        for time_s, sender, event in log.entries
     )
     (folder / "events.jsonl").write_bytes(b"".join(lines))
-    recordings = {f"reply-{n}": (r.audio, r.format) for n, r in enumerate(record.replies, 1)}
-    recordings["input"] = record.input_audio, record.input_format
+    recordings = {f"reply-{n}": (r.audio, r.format) for n, r in enumerate(log.replies, 1)}
+    recordings["input"] = log.input_audio, log.input_format
     for name, (audio, sent_as) in recordings.items():
         wav = to_wav(decode(bytes(audio), sent_as.type), sent_as.rate_hz)
         (folder / f"{name}.wav").write_bytes(wav)

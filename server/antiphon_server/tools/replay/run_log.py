@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 import orjson
 import pybase64
 
-from antiphon_engine.audio.pcm import bytes_per_sample
 from antiphon_server.client import Event
 from antiphon_server.session.settings import AudioFormat
 from antiphon_server.tools import event_names as names
@@ -22,18 +21,14 @@ class Failure(Exception):
     """The server did not do what the scenario expects."""
 
 
-def duration_ms(size_bytes: int, audio_format: AudioFormat) -> float:
-    return size_bytes * 1000 / (audio_format.rate_hz * bytes_per_sample(audio_format.type))
-
-
-class TimedEvent(NamedTuple):
+class LoggedEvent(NamedTuple):
     time_s: float
     sender: Literal["client", "server"]
     event: Event
 
 
 @dataclass(slots=True, eq=False)
-class RecordedReply:
+class LoggedReply:
     response: Event
     """As `response.created` gave it, then as `response.done` did."""
     text: str = ""
@@ -51,7 +46,7 @@ class RecordedReply:
 
     @property
     def audio_ms(self) -> int:
-        return int(duration_ms(len(self.audio), self.format))
+        return int(self.format.duration_ms(len(self.audio)))
 
     @property
     def output_tokens(self) -> int | None:
@@ -59,9 +54,9 @@ class RecordedReply:
 
 
 @dataclass(slots=True, eq=False)
-class RecordedCall:
+class LoggedCall:
     item: Event
-    reply: RecordedReply
+    reply: LoggedReply
     is_taken: bool = False
 
     @property
@@ -73,17 +68,17 @@ class RecordedCall:
             return self.item["arguments"]
 
 
-class Record:
+class RunLog:
     def __init__(self) -> None:
-        self.entries: list[TimedEvent] = []
+        self.entries: list[LoggedEvent] = []
         self.input_audio = bytearray()
         self.input_format = AudioFormat()
         self.turn_ends: list[Event] = []
         """The `completed` or `failed` event of each turn."""
-        self.replies: list[RecordedReply] = []
+        self.replies: list[LoggedReply] = []
         self.replies_before_turn_end: list[int] = []
         """For each turn, how many replies were past waiting for it."""
-        self.calls: list[RecordedCall] = []
+        self.calls: list[LoggedCall] = []
         self._by_type: dict[str, list[Event]] = defaultdict(list)
         self._deltas: dict[str, str] = defaultdict(str)
         self._started_s = time.monotonic()
@@ -96,7 +91,7 @@ class Record:
         return self._by_type[kind]
 
     def note_sent(self, event: Event) -> None:
-        self.entries.append(TimedEvent(self.elapsed_s, "client", event))
+        self.entries.append(LoggedEvent(self.elapsed_s, "client", event))
 
     def note_audio(self, audio: bytes) -> None:
         self.input_audio += audio
@@ -108,19 +103,19 @@ class Record:
         audio = pybase64.b64decode(event.pop("delta")) if kind == names.REPLY_AUDIO else b""
         if audio:
             event["audio_bytes"] = len(audio)
-        self.entries.append(TimedEvent(self.elapsed_s, "server", event))
+        self.entries.append(LoggedEvent(self.elapsed_s, "server", event))
         self._by_type[kind].append(event)
         if kind == names.TRANSCRIPT_DELTA:
             self._deltas[event["item_id"]] += event["delta"]
         elif kind in (names.TRANSCRIPT_DONE, names.TRANSCRIPT_FAILED):
             self._end_turn(event)
         elif kind == "response.created":
-            self.replies.append(RecordedReply(event["response"]))
+            self.replies.append(LoggedReply(event["response"]))
         elif kind == "response.done":
             reply = self._open_reply(event["response"]["id"], kind)
             reply.response = event["response"]
             self.calls += [
-                RecordedCall(item, reply)
+                LoggedCall(item, reply)
                 for item in reply.response["output"]
                 if item["type"] in _CALLS and item.get("status") != "incomplete"
             ]
@@ -140,13 +135,13 @@ class Record:
         if deltas != event.get("transcript", deltas):
             raise Failure(f"The deltas say {deltas!r}, and the transcript {event['transcript']!r}.")
 
-    def _open_reply(self, response_id: str, kind: str) -> RecordedReply:
+    def _open_reply(self, response_id: str, kind: str) -> LoggedReply:
         for reply in self.replies:
             if reply.response["id"] == response_id and not reply.done:
                 return reply
         raise Failure(f"{kind} came for {response_id}, which is not in progress.")
 
-    def since_last_turn(self) -> list[TimedEvent]:
+    def since_last_turn(self) -> list[LoggedEvent]:
         """The events from the last commit on, whichever side made it, or all if there was none."""
         start, awaits_answer = 0, False
         for index, entry in enumerate(self.entries):
