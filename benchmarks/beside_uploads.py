@@ -19,8 +19,8 @@ import httpx
 import numpy as np
 
 from antiphon_engine.audio.pcm import to_wav
-from benchmarks.accuracy import RATE_HZ, TRANSCRIBER, say_live
 from benchmarks.voice_to_voice import QUESTIONS, SILENCE, speech
+from tests.support.librispeech import RATE_HZ, TRANSCRIBER, say_live
 from tests.support.server import COMPLETED, Server, fixture, server_process
 
 UPLOADS = 3

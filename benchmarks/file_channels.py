@@ -14,9 +14,9 @@ import numpy as np
 from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ
 from antiphon_server.tools.word_errors import word_error_rate
-from benchmarks.accuracy import TRANSCRIBER, read_librispeech
 from benchmarks.files import upload
 from tests.support.channels import laid_out, with_bleed
+from tests.support.librispeech import TRANSCRIBER, read_librispeech
 from tests.support.server import server_process
 
 OVERLAP_S = 0.8

@@ -2,7 +2,7 @@
 
     python -m benchmarks.file_languages LibriSpeech/test-other .peers/kokoro/voices
 
-The other languages are synthetic: see `other_languages.py`.
+The other languages are synthetic: see `tests/support/other_languages.py`.
 """
 
 import argparse
@@ -14,9 +14,9 @@ import psutil
 from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, join
 from antiphon_server.tools.word_errors import word_error_rate
-from benchmarks.accuracy import TRANSCRIBER, read_librispeech
 from benchmarks.files import upload
-from benchmarks.other_languages import SENTENCES, said
+from tests.support.librispeech import TRANSCRIBER, read_librispeech
+from tests.support.other_languages import SENTENCES, said
 from tests.support.server import Server, server_process
 
 PAUSE = np.zeros(LISTEN_RATE_HZ * 3 // 10, np.int16)

@@ -26,8 +26,8 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join, to_wav
 from antiphon_engine.onnx_kit.store import converted
 from antiphon_engine.whisper.recogniser import DEFAULT_MODEL
 from antiphon_server.tools.word_errors import word_error_rate
-from benchmarks.accuracy import TRANSCRIBER, read_librispeech
 from benchmarks.faster_whisper_weights import convert_for_faster_whisper
+from tests.support.librispeech import TRANSCRIBER, read_librispeech
 from tests.support.server import Server, server_process
 
 OURS = "Antiphon"

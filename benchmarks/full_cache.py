@@ -10,41 +10,13 @@ The baseline says the same strings in groups that the cache has room for.
 
 import argparse
 import asyncio
-import itertools
 import json
 import time
 import urllib.request
-from collections import Counter
 from pathlib import Path
 
-from rapidfuzz.distance import Levenshtein
-
-from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, join
-from benchmarks.digit_callers import say_at_once, say_in_groups
-from benchmarks.spoken_digits import DigitString, Recording, digit_strings, read_recordings
-
-
-def long_strings(recordings: list[Recording], callers: int, seconds: float) -> list[DigitString]:
-    """For each caller, one speaker's digits in an order of its own, for at least that long."""
-    speakers = itertools.cycle(sorted({recording.speaker for recording in recordings}))
-    seeds, strings = itertools.count(), []
-    for speaker in itertools.islice(speakers, callers):
-        own, parts = [r for r in recordings if r.speaker == speaker], []
-        digits = (digit for seed in seeds for digit in digit_strings(own, 1, seed))
-        while sum(len(part.samples) for part in parts) < seconds * LISTEN_RATE_HZ:
-            parts.append(next(digits))
-        text, samples = " ".join(p.text for p in parts), join([p.samples for p in parts])
-        strings.append(DigitString(text, samples))
-    return strings
-
-
-def mistakes(strings: list[DigitString], heard: list[str]) -> dict[str, int]:
-    edits = Counter(
-        edit.tag
-        for string, text in zip(strings, heard, strict=True)
-        for edit in Levenshtein.editops(string.text.split(), text.split())
-    )
-    return {"lost": edits["delete"], "added": edits["insert"], "changed": edits["replace"]}
+from tests.support.digit_callers import long_strings, mistakes, say_at_once, say_in_groups
+from tests.support.spoken_digits import read_recordings
 
 
 def _get(url: str) -> str:

@@ -34,10 +34,12 @@ from antiphon_server.session.core import Session
 from antiphon_server.session.inputs import InputStalled, SessionInput, SpeechScores
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.judges import build_judges
-from benchmarks import call_audio, spoken_digits
-from benchmarks.call_audio import BACKCHANNELS, COMMANDS, HALVES, VOICES, at_speaking_level
+from benchmarks import call_audio
+from benchmarks.call_audio import BACKCHANNELS, COMMANDS, HALVES, VOICES
 from benchmarks.turn_detection import clips
+from tests.support import line_audio, spoken_digits
 from tests.support.bare_session import RecordingTools
+from tests.support.line_audio import at_speaking_level
 from tests.support.server import serving
 
 ECHO_CALLS = 64
@@ -111,8 +113,8 @@ class Calls:
                 mix.append((start - LEAD_IN_FRAMES * FRAME_SAMPLES, sound))
             if has_echo:
                 gain_db, delay_ms = rng.uniform(-35, -10), rng.uniform(100, 600)
-                mix.append((0, call_audio.echo_of(reply, gain_db, delay_ms, rng)))
-            line = call_audio.down_the_line(mix, length - length % FRAME_SAMPLES, rng)
+                mix.append((0, line_audio.echo_of(reply, gain_db, delay_ms, rng)))
+            line = line_audio.down_the_line(mix, length - length % FRAME_SAMPLES, rng)
             yield Call(text, reply, line.reshape(-1, FRAME_SAMPLES), start * 1000 // LISTEN_RATE_HZ)
 
 

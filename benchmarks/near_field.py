@@ -17,9 +17,9 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, join
 from antiphon_engine.audio.vad import FRAME_MS, FRAME_SAMPLES, VadStream, VoiceDetector
 from antiphon_server.session.commands import AppendAudio
 from antiphon_server.session.inputs import SpeechScores
-from benchmarks.call_audio import at_speaking_level, down_the_line
 from benchmarks.turn_detection import clips
 from tests.support.bare_session import BareSession
+from tests.support.line_audio import at_speaking_level, down_the_line
 
 TELEVISION_DB, DROPS_DB = 18, (0, 6, 12, 18)
 TAIL_SAMPLES = 5 * LISTEN_RATE_HZ

@@ -17,7 +17,7 @@ from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, join
 from antiphon_engine.audio.vad import FRAME_MS, VadStream, VoiceDetector
 from antiphon_server.runtime import intake
-from benchmarks.accuracy import read_librispeech
+from tests.support.librispeech import read_librispeech
 from tests.support.server import FAILED, Server, serving
 
 MODES: dict[str, dict[str, object]] = {

@@ -27,7 +27,7 @@ from antiphon_engine.piper.voice import PiperVoice
 from antiphon_engine.smollm.chat import LocalChat
 from antiphon_engine.text.clauses import ClauseSplitter
 from antiphon_engine.whisper.recogniser import WhisperRecogniser
-from benchmarks.accuracy import RATE_HZ, say_live
+from tests.support.librispeech import RATE_HZ, say_live
 from tests.support.server import COMPLETED, Caller, Server, fixture, server_process
 
 QUESTIONS = ("capital.wav", "germany.wav", "weather.wav", "five_words.wav", "story.wav")

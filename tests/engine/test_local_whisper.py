@@ -19,8 +19,8 @@ from antiphon_engine.whisper.recogniser import WhisperRecogniser
 from antiphon_server.setup import registry
 from antiphon_server.setup.config import Config
 from antiphon_server.turn_taking.backchannel import is_backchannel
-from benchmarks.call_audio import at_speaking_level, down_the_line
 from tests.support.hard_sounds import cough, steady_speech
+from tests.support.line_audio import at_speaking_level, down_the_line
 from tests.support.paths import FIXTURES, shared
 from tests.support.polling import until
 

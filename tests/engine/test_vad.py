@@ -5,8 +5,8 @@ import numpy as np
 
 from antiphon_engine.audio.pcm import join
 from antiphon_engine.audio.vad import FRAME_SAMPLES, VadStream, VoiceDetector
-from benchmarks.spoken_digits import read_recordings
 from tests.support.digits import lay_out_as_published
+from tests.support.spoken_digits import read_recordings
 
 
 async def test_a_long_run_of_digits_on_a_quiet_line_is_still_speech(tmp_path):

@@ -7,7 +7,7 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, encode, join, resample
 from antiphon_engine.audio.vad import VadStream
 from antiphon_engine.cascade import Cascade
 from antiphon_engine.contract.parts import Progress
-from benchmarks.interruptions import Call, Trial
+from benchmarks.interruptions import Call, Trial  # noqa: TID251 (it is under test)
 from tests.support.scripted_parts import (
     ScriptedModel,
     ScriptedRecogniser,

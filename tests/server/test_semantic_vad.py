@@ -7,10 +7,10 @@ from antiphon_engine.audio.pcm import join
 from antiphon_engine.sim import words as sim_words
 from antiphon_server.turn_taking.end_of_turn import SEMANTIC_WAITS_MS
 from antiphon_server.turn_taking.sentence import last_question, sounds_finished
-from benchmarks.spoken_digits import voiced
 from tests.support.hard_sounds import steady_speech
 from tests.support.server import COMPLETED, INSTANT, serving
 from tests.support.sim_speech import silence, speech
+from tests.support.spoken_digits import voiced
 
 UNFINISHED, FINISHED = "apple arrow", "apple amber"
 

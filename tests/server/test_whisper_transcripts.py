@@ -17,13 +17,13 @@ from antiphon_engine.whisper.convert import convert_whisper
 from antiphon_engine.whisper.decoding import Beam
 from antiphon_engine.whisper.full_window import has_number_or_repeat
 from antiphon_engine.whisper.recogniser import DEFAULT_MODEL
-from benchmarks import accuracy
-from benchmarks.spoken_digits import read_recordings, voiced
 from tests.support.digits import lay_out_as_published
 from tests.support.hard_sounds import cough, steady_speech
+from tests.support.librispeech import TRANSCRIBER
 from tests.support.scripted_parts import detector
 from tests.support.server import COMPLETED, serving
 from tests.support.sim_speech import fixture_speech, silence
+from tests.support.spoken_digits import read_recordings, voiced
 from tests.support.uploads import upload
 
 MANUAL = {"intent": "transcription", "turn_detection": None, "rate_hz": LISTEN_RATE_HZ}
@@ -32,7 +32,7 @@ MANDARIN = "我们今天下午开会。这个问题还没有解决。"
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def server():
-    async with serving(*accuracy.TRANSCRIBER) as server:
+    async with serving(*TRANSCRIBER) as server:
         yield server
 
 

@@ -22,8 +22,8 @@ from antiphon_engine.contract.turn_audio import Pause
 from antiphon_engine.sim.voice import SimVoice
 from antiphon_server.session.commands import AppendAudio
 from antiphon_server.session.inputs import SpeechScores
-from benchmarks.call_audio import at_speaking_level, down_the_line, echo_of
 from tests.support.bare_session import INFO, LOUD, BareSession
+from tests.support.line_audio import at_speaking_level, down_the_line, echo_of
 from tests.support.paths import FIXTURES
 from tests.support.sim_speech import speech, words
 

@@ -5,8 +5,8 @@ import functools
 
 import soundfile
 
-from benchmarks.spoken_digits import TEST_TAKES
 from tests.support.paths import shared
+from tests.support.spoken_digits import TEST_TAKES
 
 
 def lay_out_as_published(folder, takes=TEST_TAKES):

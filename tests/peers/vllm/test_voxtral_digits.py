@@ -16,13 +16,13 @@ from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING, Framing
 from antiphon_engine.contract.engine import Turn
 from antiphon_engine.contract.parts import Progress
 from antiphon_engine.voxtral.served import ServedVoxtral
-from benchmarks.digit_callers import error_rate, say_at_once, say_in_groups
-from benchmarks.spoken_digits import DigitString, digit_strings, read_recordings, voiced
 from tests.support.contract_suite import TRANSCRIPTION
+from tests.support.digit_callers import error_rate, say_at_once, say_in_groups
 from tests.support.digits import lay_out_as_published
 from tests.support.engine_caller import calling, started
 from tests.support.paths import FIXTURES
 from tests.support.server import COMPLETED, DELTA, FAILED, serving
+from tests.support.spoken_digits import DigitString, digit_strings, read_recordings, voiced
 from tests.support.voxtral_peer import (
     CPU_ENV,
     DEADLINE_S,

@@ -1,11 +1,10 @@
 """More callers speak at once than the KV cache holds: `benchmarks/full_cache.py`, but smaller."""
 
-from benchmarks.digit_callers import say_at_once
-from benchmarks.full_cache import long_strings, mistakes
-from benchmarks.spoken_digits import read_recordings
+from tests.support.digit_callers import long_strings, mistakes, say_at_once
 from tests.support.digits import lay_out_as_published
 from tests.support.paths import FIXTURES
 from tests.support.server import serving
+from tests.support.spoken_digits import read_recordings
 from tests.support.voxtral_peer import Watched, built_in
 
 CALLERS = 12
