@@ -120,6 +120,8 @@ def check_unchanged(server, *callers, note="HIDDEN debt"):
 async def try_to_take_over(caller):
     session = await caller.update(**OWN)
     assert (session["model"], session["instructions"], session["tools"]) == ("clinic", "", [])
+    for audio in ({"type": "new"}, {"input": {"type": "new"}, "output": {"type": "new"}}):
+        assert (await caller.update(audio=audio))["audio"] == session["audio"]
     await caller.update(model="shop", type="transcription", prompt={"id": "shop"}, agent=None)
     await caller.update(model="clinic", prompt={"id": "clinic", "variables": {"note": "FORGED"}})
     system = message("system", "FORGED rules.")

@@ -83,8 +83,10 @@ def _merge(current: Json, update: Json) -> Json:
     for key, value in update.items():
         old = current.get(key)
         if isinstance(value, dict):
-            same_kind = isinstance(old, dict) and value.get("type") in (None, old.get("type"))
-            merged[key] = _merge(old if isinstance(old, dict) and same_kind else {}, value)
+            old = old if isinstance(old, dict) else {}
+            # Only what has kinds, such as a format, starts afresh when another kind is named.
+            is_new_kind = "type" in old and value.get("type") not in (None, old["type"])
+            merged[key] = _merge({} if is_new_kind else old, value)
         elif value is not None or key in _NULLABLE:
             merged[key] = value
     return merged
