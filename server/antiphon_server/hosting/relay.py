@@ -137,9 +137,8 @@ class Relay:
     async def _pass_denial(self, answer: bytes, server: asyncio.StreamReader) -> None:
         self._told_to_close = True
         with contextlib.suppress(OSError):
-            _write(
-                self._writer, answer + await asyncio.wait_for(server.read(), _HANDSHAKE_DEADLINE_S)
-            )
+            async with asyncio.timeout(_HANDSHAKE_DEADLINE_S):
+                _write(self._writer, answer + await server.read())
 
     async def _to_server(self, server: asyncio.StreamWriter) -> SessionOwner | None:
         with contextlib.suppress(OSError):

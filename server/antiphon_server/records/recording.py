@@ -111,7 +111,8 @@ class Recording:
             self._waiting.append((session_id, written))
             self._hurry.set()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.wrap_future(written), deadline_s)
+                async with asyncio.timeout(deadline_s):
+                    await asyncio.wrap_future(written)
 
     async def aclose(self) -> None:
         """For when the sessions have ended."""

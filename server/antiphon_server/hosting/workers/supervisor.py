@@ -153,7 +153,8 @@ class Supervisor:
                 control.finish()
                 if not self._loads.read()[self.index].is_stale:
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(process.wait(), _EXIT_TIMEOUT_S)
+                        async with asyncio.timeout(_EXIT_TIMEOUT_S):
+                            await process.wait()
                 raise
 
     async def _kill(self, process: asyncio.subprocess.Process) -> None:

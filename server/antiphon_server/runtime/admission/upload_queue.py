@@ -89,7 +89,8 @@ class UploadQueue:
             self._call_next()
             while not ticket.called.is_set():
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(ticket.called.wait(), POLL_S)
+                    async with asyncio.timeout(POLL_S):
+                        await ticket.called.wait()
                 if self._waiting and self._waiting[0] is ticket:
                     self._call_next()
         finally:

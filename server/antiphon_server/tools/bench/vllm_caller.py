@@ -56,7 +56,8 @@ class VllmCaller(Caller):
         self._answered.clear()
         await self.send({"type": "input_audio_buffer.commit", "final": True})
         try:
-            await asyncio.wait_for(self._answered.wait(), TURN_TIMEOUT_S)
+            async with asyncio.timeout(TURN_TIMEOUT_S):
+                await self._answered.wait()
         except TimeoutError:
             raise too_slow() from None
         self._due_s = time.monotonic()

@@ -207,5 +207,6 @@ async def _until_interrupted(playing: Coroutine[Any, Any, None], stop: Callable[
     except asyncio.CancelledError:
         stop()
         with contextlib.suppress(TimeoutError, Refused):
-            await asyncio.wait_for(task, _LAST_WORDS_S)
+            async with asyncio.timeout(_LAST_WORDS_S):
+                await task
         raise

@@ -120,7 +120,8 @@ class Call:
     async def _play(self, peer: Peer) -> None:
         deadline_s = self._service.config.timeouts.connect_s
         try:
-            await asyncio.wait_for(peer.connected.wait(), deadline_s)
+            async with asyncio.timeout(deadline_s):
+                await peer.connected.wait()
         except TimeoutError:
             log.warning(
                 "The caller did not connect in %g s. Check that it can send UDP to this server, "
