@@ -21,7 +21,7 @@ class Rig:
 
     def __init__(self):
         self.sent, self.reports = [], []
-        self.playback = LinePlayback(self, AudioFormat(type="audio/pcmu"), self.reports.append)
+        self.playback = LinePlayback(AudioFormat(type="audio/pcmu"), self.reports.append)
 
     async def play(self, audio, mark):
         self.sent.append(audio)
@@ -44,7 +44,8 @@ def audio(reply_id, duration_ms):
 
 @pytest.fixture
 async def rig():
-    running = asyncio.create_task((rig := Rig()).playback.run())
+    rig = Rig()
+    running = asyncio.create_task(rig.playback.run(rig))
     yield rig
     running.cancel()
 

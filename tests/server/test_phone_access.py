@@ -44,7 +44,7 @@ async def handshake_status(server, path, headers):
 async def test_asterisk_needs_a_key_and_no_other_route_takes_one_its_way(keys):
     async with serving(*keys) as server:
         for headers in ({}, basic("wrong"), {"Authorization": "Basic !é".encode("latin-1")}):
-            for path in ("calls", "calls/rtc_1/outcome"):
+            for path in ("calls", "calls/rtc_1/outcome", "calls/rtc_1/dialled"):
                 answer = await server.request("POST", f"/v1/phone/asterisk/{path}", headers=headers)
                 assert answer.status_code == 401
         assert await handshake_status(server, "/v1/phone/asterisk", basic("wrong")) == 401
@@ -79,8 +79,8 @@ async def test_a_call_exists_only_for_its_own_key(keys):
 async def test_twilio_needs_its_signature_on_every_route():
     form = {"From": "+15555550123"}
     async with serving(*TWILIO_FLAGS) as server:
-        for path in ("/v1/phone/twilio/calls?agent=a%20b", "/v1/phone/twilio/calls/rtc_1/outcome"):
-            url = TWILIO_URL + path
+        for step in ("?agent=a%20b", "/rtc_1/outcome", "/rtc_1/dialled"):
+            url = TWILIO_URL + (path := f"/v1/phone/twilio/calls{step}")
             for headers, status in (
                 (twilio_signature(url, form), 200),
                 ({}, 403),

@@ -10,6 +10,7 @@ from antiphon_engine.audio import pcm
 from tests.support import polling
 from tests.support.phone import CALLED, CALLER, TWILIO_FLAGS, AsteriskCall, Busy, TwilioCall
 from tests.support.server import COMPLETED, DEADLINE_S, INSTANT, Caller, serving
+from tests.support.sim_server import reply_text
 from tests.support.sim_speech import speech, words
 
 STOPPED = "output_audio_buffer.stopped"
@@ -124,24 +125,60 @@ async def test_silence_gets_two_prompts_and_then_a_hang_up(phone_server, carrier
         assert await server.metric("antiphon_phone_calls_total", outcome="hung_up") == 1
 
 
-@pytest.mark.parametrize(
-    ("request_text", "outcome"),
-    [
-        ("end_call", ("hangup",)),
-        ('transfer_call {"target": "desk"}', ("transfer", "tel:+15555550199")),
-    ],
-)
-async def test_an_agent_ends_or_transfers_a_call_after_its_last_words(
-    phone_server, carrier, request_text, outcome
-):
+async def leave_after_last_words(call, sideband, request_text):
+    await sideband.type(request_text)
+    await sideband.send("response.create")
+    await call.hear_until(sideband.until(STOPPED))
+    async with call.in_real_time():
+        outcome = await call.outcome()
+    assert call.played and not call.queue
+    return outcome
+
+
+async def transfer(call, sideband):
+    outcome = await leave_after_last_words(call, sideband, 'transfer_call {"target": "desk"}')
+    assert outcome == ("transfer", "tel:+15555550199")
+
+
+async def test_an_agent_ends_a_call_after_its_last_words(phone_server, carrier):
     async with phone_server() as server, carrier.dial(server, agent="operator") as call:
         async with watching(call) as sideband:
-            await sideband.type(request_text)
-            await sideband.send("response.create")
-            await call.hear_until(sideband.until(STOPPED))
-            async with call.in_real_time():
-                assert await call.outcome() == outcome
-        assert call.played and not call.queue
+            assert await leave_after_last_words(call, sideband, "end_call") == ("hangup",)
+
+
+async def test_a_caller_whom_nobody_answers_comes_back_to_the_same_session(phone_server, carrier):
+    async with phone_server("--max-sessions", "1") as server:
+        async with carrier.dial(server, agent="operator") as call, watching(call) as sideband:
+            await transfer(call, sideband)
+            await sideband.type(words(2))
+            await sideband.respond()  # To an empty line.
+            async with call.unanswered() as back:
+                await back.answered()
+                await back.hear_until(sideband.until(STOPPED))
+                said = reply_text(sideband.all("response.done")[-1]["response"])
+                assert "The transfer failed: nobody answered." in said
+                assert back.played_s == pytest.approx(0.2 * len(said.split()), abs=0.02)
+                await back.say(words(2))
+                assert (await sideband.until(COMPLETED))["transcript"] == words(2)
+                await back.hear_until(sideband.until(STOPPED))
+
+                await transfer(back, sideband)
+                await back.target_answers()
+                await sideband.socket.wait_closed()
+                assert sideband.socket.close_reason == "The call was transferred."
+        assert server.service.admission.has_room()
+        calls = "antiphon_phone_calls_total"
+        assert await server.metric(calls) == await server.metric(calls, outcome="transferred") == 1
+
+
+async def test_a_session_is_kept_only_so_long_for_a_transferred_caller(phone_server, monkeypatch):
+    monkeypatch.setattr("antiphon_server.transports.phone.call._MAX_AWAY_S", 0.1)
+    async with phone_server() as server, AsteriskCall.dial(server, agent="operator") as call:
+        async with watching(call) as sideband:
+            await transfer(call, sideband)
+            await sideband.socket.wait_closed()
+        async with call.unanswered() as back:
+            assert back is None and server.service.admission.callers == 0
 
 
 async def test_a_turn_ends_when_the_phone_stops_sending(phone_server):
@@ -149,6 +186,24 @@ async def test_a_turn_ends_when_the_phone_stops_sending(phone_server):
         async with watching(call) as sideband:
             await call.send_audio(speech(words(2), call.rate_hz))
             assert (await sideband.until(COMPLETED))["transcript"] == words(2)
+
+
+async def test_a_faulty_message_is_passed_over_and_the_call_goes_on(phone_server, carrier, caplog):
+    async with phone_server() as server, carrier.dial(server, agent="plain") as call:
+        async with watching(call) as sideband:
+            for faulty in ("{", "[]", '{"event": "media", "media": {"payload": "@"}}', b"\1"):
+                await call.socket.send(faulty)
+            await call.say(words(2))
+            assert (await sideband.until(COMPLETED))["transcript"] == words(2)
+    assert caplog.text.count("not valid JSON") == 1
+
+
+async def test_an_error_of_asterisks_ends_the_call_which_was_not_rejected(phone_server, caplog):
+    async with phone_server() as server, AsteriskCall.dial(server, agent="plain") as call:
+        await call.answered()
+        await call.socket.send('{"event": "ERROR", "error_text": "No marks in passthrough"}')
+        assert await call.outcome() == ("hangup",)
+    assert "No marks in passthrough" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,8 @@ async def test_the_sdk_accepts_a_call_talks_on_its_sideband_and_refers_it(carrie
             assert (await until(sideband, "input_audio_buffer.dtmf_event_received")).event == "7"
             await calls.refer(call.id, target_uri=target)
             assert await call.outcome() == ("transfer", target)
+        async with call.unanswered() as back:
+            assert back is None, "a referral ends the session, as it does at OpenAI"
 
 
 async def test_accept_may_name_an_agent_which_greets_the_caller_by_number(tmp_path):
@@ -116,6 +118,9 @@ async def test_a_wrong_request_says_why_and_leaves_the_call_as_it_was():
         await webhooks.next()
         with pytest.raises(openai.BadRequestError, match="output_modalities"):
             await calls.accept(call.id, type="realtime", output_modalities=["smoke"])
+        unlisted = {"type": "mcp", "server_label": "diary", "server_url": "http://127.0.0.1:9/mcp"}
+        with pytest.raises(openai.BadRequestError, match="--mcp-servers"):
+            await calls.accept(call.id, type="realtime", tools=[unlisted])
         with pytest.raises(openai.BadRequestError, match="status_code"):
             await calls.reject(call.id, status_code=200)
         await calls.accept(call.id, type="realtime")

@@ -5,6 +5,7 @@ async with AsteriskCall.dial(server, agent="clinic") as call:    # or TwilioCall
     await call.say("cherry cloud")          # the simulator's words
     await call.hear(seconds=1)
     outcome = await call.outcome()          # ("hangup",), ("reject", "486") or ("transfer", uri)
+    async with call.unanswered() as back:   # after a transfer; or `await call.target_answers()`
 
 They are written from `chan_websocket.c` and Twilio's reference, and keep their traps. They have no
 clock: audio is played, and its marks are returned, only as a test asks, or `in_real_time`.
@@ -197,7 +198,7 @@ class AsteriskCall(_Call):
         async with open_socket(server, path, compression=None, **options) as socket:
             assert socket.subprotocol == "media"
             call = cls(server, call_id, socket)
-            call.key = key
+            call.key, call._given = key, given
             variables = {f"ANTIPHON_{name}": value for name, value in given.items()}
             await call._send("MEDIA_START", format="slin24", channel_variables=variables)
             async with call._reading():
@@ -234,9 +235,24 @@ class AsteriskCall(_Call):
                 raise AssertionError(other)
 
     async def _ask_outcome(self):
-        path = f"/v1/phone/asterisk/calls/{self.id}/outcome"
-        answer = await self.server.request("POST", path, headers=basic(self.key))
-        return tuple(answer.raise_for_status().text.split())
+        return tuple((await self._post("outcome")).split())
+
+    async def target_answers(self):
+        await self._post("dialled", "ANSWER")
+
+    @contextlib.asynccontextmanager
+    async def unanswered(self):
+        """Gives the call on its new socket, or None if it is hung up."""
+        if await self._post("dialled", "NOANSWER") == "hangup":
+            yield None
+            return
+        async with self.connect(self.server, self.key, **self._given) as call:
+            yield call
+
+    async def _post(self, step, body=""):
+        path = f"/v1/phone/asterisk/calls/{self.id}/{step}"
+        answer = await self.server.request("POST", path, headers=basic(self.key), content=body)
+        return answer.raise_for_status().text
 
 
 def twilio_signature(url, form=None, token=TWILIO_TOKEN):
@@ -264,6 +280,12 @@ class TwilioCall(_Call):
         [verb] = await post_as_twilio(server, url, form)
         if verb.tag == "Reject" and verb.get("reason") == "busy":
             raise Busy
+        async with cls._follow(server, verb) as call:
+            yield call
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def _follow(cls, server, verb):
         [stream] = verb
         assert (verb.tag, stream.tag) == ("Connect", "Stream")
         parameters = {each.get("name"): each.get("value") for each in stream}
@@ -335,9 +357,24 @@ class TwilioCall(_Call):
         [verb] = await post_as_twilio(self.server, self._action, {"CallSid": self._CALL_SID})
         if verb.tag == "Hangup":
             return ("hangup",)
-        [noun] = verb
+        [noun] = self._dial = verb
         assert verb.tag == "Dial"
         return ("transfer", {"Number": "tel:", "Sip": ""}[noun.tag] + noun.text)
+
+    async def target_answers(self):
+        [noun] = self._dial
+        assert noun.get("statusCallbackEvent") == "answered"
+        await post_as_twilio(self.server, noun.get("statusCallback"), {"CallStatus": "in-progress"})
+
+    @contextlib.asynccontextmanager
+    async def unanswered(self):
+        form = {"CallStatus": "in-progress", "DialCallStatus": "no-answer"}
+        [verb] = await post_as_twilio(self.server, self._dial.get("action"), form)
+        if verb.tag == "Hangup":
+            yield None
+            return
+        async with self._follow(self.server, verb) as call:
+            yield call
 
 
 class Webhooks:

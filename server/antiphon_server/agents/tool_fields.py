@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
-from antiphon_server.session.agent import TransferTarget
+from antiphon_server.session.agent import TARGET_URI, TransferTarget
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.session.tools.mcp_tool import McpTool
 from antiphon_server.setup.yaml_file import (
@@ -23,12 +23,10 @@ from antiphon_server.setup.yaml_file import (
 )
 
 _ENVIRONMENT_PLACE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
-# Narrower than the standards allow, because a dialplan and a carrier's markup must carry it.
-_TARGET_URI = re.compile(r"tel:\+?[0-9-]{1,32}|sips?:[A-Za-z0-9_.+@:;=-]{1,200}")
 
 
 def _uri(text: str) -> str:
-    if not _TARGET_URI.fullmatch(text):
+    if not TARGET_URI.fullmatch(text):
         raise ValueError("Expected an address such as sip:desk@pbx.example or tel:+15555550100.")
     return str(text)
 

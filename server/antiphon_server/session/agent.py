@@ -1,8 +1,12 @@
 """An agent: what the operator has settled about a session. docs/agents.md describes its file."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+TARGET_URI = re.compile(r"tel:\+?[0-9-]{1,32}|sips?:[A-Za-z0-9_.+@:;=-]{1,200}")
+"""Narrower than the standards allow, because a dialplan and a carrier's markup must carry it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -106,6 +106,7 @@ class ThroughTwilio:
 
     async def wait_for_transfer(self):
         assert await self._call.outcome() == ("transfer", "sip:desk@pbx")
+        await self._call.target_answers()
         return pcm.decode(bytes(self._call.played), self._call.encoding)
 
     async def wait_for_hang_up(self):
@@ -191,6 +192,7 @@ async def test_a_caller_speaks_keys_in_a_number_interrupts_and_is_transferred(cl
     assert "Tuesday at 10:30" in lookup["output"]
     assert any(overlap["interrupted"] for overlap in record["overlaps"])
     assert "sip:desk@pbx" in json.dumps(record["notes"])
+    assert "did not report the transfer" not in "".join(clinic.log)
 
 
 async def test_the_agent_ends_a_call_once_its_goodbye_has_been_heard(clinic, telephone):

@@ -15,12 +15,15 @@ from tests.peers.phone.pbx import KEY, asterisk, asterisk_command, running
 from tests.support.paths import ROOT
 from tests.support.phone import CALLED, CALLER, WEBHOOK_SECRET, AsteriskCall, webhook_receiver
 from tests.support.server import DEADLINE_S, INSTANT, serving
+from tests.support.sim_server import reply_text
 
 pytestmark = pytest.mark.usefixtures("loopback_only")
 
 ASTERISK, TRUNK, STRANGER = ("127.0.0.1", 5060), ("127.0.0.2", 5070), ("127.0.0.3", 5070)
 SETTINGS = {"TRUNK_HOST": "127.0.0.2:5070", "TRUNK_ADDRESSES": "127.0.0.2", "PHONE_AGENT": ""}
 LISTED = "tel:+15555550199"
+AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
+STOPPED = "output_audio_buffer.stopped"
 
 
 class SipPeer:
@@ -29,6 +32,7 @@ class SipPeer:
     def __init__(self, udp):
         self._udp = udp
         self._host, self._port = udp.getsockname()
+        self._answered = set()
 
     def invite(self, user=CALLER, *headers, name="Caller", number=CALLED):
         self.call_id, self._uri = secrets.token_hex(8), f"sip:{number}@127.0.0.1"
@@ -43,7 +47,8 @@ class SipPeer:
 
     async def final_status(self):
         answer = await self.receive(rf"SIP/2.0 [2-6]\d\d .*Call-ID: {self.call_id}")
-        self._send("ACK", re.search(r"^To: [^\r]*", answer, re.MULTILINE)[0])
+        self._to = re.search(r"^To: [^\r]*", answer, re.MULTILINE)[0]
+        self._send("ACK", self._to)
         return int(answer.split()[1])
 
     async def receive(self, pattern):
@@ -53,13 +58,25 @@ class SipPeer:
                 if re.match(pattern, message, re.DOTALL):
                     return message
 
-    def _send(self, method, *headers, body=""):
+    async def answer_invite(self, status):
+        while (invite := await self.receive("INVITE ")) in self._answered:
+            pass  # It was sent again before our answer came.
+        self._answered.add(invite)
+        copied = re.findall(r"^(?:Via|From|To|Call-ID|CSeq): [^\r]*", invite, re.MULTILINE)
+        lines = [f"{line};tag=1" if line.startswith("To") else line for line in copied]
+        head = "\r\n".join([f"SIP/2.0 {status}", *lines, "Content-Length: 0"])
+        self._udp.sendto(f"{head}\r\n\r\n".encode(), ASTERISK)
+
+    def hang_up(self):
+        self._send("BYE", self._to, sequence=2)
+
+    def _send(self, method, *headers, body="", sequence=1):
         lines = [
             f"{method} {self._uri} SIP/2.0",
-            f"Via: SIP/2.0/UDP {self._host}:{self._port};branch=z9hG4bK{self.call_id}",
+            f"Via: SIP/2.0/UDP {self._host}:{self._port};branch=z9hG4bK{self.call_id}{sequence}",
             f"From: {self._from}",
             f"Call-ID: {self.call_id}",
-            f"CSeq: 1 {method}",
+            f"CSeq: {sequence} {method}",
             f"Contact: <sip:peer@{self._host}:{self._port}>",
             "Max-Forwards: 70",
             *headers,
@@ -74,6 +91,10 @@ def sip_peer(address):
         udp.bind(address)
         udp.setblocking(False)
         yield SipPeer(udp)
+
+
+def list_it(routes):
+    return routes.replace(f";exten => {LISTED}", f"exten => {LISTED}")
 
 
 @contextlib.asynccontextmanager
@@ -117,7 +138,7 @@ async def test_the_sdks_rejection_and_a_full_server_reach_the_caller(tmp_path):
                         call_id, **({} if status == 603 else {"status_code": status})
                     )
                     assert await trunk.final_status() == status
-                async with server.connect(headers={"Authorization": f"Bearer {KEY}"}):
+                async with server.connect(headers=AUTHORIZED):
                     trunk.invite()
                     assert await trunk.final_status() == 486
 
@@ -136,9 +157,6 @@ async def test_a_callers_text_reaches_the_webhook_as_it_was_sent(tmp_path):
 
 
 async def test_a_referral_dials_a_listed_target_and_no_other(tmp_path):
-    def list_it(routes):
-        return routes.replace(f";exten => {LISTED}", f"exten => {LISTED}")
-
     async with back_end() as (_, webhooks, calls):
         async with asterisk(tmp_path, edit_routes=list_it, **SETTINGS) as pbx:
             with sip_peer(TRUNK) as trunk:
@@ -153,6 +171,45 @@ async def test_a_referral_dials_a_listed_target_and_no_other(tmp_path):
                         assert request.startswith("BYE")
                         await pbx.printed(f"lacks {target}")
                 assert request.startswith("INVITE sip:+15555550199@127.0.0.2:5070 ")
+
+
+async def test_an_agents_caller_comes_back_from_each_target_that_does_not_answer(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("antiphon_server.transports.phone.call._MAX_AWAY_S", 10 * DEADLINE_S)
+    (agents := tmp_path / "agents").mkdir()
+    targets = f"{{unlisted: 'tel:1', unplugged: 'sip:desk@pbx', outside: '{LISTED}'}}"
+    (agents / "operator.yaml").write_text(f"transfer: {targets}")
+    async with (
+        back_end("--agents", str(agents), "--silence-timeout", "0") as (server, webhooks, calls),
+        asterisk(tmp_path, edit_routes=list_it, **SETTINGS),
+    ):
+        with sip_peer(TRUNK) as trunk:
+            trunk.invite()
+            call_id = (await webhooks.next()).data.call_id
+            await calls.accept(call_id, type="realtime", model="operator")
+            assert await trunk.final_status() == 200
+            async with server.connect(call_id=call_id, headers=AUTHORIZED) as sideband:
+
+                async def transfer(target):
+                    await sideband.type(f'transfer_call {{"target": "{target}"}} sim:words=4')
+                    await sideband.send("response.create")
+                    await sideband.until(STOPPED)
+
+                for target in ("unlisted", "unplugged", "outside"):
+                    await transfer(target)
+                    if target == "outside":
+                        await trunk.answer_invite("486 Busy Here")
+                    await sideband.until(STOPPED)
+                    said = reply_text(sideband.all("response.done")[-1]["response"])
+                    assert said == "The tool said: Error:"
+
+                await transfer("outside")
+                await trunk.answer_invite("180 Ringing")
+                trunk.hang_up()
+                async with asyncio.timeout(DEADLINE_S):
+                    await sideband.socket.wait_closed()
+    assert sideband.socket.close_reason == "The call was transferred."
 
 
 async def test_the_example_back_end_greets_a_caller_and_transfers_on_zero():

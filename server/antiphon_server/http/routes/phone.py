@@ -17,6 +17,7 @@ from antiphon_server.runtime.service import Service
 from antiphon_server.session.errors import Refused
 from antiphon_server.transports.common.errors import HttpRefused
 from antiphon_server.transports.common.parsing import Json, parse_object, validate
+from antiphon_server.transports.media.directory import NoSuchCall
 from antiphon_server.transports.phone import asterisk, twilio
 from antiphon_server.transports.phone.call import PhoneCall
 from antiphon_server.transports.phone.line import HungUp, SipStatus
@@ -65,8 +66,23 @@ async def tell_asterisk(
     call_id: str, switchboard: SwitchboardDep, key_name: AsterisksKey
 ) -> Response:
     if (outcome := switchboard.read_outcome(call_id, key_name)) is None:
-        raise HttpRefused(404, "call_not_found", "There is no such call: it may have ended.")
+        raise NoSuchCall
     return PlainTextResponse(asterisk.render_outcome(outcome))
+
+
+@router.post(f"{_ASTERISK}/calls/{{call_id}}/dialled")
+async def hear_from_asterisk(
+    call_id: str,
+    request: Request,
+    service: ServiceDep,
+    switchboard: SwitchboardDep,
+    key_name: AsterisksKey,
+) -> Response:
+    status = await read_body(request, service.config.timeouts.http_s)
+    comes_back = switchboard.note_dialled(
+        call_id, key_name, is_unanswered=status in asterisk.UNANSWERED
+    )
+    return PlainTextResponse("return" if comes_back else "hangup")
 
 
 @router.post(f"{_TWILIO}/calls")
@@ -79,8 +95,8 @@ async def offer_to_twilio(
     except Unavailable:
         return _twiml(twilio.render_busy())
     numbers = {"caller": form.get("From", ""), "called": form.get("To", "")}
-    call_url = f"{service.config.twilio_url}{_TWILIO}/calls/{call_id}"
-    return _twiml(twilio.render_connect(call_url, {**request.query_params, **numbers}))
+    parameters = {**request.query_params, **numbers}
+    return _twiml(twilio.render_connect(_twilios_url(service, call_id), parameters))
 
 
 @router.websocket(_TWILIO)
@@ -100,7 +116,18 @@ async def tell_twilio(
     await _read_twilios_form(request, service)
     outcome = switchboard.read_outcome(call_id, service.config.twilio_key_name)
     # Twilio would answer an error by reading out a message of its own.
-    return _twiml(twilio.render_outcome(outcome or HungUp()))
+    return _twiml(twilio.render_outcome(_twilios_url(service, call_id), outcome))
+
+
+@router.post(f"{_TWILIO}/calls/{{call_id}}/dialled")
+async def hear_from_twilio(
+    call_id: str, request: Request, service: ServiceDep, switchboard: SwitchboardDep
+) -> Response:
+    is_unanswered = twilio.is_unanswered(await _read_twilios_form(request, service))
+    call_url, key_name = _twilios_url(service, call_id), service.config.twilio_key_name
+    if switchboard.note_dialled(call_id, key_name, is_unanswered=is_unanswered):
+        return _twiml(twilio.render_connect(call_url, {}))
+    return _twiml(twilio.render_outcome(call_url, HungUp()))
 
 
 class _Rejection(BaseModel):
@@ -132,7 +159,7 @@ async def reject(request: Request, service: ServiceDep, key: KeyDep) -> Response
 @router.post(f"{_CALL}/refer")
 async def refer(request: Request, service: ServiceDep, key: KeyDep) -> Response:
     referral = validate(_Referral, await _read_object(request, service))
-    _find(request, key.name).transfer(referral.target_uri)
+    _find(request, key.name).refer(referral.target_uri)
     return Response()
 
 
@@ -181,6 +208,10 @@ def _check_twilio(
     if config.twilio_key_name not in service.admission.keys:
         message = "Twilio's calls belong to no key. Give --twilio-key-name one of --keys-file."
         raise HttpRefused(403, "twilio_not_configured", message)
+
+
+def _twilios_url(service: Service, call_id: str) -> str:
+    return f"{service.config.twilio_url}{_TWILIO}/calls/{call_id}"
 
 
 def _twiml(text: str) -> Response:

@@ -11,7 +11,6 @@ from antiphon_server.session import events
 from antiphon_server.session.agent import TransferTarget
 from antiphon_server.session.context import Context
 from antiphon_server.session.items import ToolError
-from antiphon_server.session.limits import MAX_TRANSFER_WAIT_S
 from antiphon_server.session.output.replies import Replies
 from antiphon_server.session.output.reply import item_id_of
 from antiphon_server.session.settings import Frozen
@@ -135,13 +134,9 @@ class BuiltInTools:
         if (departure := self._departure) is None:
             return
         call = departure.call
-        if departure.stage is _Stage.TRANSFERRING:
-            if self._context.now_s - call.since_s >= MAX_TRANSFER_WAIT_S:
-                self.on_transfer_failed("the line did not answer in time")
-        elif departure.stage is _Stage.LAST_WORDS:
-            if self._is_all_said():
-                self._leave(departure)
-        elif not self._replies.is_live(call.response_id):
+        if departure.stage is _Stage.LAST_WORDS and self._is_all_said():
+            self._leave(departure)
+        elif departure.stage is _Stage.CALLED and not self._replies.is_live(call.response_id):
             departure.stage = _Stage.LAST_WORDS
             # Many models write either words or a call, and never both.
             if not self._context.conversation.find(item_id_of(call.response_id)):
@@ -159,7 +154,7 @@ class BuiltInTools:
             self._calls.end(departure.call, "The call has ended.", is_spoken_of=False)
             self._port.end_session()
         else:
-            departure.stage, departure.call.since_s = _Stage.TRANSFERRING, self._context.now_s
+            departure.stage = _Stage.TRANSFERRING
             self._calls.tell_model(departure.call, "The transfer is under way.", is_spoken_of=False)
             uri = self._targets[departure.target].uri
             self._context.emit(events.TransferRequested(departure.target, uri))

@@ -9,6 +9,11 @@ from antiphon_server.runtime.service import Service
 from antiphon_server.transports.common.errors import HttpRefused
 
 
+class NoSuchCall(HttpRefused):
+    def __init__(self) -> None:
+        super().__init__(404, "call_not_found", "There is no such call: it may have ended.")
+
+
 class CallDirectory:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -31,12 +36,12 @@ class CallDirectory:
     def find(self, call_id: str, key_name: str) -> Runner:
         """A call, by its id.
 
-        Raises `HttpRefused`. To any key but the one that made it, a call does not exist.
+        Raises `NoSuchCall`. To any key but the one that made it, a call does not exist.
         """
         runner = self._runners.get(call_id)
         if runner and self._service.find_session(runner.id, key_name):
             return runner
-        raise HttpRefused(404, "call_not_found", "There is no such call: it may have ended.")
+        raise NoSuchCall
 
 
 def _as_call(session_id: str) -> str:

@@ -18,6 +18,8 @@ from antiphon_server.session import events
 from antiphon_server.session.commands import Played
 
 PACKET_MS = 20
+LAST_SOUND_S = 0.3
+"""A caller's own buffer holds the end of a reply for so long after it counts as played."""
 # The voice works no further ahead than this, so a barge-in wastes little of its work.
 _MAX_AHEAD_S = 3
 # After a longer stall, pacing starts afresh. A burst would queue where no barge-in can reach it.

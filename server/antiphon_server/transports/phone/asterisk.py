@@ -4,12 +4,14 @@ from typing import Literal, assert_never
 
 from pydantic import BaseModel
 
+from antiphon_engine.audio import pcm
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import AudioFormat
 from antiphon_server.transports.common.parsing import parse_object, validate
 from antiphon_server.transports.phone.line import (
     HungUp,
     Invitation,
+    LineFailed,
     Mark,
     MediaLink,
     Outcome,
@@ -21,6 +23,8 @@ from antiphon_server.transports.phone.line import (
 )
 
 SUBPROTOCOL = "media"
+UNANSWERED = (b"BUSY", b"CHANUNAVAIL", b"CONGESTION", b"NOANSWER")
+"""The values of DIALSTATUS with which a transferred caller is still on the line."""
 # The formats that OpenAI's session object can name.
 _FORMATS = {
     "slin24": AudioFormat(),
@@ -38,10 +42,10 @@ class _MediaStart(BaseModel):
 
 class AsteriskLine:
     frame_ms = 20  # Asterisk drops what is left over of a message.
-    max_gap_s = 0.5  # It sends nothing while a phone that suppresses silence sends nothing.
 
     def __init__(self, link: MediaLink) -> None:
         self._link = link
+        self._sample_bytes = 1
 
     async def read_invitation(self) -> Invitation:
         message = await self._link.receive()
@@ -51,6 +55,7 @@ class AsteriskLine:
         if start.format not in _FORMATS:
             message = "Give Dial(WebSocket/...) the option c(slin24), c(ulaw) or c(alaw)."
             raise Refused("invalid_value", message, "format")
+        self._sample_bytes = pcm.bytes_per_sample(_FORMATS[start.format].type)
         given = start.channel_variables
         headers: list[tuple[str, str]] = []
         while header := given.get(f"ANTIPHON_HEADER_{len(headers) + 1}"):
@@ -60,6 +65,7 @@ class AsteriskLine:
             # Not the id in the socket's address: calls that start at once can swap those.
             call_id=given.get("ANTIPHON_CALL_ID") or None,
             format=_FORMATS[start.format],
+            max_gap_s=0.5,  # It sends nothing while a phone that suppresses silence sends nothing.
             agent=given.get("ANTIPHON_AGENT") or None,
             caller=given.get("ANTIPHON_CALLER", ""),
             called=given.get("ANTIPHON_CALLED", ""),
@@ -74,9 +80,10 @@ class AsteriskLine:
     async def receive(self) -> Received:
         message = await self._link.receive()
         if isinstance(message, bytes):
+            if len(message) % self._sample_bytes:
+                # It would turn all later audio into noise.
+                raise Refused("invalid_audio", "A frame ends in half a sample.")
             return message
-        if not message:
-            return None
         event = await parse_object(message)
         match event.get("event"):
             case "MEDIA_MARK_PROCESSED":
@@ -85,7 +92,7 @@ class AsteriskLine:
                 return key_named(event.get("digit"))
             case "ERROR":
                 message = f"Asterisk reported: {str(event.get('error_text'))[:200]!r}."
-                raise Refused("line_error", message)
+                raise LineFailed("line_error", message)
         return None
 
     async def answer(self) -> None:

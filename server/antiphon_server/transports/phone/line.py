@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
+from antiphon_server.session.agent import TARGET_URI
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.settings import AudioFormat
 
+TARGET_RINGS_S = 30
+"""How long a transfer rings. The dialplan has the same figure."""
 _KEYS = frozenset("0123456789*#ABCD")
-# A target is pasted into a dialplan, so it holds nothing that has a meaning there.
-_TARGET = re.compile(r"tel:\+?[0-9-]{1,32}|sips?:[A-Za-z0-9_.+@:;=-]{1,200}")
 
 
 class SipStatus(IntEnum):
@@ -20,6 +21,10 @@ class SipStatus(IntEnum):
     BUSY_HERE = 486
     SERVICE_UNAVAILABLE = 503
     DECLINE = 603
+
+
+class LineFailed(Refused):
+    """The carrier has reported that it cannot carry the call."""
 
 
 class MediaLink(Protocol):
@@ -36,6 +41,8 @@ class Invitation:
     call_id: str | None
     """The id that the carrier was given. With none, it cannot ask for the call's outcome."""
     format: AudioFormat
+    max_gap_s: float
+    """After this long with no audio, the caller is taken to be silent and not delayed."""
     agent: str | None
     caller: str
     called: str
@@ -65,8 +72,6 @@ class Line(Protocol):
 
     frame_ms: int
     """Audio is sent in multiples of this."""
-    max_gap_s: float
-    """After this long with no audio, the caller is taken to be silent and not delayed."""
 
     async def read_invitation(self) -> Invitation: ...
     async def receive(self) -> Received: ...
@@ -93,7 +98,7 @@ class Transferred:
     uri: str
 
     def __post_init__(self) -> None:
-        if not _TARGET.fullmatch(self.uri):
+        if not TARGET_URI.fullmatch(self.uri):
             message = "Invalid 'target_uri': expected one like tel:+15555550100 or sip:desk@pbx."
             raise Refused("invalid_value", message, "target_uri")
 

@@ -17,10 +17,7 @@ _MAX_CHUNKS_ON_LINE = 10
 
 
 class LinePlayback:
-    def __init__(
-        self, line: Line, audio_format: AudioFormat, report: Callable[[Played], None]
-    ) -> None:
-        self._line = line
+    def __init__(self, audio_format: AudioFormat, report: Callable[[Played], None]) -> None:
         self._report = report
         self._player = RealtimePlayer(audio_format.rate_hz, audio_format.type)
         self.wait_for_room = self._player.wait_for_room
@@ -43,26 +40,26 @@ class LinePlayback:
             self._report(self._on_line.popleft()[1].played)
         self._wake.set()
 
-    async def run(self) -> None:
+    async def run(self, line: Line) -> None:
         """Raises `LinkClosed`."""
         while True:
             if self._must_clear:
                 self._must_clear = False
-                await self._line.clear()
-            elif chunk := self._next_chunk():
+                await line.clear()
+            elif chunk := self._next_chunk(line.frame_ms):
                 self._marks_sent += 1
                 self._on_line.append((mark := Mark(self._marks_sent), chunk))
-                await self._line.play(chunk.data, mark)
+                await line.play(chunk.data, mark)
             else:
                 self._wake.clear()
                 await self._wake.wait()
 
-    def _next_chunk(self) -> Chunk | None:
+    def _next_chunk(self, frame_ms: int) -> Chunk | None:
         if len(self._on_line) >= _MAX_CHUNKS_ON_LINE:
             return None
         if self._to_resend:
             return self._to_resend.popleft()
-        return self._player.take(_CHUNK_MS, self._line.frame_ms, can_wait=bool(self._on_line))
+        return self._player.take(_CHUNK_MS, frame_ms, can_wait=bool(self._on_line))
 
     def _drop(self, reply_id: str) -> None:
         if any(chunk.played.response_id == reply_id for _, chunk in self._on_line):

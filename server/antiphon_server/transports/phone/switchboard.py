@@ -36,16 +36,9 @@ class Switchboard:
     async def serve(self, line: Line, key_name: str) -> CloseFrame:
         """Carry one call, and return how to close its socket. Raises `LinkClosed`."""
         try:
-            invitation = await _read_invitation(line)
-            self._service.admission.check_cpu_for_call()
-            call_id = self._claim(invitation.call_id)
-            call = PhoneCall(self._service, self._directory, call_id, key_name, line, invitation)
-            self._calls[call_id] = call
-            try:
-                with self._service.admission.carrying_call(PHONE_CALL_WEIGHT):
-                    await call.run()
-            finally:
-                self._retire(call)
+            call = self._call_for(await _read_invitation(line), key_name)
+            with self._service.admission.carrying_call(PHONE_CALL_WEIGHT):
+                await call.run(line)
         except Unavailable as refusal:
             return CloseFrame(CLOSE_TRY_LATER, refusal.message)
         except Refused as refusal:
@@ -55,22 +48,41 @@ class Switchboard:
         return CloseFrame()
 
     def find(self, call_id: str, key_name: str) -> PhoneCall | None:
-        """A call that rings or is under way. To any key but its own, it does not exist."""
-        call = self._calls.get(call_id)
-        return call if call and call.key_name == key_name and call.outcome is None else None
+        """A call that rings or is under way."""
+        call = self._get(call_id, key_name)
+        return call if call and call.outcome is None else None
 
     def read_outcome(self, call_id: str, key_name: str) -> Outcome | None:
-        call = self._calls.get(call_id)
-        if call is None or call.key_name != key_name:
+        if (call := self._get(call_id, key_name)) is None:
             return None
         call.outcome_was_read.set()
         return call.outcome or HungUp()
 
-    def _claim(self, call_id: str | None) -> str:
-        if call_id and (call_id in self._calls or not self._directory.could_issue(call_id)):
+    def note_dialled(self, call_id: str, key_name: str, *, is_unanswered: bool) -> bool:
+        """Take a carrier's report of a transfer. True if it is to bring the caller back."""
+        call = self._get(call_id, key_name)
+        if call and not is_unanswered:
+            call.let_go()
+        return call is not None and call.is_away
+
+    def _get(self, call_id: str, key_name: str) -> PhoneCall | None:
+        """To any key but its own, a call does not exist."""
+        call = self._calls.get(call_id)
+        return call if call and call.key_name == key_name else None
+
+    def _call_for(self, invitation: Invitation, key_name: str) -> PhoneCall:
+        """The call that a line brings back, or else a new one. Raises `Refused`."""
+        call_id = invitation.call_id or self._directory.new_id()
+        if (call := self._get(call_id, key_name)) and call.is_away:
+            return call
+        self._service.admission.check_cpu_for_call()
+        if call_id in self._calls or not self._directory.could_issue(call_id):
             message = "The call's id is in use, or was not issued by the process that it reached."
             raise Refused("invalid_call_id", message)
-        return call_id or self._directory.new_id()
+        call = self._calls[call_id] = PhoneCall(
+            self._service, self._directory, call_id, key_name, invitation, self._retire
+        )
+        return call
 
     def _retire(self, call: PhoneCall) -> None:
         outcome = call.outcome or HungUp()

@@ -10,18 +10,14 @@ from antiphon_server.runtime.runner import SHUTDOWN, Runner
 from antiphon_server.session import commands, events
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.events import SessionEnded, SessionEvent
-from antiphon_server.session.settings import AudioFormat
 from antiphon_server.setup.config import Timeouts
-from antiphon_server.transports.common.link import LinkClosed
+from antiphon_server.transports.media.player import LAST_SOUND_S
 from antiphon_server.transports.phone.caller_audio import CallerAudio
-from antiphon_server.transports.phone.line import Key, Line, Mark, Received
+from antiphon_server.transports.phone.line import Invitation, Key, Line, Mark, Received
 from antiphon_server.transports.phone.playback import LinePlayback
 
-CALLER_HUNG_UP = SessionEnded("caller_left", "The caller hung up.")
 _SILENCE_PROMPTS = 2
 _MAX_WAITING_KEYS = 256
-# The caller's own buffer still holds the end of a reply when its last mark has come back.
-_LAST_SOUND_S = 0.3
 
 
 class CallControl(Protocol):
@@ -34,28 +30,21 @@ class CallControl(Protocol):
 
 
 class PhoneTransport:
+    """A session's side of a call. The task of the line's socket calls `take` and `speak`."""
+
     def __init__(
-        self,
-        runner: Runner,
-        line: Line,
-        audio_format: AudioFormat,
-        timeouts: Timeouts,
-        control: CallControl,
+        self, runner: Runner, invitation: Invitation, timeouts: Timeouts, control: CallControl
     ) -> None:
         self.runner = runner
-        self.answered: asyncio.Future[bool] = asyncio.Future()
-        """False if the session ended first."""
-        self.finished = asyncio.Event()
-        """The line may be hung up."""
-        self._line = line
         self._timeouts = timeouts
         self._control = control
-        self._audio = CallerAudio(audio_format, line.max_gap_s)
-        self._playback = LinePlayback(line, audio_format, runner.report)
+        self._audio = CallerAudio(invitation.format, invitation.max_gap_s)
+        self._playback = LinePlayback(invitation.format, runner.report)
         self._keys: asyncio.Queue[commands.PressKey] = asyncio.Queue(_MAX_WAITING_KEYS)
         self._silences = 0
         self._stayed_silent = asyncio.Event()
-        self._ended = asyncio.Event()
+        self._has_left = False
+        self._started, self._ended = asyncio.Event(), asyncio.Event()
         self._now_s = asyncio.get_running_loop().time
         self.quiet_since_s = self._now_s()
         runner.attach(self)
@@ -71,21 +60,36 @@ class PhoneTransport:
             case Key(digit):
                 await self._keys.put(commands.PressKey(digit, int(time.time())))
 
+    async def has_started(self) -> bool:
+        """Waits until the session takes commands. False if it has ended."""
+        await self._started.wait()
+        return self.runner.ending is None
+
+    async def speak(self, line: Line) -> None:
+        """Play replies on a line until the session has ended. Raises `LinkClosed`."""
+        if self._has_left:
+            self._has_left = False
+            # Whatever was said to the empty line is out of date.
+            await self.runner.submit(commands.ClearOutput())
+            await self.runner.submit(commands.TransferFailed("nobody answered"))
+        await race(self._play(line), self._wait_for_last_sound())
+
     async def run(self) -> None:
-        try:
-            await self._answer()
-            await race(
-                self._listen(),
-                self._audio.fill_gaps(),
-                self._pass_on_keys(),
-                self._speak(),
-                self._hang_up_on_silence(),
-                self._wait_for_last_sound(),
-            )
-        except LinkClosed:
-            self.runner.end(CALLER_HUNG_UP)
-        finally:
-            self.finished.set()
+        submit = self.runner.submit
+        await submit(commands.AttachPlayer())
+        if silence_s := self._timeouts.silence_s:
+            await submit(commands.WatchSilence(silence_s * 1000))
+        if self._control.can_transfer:
+            await submit(commands.AllowTransfer())
+        await submit(commands.Greet())
+        self._started.set()
+        await race(
+            self._listen(),
+            self._audio.fill_gaps(),
+            self._pass_on_keys(),
+            self._hang_up_on_silence(),
+            self._wait_for_last_sound(),
+        )
         # A draining server stops when its last session has, and must first give the outcome.
         await self._control.wait_for_carrier()
 
@@ -99,29 +103,15 @@ class PhoneTransport:
             case events.KeyPressed() | events.SpeechStarted():
                 self._silences = 0
             case events.TransferRequested():
+                self._has_left = True
                 self._control.transfer(event.uri)
             case SessionEnded():
+                self._started.set()
                 self._ended.set()
-                if not self.answered.done():
-                    self.answered.set_result(False)
-                    self.finished.set()
 
     async def wait_for_room(self, *, for_reply: bool) -> None:
         if for_reply:
             await self._playback.wait_for_room()
-
-    async def _answer(self) -> None:
-        submit = self.runner.submit
-        await submit(commands.AttachPlayer())
-        if silence_s := self._timeouts.silence_s:
-            await submit(commands.WatchSilence(silence_s * 1000))
-        if self._control.can_transfer:
-            await submit(commands.AllowTransfer())
-        await submit(commands.Greet())
-        if self.runner.ending is None:
-            await self._line.answer()
-            if not self.answered.done():
-                self.answered.set_result(True)
 
     async def _listen(self) -> None:
         while True:
@@ -140,10 +130,10 @@ class PhoneTransport:
                 await self.runner.submit(key)
                 wait_s = self._timeouts.keypad_ms / 1000
 
-    async def _speak(self) -> None:
+    async def _play(self, line: Line) -> None:
         # Until audio comes from the caller there may be no path to them, and words would be lost.
         await self._audio.has_begun.wait()
-        await self._playback.run()
+        await self._playback.run(line)
 
     async def _hang_up_on_silence(self) -> None:
         await self._stayed_silent.wait()
@@ -155,4 +145,4 @@ class PhoneTransport:
     async def _wait_for_last_sound(self) -> None:
         await self._ended.wait()
         if self.runner.ending is SHUTDOWN:
-            await asyncio.sleep(_LAST_SOUND_S)
+            await asyncio.sleep(LAST_SOUND_S)

@@ -15,6 +15,7 @@ from antiphon_server.session.settings import AudioFormat
 from antiphon_server.transports.common.link import LinkClosed
 from antiphon_server.transports.common.parsing import decode_base64, parse_object, validate
 from antiphon_server.transports.phone.line import (
+    TARGET_RINGS_S,
     Invitation,
     Mark,
     MediaLink,
@@ -45,7 +46,6 @@ class _Start(BaseModel):
 
 class TwilioLine:
     frame_ms = 1
-    max_gap_s = 4.0  # Twilio sends silence too, so a gap is the network's, and words may follow.
 
     def __init__(self, link: MediaLink, call_id: str | None) -> None:
         self._link = link
@@ -64,6 +64,7 @@ class TwilioLine:
         return Invitation(
             call_id=self._call_id,
             format=AudioFormat(type="audio/pcmu"),
+            max_gap_s=4,  # Twilio sends silence too, so a gap is the network's. Words may follow.
             agent=agent or None,
             caller=caller,
             called=called,
@@ -132,13 +133,21 @@ def render_busy() -> str:
     return '<Response><Reject reason="busy" /></Response>'
 
 
-def render_outcome(outcome: Outcome) -> str:
+def render_outcome(call_url: str, outcome: Outcome | None) -> str:
     """Twilio has answered by now, so a rejection is a hang-up."""
     response = Element("Response")
-    if not isinstance(outcome, Transferred):
-        SubElement(response, "Hangup")
-    elif outcome.uri.startswith("tel:"):
-        SubElement(SubElement(response, "Dial"), "Number").text = outcome.uri.removeprefix("tel:")
+    if isinstance(outcome, Transferred):
+        # The first is told when the dialling has ended, and the second as soon as somebody answers.
+        url, noun = f"{call_url}/dialled", "Number" if outcome.uri.startswith("tel:") else "Sip"
+        dial = SubElement(response, "Dial", action=url, timeout=str(TARGET_RINGS_S))
+        target = SubElement(dial, noun, statusCallback=url, statusCallbackEvent="answered")
+        target.text = outcome.uri.removeprefix("tel:")
     else:
-        SubElement(SubElement(response, "Dial"), "Sip").text = outcome.uri
+        SubElement(response, "Hangup")
     return tostring(response, "unicode")
+
+
+def is_unanswered(form: Mapping[str, str]) -> bool:
+    """Whether a report of a `<Dial>` says that nobody answered, and the caller is still there."""
+    is_on_line = form.get("CallStatus") != "completed"
+    return is_on_line and form.get("DialCallStatus") in ("busy", "failed", "no-answer")

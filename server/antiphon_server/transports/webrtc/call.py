@@ -13,7 +13,7 @@ from antiphon_server.session.events import SessionEnded, SessionEvent
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.sizing import WEBRTC_CALL_WEIGHT
 from antiphon_server.transports.media.directory import CallDirectory
-from antiphon_server.transports.media.player import RealtimePlayer
+from antiphon_server.transports.media.player import LAST_SOUND_S, RealtimePlayer
 from antiphon_server.transports.webrtc.channel import EventChannel
 from antiphon_server.transports.webrtc.media_port import open_media_ports
 from antiphon_server.transports.webrtc.microphone import Microphone, Overrun
@@ -22,9 +22,6 @@ from antiphon_server.transports.webrtc.peer import Peer
 from antiphon_server.transports.webrtc.port_pool import PortPool
 
 log = logging.getLogger(__name__)
-
-# The caller's own buffer still holds the end of a reply when its last packet has gone.
-_LAST_SOUND_S = 0.3
 
 
 class Call:
@@ -102,7 +99,7 @@ class Call:
             running = [tasks.create_task(job) for job in work]
             ending = await asyncio.shield(self._ended)
             if ending.cause == "shutdown" and peer.connected.is_set():
-                await asyncio.sleep(_LAST_SOUND_S)
+                await asyncio.sleep(LAST_SOUND_S)
             for task in running:
                 task.cancel()
         log.info(
