@@ -10,6 +10,7 @@ import soundfile
 
 from antiphon_engine.audio import pcm
 from antiphon_server.records.model_input import read_model_input
+from antiphon_server.records.scenario.moments import moments_of
 from antiphon_server.session.commands import AttachPlayer, Played
 from tests.support.records import RATE_HZ, is_silent, recorded_call
 from tests.support.server import COMPLETED
@@ -222,6 +223,19 @@ async def test_a_stall_is_a_gap_only_if_the_audio_never_catches_up(tmp_path, cat
     (started,) = (event for event in call.record.events() if event["type"] == "speech_started")
     assert started["at_ms"] == pytest.approx(started["wall_ms"], abs=5)
     assert started["start_ms"] == pytest.approx(started["at_ms"] - 400, abs=150)
+
+
+@on_virtual_time
+async def test_a_reply_in_the_same_millisecond_follows_its_cause_in_a_scenario(tmp_path):
+    async with recorded_call(tmp_path, turn_detection=None) as call:
+        await call.caller.transcribe(speech(words(2), RATE_HZ))
+        await call.caller.respond()
+    detail = call.record.detail()
+    assert detail["messages"][0]["end_ms"] == detail["messages"][1]["start_ms"]
+    assert [moment.kind for moment in moments_of(call.record, detail)] == [
+        *("speech_began", "speech_ended", "turn_committed"),
+        *("reply_requested", "reply_began", "reply_ended"),
+    ]
 
 
 @on_virtual_time

@@ -10,10 +10,8 @@ from antiphon_server.records.layout import Json
 from antiphon_server.records.record import Record
 from antiphon_server.records.scenario.session import changes
 
-# At one time, they go in this order.
+# At one time, they go in this order, so a reply comes after whatever it answers.
 Kind: TypeAlias = Literal[
-    "reply_began",
-    "tool_called",
     "reply_cleared",
     "speech_ended",
     "reply_ended",
@@ -24,6 +22,8 @@ Kind: TypeAlias = Literal[
     "tool_answered",
     "reply_requested",
     "went_idle",
+    "reply_began",
+    "tool_called",
     "speech_began",
     "agent_ended",
 ]
@@ -157,7 +157,8 @@ def _of_replies(detail: Json, asides: set[str], typed: set[str]) -> Iterator[Mom
             continue
         if response_id not in shown:
             yield Moment(reply["start_ms"], "reply_began", reply)
+        end_ms = max(reply["end_ms"], reply["start_ms"] + 1)
         if not reply["cut"]:
-            yield Moment(reply["end_ms"], "reply_ended", reply)
+            yield Moment(end_ms, "reply_ended", reply)
         elif response_id not in talked_over:
-            yield Moment(reply["end_ms"], "reply_cleared", reply)
+            yield Moment(end_ms, "reply_cleared", reply)
