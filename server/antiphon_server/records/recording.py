@@ -39,7 +39,7 @@ _MIN_PAUSE_S = 0.02
 _READ_S = 30.0
 _CATCH_UP_S = 2.0
 _LAST_WRITE_S = 10.0
-# Behind a disk that is stuck, calls that have ended would otherwise gather without end.
+# Behind a disk that is stuck, calls that have ended and readers would gather without end.
 _MAX_RECORDERS = 4096
 
 
@@ -63,7 +63,7 @@ class Recording:
         self._count_fault = count_fault
         self._expiry = Expiry(folder, config.record_days * 86_400, config.record_max_mb * 10**6)
         self._recorders: dict[str, Recorder] = {}
-        self._waiting: deque[tuple[str, Future[None]]] = deque()
+        self._waiting: deque[tuple[str, Future[None]]] = deque(maxlen=_MAX_RECORDERS)
         self._readers = ThreadPoolExecutor(2, "reading records")
         self._hurry = threading.Event()
         self._stop = threading.Event()
