@@ -19,7 +19,7 @@ from tests.support.engine_caller import DEADLINE_S, calling, started
 from tests.support.paths import librispeech
 from tests.support.sim_speech import fixture_speech
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.long]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -46,7 +46,6 @@ def word_error_rate(reference, hypothesis):
     return jiwer.wer(*(re.sub(r"[^a-z']+", " ", text.lower()) for text in (reference, hypothesis)))
 
 
-@pytest.mark.long
 async def test_two_minutes_in_one_turn_are_heard_as_well_as_the_clips_alone(engine):
     clips, references = [], []
     for path, reference in librispeech():

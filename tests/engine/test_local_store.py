@@ -52,6 +52,7 @@ def test_a_conversion_appears_whole_and_happens_once(empty_cache):
     assert [path.name for path in folder.iterdir()] == ["whole"]
 
 
+@pytest.mark.long
 async def test_a_folder_is_converted_and_served_from_an_empty_cache(empty_cache, whisper_folder):
     async with started(WhisperRecogniser(str(whisper_folder), None)) as whisper:
         assert whisper.healthy

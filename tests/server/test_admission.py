@@ -142,6 +142,7 @@ async def test_a_ping_is_answered_while_audio_waits_for_the_engine():
         assert await server.metric("antiphon_engine_lag_seconds") < 20
 
 
+@pytest.mark.long
 async def test_a_fast_sender_outlasts_pings_whose_answers_queue_behind_its_audio(monkeypatch):
     monkeypatch.setattr(socket_protocol, "MAX_READ_AHEAD_BYTES", 50_000)
     options = ("--sim-options", '{"step_ms": 4}', "--max-model-len", "128")

@@ -27,6 +27,7 @@ async def hear(caller, audio, turn_detection):
 
 
 @pytest.mark.parametrize("turn_detection", [None, VAD_ONLY], ids=["manual", "vad"])
+@pytest.mark.long
 async def test_two_minutes_of_silence_then_of_speech_outlast_the_context(turn_detection):
     async with (
         simulating("--max-model-len", "512") as server,
@@ -44,6 +45,7 @@ async def test_two_minutes_of_silence_then_of_speech_outlast_the_context(turn_de
         await caller.sync()
 
 
+@pytest.mark.long
 async def test_five_minutes_of_silence_cost_no_model_work_and_no_buffer():
     async with simulating() as server, server.connect(turn_detection=VAD_ONLY) as caller:
         assert await hear(caller, spoken(words(4), then_s=1), VAD_ONLY) == words(4)

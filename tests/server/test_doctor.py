@@ -121,6 +121,7 @@ def test_the_cost_of_the_flush(voxtral, card, flags, steps, cost):
     assert "not measured" in text
 
 
+@pytest.mark.long
 def test_the_local_engine_hears_every_word(antiphon):
     ran = antiphon("doctor", "--engine", "local", "--listen")
     assert ran.code == 0 and ran.out.endswith("is 0.0%.\nNo faults.\n"), ran.out
@@ -134,6 +135,7 @@ def test_the_simulator_hears_wrong_words(antiphon):
     assert findings(ran)["words"][0] == "FAULT"
 
 
+@pytest.mark.long
 def test_one_wrong_word_in_a_folder_of_clips_is_a_fault(antiphon, tmp_path):
     for name in ("capital.wav", "germany.wav"):
         shutil.copy(FIXTURES / name, tmp_path)

@@ -97,6 +97,7 @@ async def test_a_turn_that_outlasts_the_drain_is_committed_for_its_caller():
         assert (await caller.until(COMPLETED))["transcript"] == words(4)
 
 
+@pytest.mark.long
 async def test_a_start_on_the_same_port_after_sigkill_works():
     with server_process("--engine", "sim") as first:
         async with first.connect():

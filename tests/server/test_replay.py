@@ -106,6 +106,7 @@ def test_audio_that_is_doubled_on_the_way_fails_the_run(write, replay, monkeypat
         ({}, (*TURN[:2], "respond: {instructions: 'sim:stall'}"), "A reply began", "created"),
     ],
 )
+@pytest.mark.long
 def test_a_timeout_says_what_came(antiphon, write, tmp_path, options, steps, diagnosis, last_event):
     path = write(*steps, "expect_reply", timeout="1.5s")
     sim = ("--engine", "sim", "--sim-options", json.dumps({"step_ms": 0} | options))

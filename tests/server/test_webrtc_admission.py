@@ -119,6 +119,7 @@ async def test_a_process_that_runs_late_takes_eight_calls_unless_it_is_given_a_l
         assert (await post_offer(server, offer)).is_success == (not flags)
 
 
+@pytest.mark.long
 async def test_calls_on_one_port_hear_only_their_own_callers_and_outlast_each_other(udp):
     [port] = ports = free_udp_range(1)
     listening = {"session": {"type": "transcription"}}

@@ -387,6 +387,7 @@ def expected(said):
     return transcripts
 
 
+@pytest.mark.long
 async def test_workers_share_one_voxtral_and_its_slots_and_outlive_its_death(said, expected):
     with paced_voxtral("--workers", "2", slots=1) as server:
         async with pair(server) as callers:
