@@ -169,10 +169,8 @@ class CallFollower:
                 self._write_event(event)
             case events.SpeechStarted():
                 is_new = not (turns.current or turns.knows(event.item_id))
-                turn, place = (
-                    turns.find(event.item_id),
-                    caller.place_start if is_new else caller.place,
-                )
+                place = caller.place_start if is_new else caller.place
+                turn = turns.find(event.item_id)
                 turn.start_ms = max(round(turn.start_ms), place(event.audio_start_ms))
                 self._write_event(event, start_ms=turn.start_ms)
             case events.SpeechStopped(item_id, end_ms, speech_end_ms):
