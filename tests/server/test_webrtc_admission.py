@@ -12,6 +12,7 @@ import aioice.ice
 import psutil
 import pytest
 from aioice import stun
+from aiortc import RTCConfiguration, RTCPeerConnection
 from websockets.exceptions import InvalidStatus
 
 from antiphon_server.runtime.admission.loop_lag import LoopLag
@@ -214,6 +215,17 @@ async def test_a_caller_who_vanishes_in_mid_reply_leaves_a_quiet_log(monkeypatch
     await asyncio.sleep(0)
     gc.collect()  # An error that nobody awaited is logged when its task is freed.
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+async def test_consent_checks_that_begin_after_a_hang_up_end_quietly(monkeypatch):
+    """aioice begins them even if the call was closed just as it connected."""
+    monkeypatch.setattr(aiortc_internals, "_CONSENT_INTERVAL_S", 0)
+    peer = RTCPeerConnection(RTCConfiguration(iceServers=[]))
+    transport = peer.addTransceiver("audio").sender.transport
+    aiortc_internals.wait_for_late_consent(transport)
+    await peer.close()
+    async with asyncio.timeout(DEADLINE_S):
+        assert await transport.transport._connection.query_consent() is None
 
 
 @pytest.mark.parametrize("flag", ["ports=9-8", "ports=0-8", "ports=8000", "address=example.com"])

@@ -68,7 +68,8 @@ def wait_for_late_consent(transport: RTCDtlsTransport) -> None:
     async def query_consent() -> None:
         while True:
             await asyncio.sleep(_CONSENT_INTERVAL_S)
-            if not await _consents(connection):
+            # aioice starts this even for a call that was closed just as it connected.
+            if connection._closing or not await _consents(connection):
                 break
         connection._query_consent_task = None  # Or closing would cancel this task.
         await connection.close()
