@@ -71,7 +71,7 @@ PIN 12*34# => PIN twelve star thirty-four hash
 `12`34, 1_000, a[0] or 1,2 => twelve, thirty-four, one underscore zero zero zero, a zero or one comma two
 20 5 mg tablets => twenty, five milligrams tablets
 0.92 EUR => zero euros and ninety-two cents
-45 W. Lake, UTC-5, an A- or 6 → 7 => forty-five W. Lake, U-T-C minus five, an A, minus or six arrow seven
+45 W. Lake, UTC-5, an A- or 6 → 7 => forty-five W. Lake, U.T.C minus five, an A, minus or six arrow seven
 Press "1" for 4" x 6" => Press "one" for four inches times six inches
 It is 3704 0044 0532 => It is three seven zero four, zero zero four four, zero five three two
 Press '1' for 8' x 9' => Press 'one' for eight feet times nine feet
@@ -116,7 +116,8 @@ $1-2M or $1 to 2 million or HK$5 => one to two million dollars or one to two mil
 $20/m => twenty dollars slash m
 your 401(k) => your four zero one K
 a ratio of 1:20 or 5:00 remaining => a ratio of one colon twenty or five colon zero zero remaining
-The remaining slot is 9:30 => The remaining slot is nine thirty
+The remaining slot is 9:00 => The remaining slot is nine o'clock
+a 9:09 pace or 11¢ per kWh => a nine oh nine pace or eleven cents per kilowatt hour
 Room 4-12 or call 2-3 days before => Room four dash twelve or call two to three days before
 1-800-FLOWERS or 512-1024 MB => one, eight hundred-FLOWERS or five hundred twelve to one thousand twenty-four megabytes
 415\u2013555\u20132671 => four one five, five five five, two six seven one
@@ -127,7 +128,7 @@ On 5 May Dr. Lee is on Main St. today => On five May Doctor Lee is on Main Stree
 Dial #31# if you are #1 => Dial hash thirty-one hash if you are number one
 Gold > Silver. Open Settings > Wi-Fi => Gold greater than Silver. Open Settings, then Wi-Fi
 Fees¹ in the 70s => Fees superscript one in the seventies
-Go to the ER. DO NOT EAT. Do NOT share a PIN. => Go to the E-R. DO NOT EAT. Do NOT share a PIN.
+Go to the ER. DO NOT EAT. Do NOT share a PIN. => Go to the E.R. DO NOT EAT. Do NOT share a PIN.
 """  # noqa: E501
 MEANT_MARKS = r"""
 one of ! @ # or $ => one of exclamation mark at hash or dollar sign
@@ -237,6 +238,9 @@ def test_the_cap_on_a_clause_splits_no_number_and_no_link(lead_words):
         ("IV fluids, ii, XIX or Henry VIII", "ɹˌoʊmən", 0),
         ("C-A-R-L-A is in seat 12A or on plan A now", "ˈeɪ", 4),  # noqa: RUF001
         ("the ER or the ICU", "jˈuː", 1),  # noqa: RUF001
+        ("GPA is up at LAX, on UA or at the ATM's door", "eɪ", 4),  # noqa: RUF001
+        ("the ER's door", "dˈɑːt", 0),  # noqa: RUF001
+        ("A/C, a.li@b.org or the password is x9za now", "eɪ", 3),  # noqa: RUF001
         ("2**10 or 12*34#", "stˈɑːɹ", 3),  # noqa: RUF001
     ],
 )

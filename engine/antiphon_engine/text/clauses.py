@@ -34,7 +34,9 @@ _NOT_A_SENTENCE_END = re.compile(
 _GOES_ON = (
     (re.compile(r"\b[A-Z][a-z]{2,8}\.? \d\d?(?:st|nd|rd|th)?,\Z"), re.compile(r" (?:\d|\Z)")),
     (
-        re.compile(r"\b(?:[Nn]o|Mar|Apr|Ju[nl]|Rm|Vol|pp?|[Ee]xp|Mon|Tues?|Wed|Thu|Fri)\.\Z"),
+        re.compile(
+            r"\b(?:[Nn]o|Mar|Apr|Ju[nl]|Rm|Vol|pp?|[Ee]xp|[Mm]ax|Mon|Tues?|Wed|Thu|Fri)\.\Z"
+        ),
         re.compile(r" (?:\d|\Z)"),
     ),
     (re.compile(r"(?i:\b(?:am|vom|zum|de[mnr]|das|die|im)) \d\d?\.\Z"), re.compile(" ")),

@@ -146,6 +146,7 @@ MEASURES = (
     rule(r"\bsq\.? ?ft\b", "sqft"),
     rule(r"(?<=\d )fl\.? ?oz\b", "fluid ounces"),
     rule(r"(?<=\u00b0) (?=[CF]\b)", ""),
+    rule(rf"(?<=\bper )(?![ms]\b){UNIT}", lambda match: named(UNITS[match[0]], False)),
     rule(rf"/((?:{_UNIT_WORDS})\b|{UNIT})", _rate),
     rule(
         rf"(?:(?<!\w)|(?<=[A-Z])(?=\$))(?P<sign>{CURRENCY}) ?(?P<amount>{NUMBER})"

@@ -26,8 +26,8 @@ _YEAR_CUE = re.compile(rf"\b(?:(?i:in|since|year)|{_MONTH},?) $")
 _WEEKDAY_CUE = re.compile(
     rf"\b(?:on|next|this|every|until|{MONTH_OR_WEEKDAY}(?:,|,? and|,? or| &|/)) ?$"
 )
-_BEFORE_NO_TIME = re.compile(r"(?i)\b(?:ratio|scale|odds|dilut\w+|pace|timer)(?: \w{2,3})? $")
-_AFTER_NO_TIME = re.compile(r" (?:ratio|scale|odds|dilution|pace|remaining|per)\b")
+_RATIO = "ratio|scale|odds|dilution|diluted?"
+_DURATION = "pace|timer|remaining(?! \\w)"
 _DECADE_CUE = re.compile(
     r"(?i)\b(?:in (?:the|his|her|your|their|my)|low|mid|high|upper|early|late)[ -]$"
 )
@@ -63,10 +63,16 @@ def _month_then_day(match: Match) -> str:
     return f"{match['month']} {_days(match)}" + (f", {year(y)}" if (y := match["year"]) else "")
 
 
+def _is_beside(match: Match, words: str) -> bool:
+    before, after = rf"(?i)\b(?:{words})(?: \w{{2,3}})? $", rf" (?:{words})\b"
+    return follows(match, re.compile(before)) or precedes(match, re.compile(after))
+
+
 def _time(match: Match) -> str | None:
     hour, minutes, meridiem = int(match["hour"]), match["minutes"], match["meridiem"]
-    is_no_time = follows(match, _BEFORE_NO_TIME) or precedes(match, _AFTER_NO_TIME)
-    if hour > 24 or (is_no_time and not meridiem):
+    # A duration is said as a time is, but never with "o'clock".
+    cue = f"{_RATIO}|{_DURATION}" if minutes == "00" else _RATIO
+    if hour > 24 or (not meridiem and _is_beside(match, cue)):
         return None
     said = number(str(hour))
     if minutes and int(minutes):

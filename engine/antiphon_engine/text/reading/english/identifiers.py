@@ -51,7 +51,8 @@ def _grouped(run: str) -> str:
 
 def _web_address(match: Match) -> str:
     parts = re.findall(r"\d+|[^\W\d_]+|.", match[0])
-    return " ".join(digits(p) or (own_name_of(p) if p in "./-_:?#" else p) for p in parts)
+    names = {"a": letters("a"), **{mark: own_name_of(mark) for mark in "./-_:?#"}}
+    return " ".join(digits(part) or names.get(part, part) for part in parts)
 
 
 def _password(match: Match) -> str | None:
@@ -62,7 +63,7 @@ def _password(match: Match) -> str | None:
     if not re.search("[a-z]", text) and "!" not in text:
         return None  # a code like any other
     return ", ".join(
-        "capital " * c.isupper() + c.upper() if c.isalpha() else digits(c) or own_name_of(c)
+        "capital " * c.isupper() + letters(c) if c.isalpha() else digits(c) or own_name_of(c)
         for c in text
     )
 

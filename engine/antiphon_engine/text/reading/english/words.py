@@ -118,9 +118,14 @@ def _number_sign(match: Match) -> str | None:
 
 
 def _initials(match: Match) -> str | None:
-    """Two or three capitals, as letters. eSpeak would make a word of ER or APR."""
+    """Two or three capitals, as letters.
+
+    eSpeak makes a word of some, such as APR, and takes the A in "G-P-A" for the article.
+    """
     is_shouted = follows(match, _CAPITALS_BEFORE) or precedes(match, _CAPITALS_AFTER)
-    return None if is_shouted or _CAPITAL_WORDS.fullmatch(match[0]) else "-".join(match[0])
+    if is_shouted or _CAPITAL_WORDS.fullmatch(match[0]):
+        return None
+    return ".".join(match[0]) + "." * match.string.startswith(("'", "\u2019"), match.end())
 
 
 def _spelling(match: Match) -> str:
@@ -147,7 +152,10 @@ LETTERS = (
 )
 # A voice reads "A" as the article, unless a pause follows it.
 LETTER_A = (
-    rule(r"(?<=[a-z] )A(?= +[a-z])|(?<![\w'-])A(?= +(?:and|or|is|to|dash|plus|minus)\b)", "A,"),
+    rule(
+        r"(?<=[a-z] )A(?= +[a-z])|(?<![\w'.-])A(?= +(?:and|or|is|to|dash|plus|minus|slash|equals)\b)",
+        "A,",
+    ),
     rule(r"(?<![\w'-])a(?= +(?:equals|squared|(?:plus|times|slash|dash) +[b-z])\b)", "A,"),
     rule(r"(?<!\S)\(?[Aa]\)(?= )", "A,"),
 )
