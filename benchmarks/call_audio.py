@@ -18,10 +18,16 @@ VOICES = {
     "ljspeech": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
     "john": "en/en_US/john/medium/en_US-john-medium.onnx",
     "cori": "en/en_GB/cori/high/en_GB-cori-high.onnx",
+    "kristin": "en/en_US/kristin/medium/en_US-kristin-medium.onnx",
+    "norman": "en/en_US/norman/medium/en_US-norman-medium.onnx",
 }
-# Piper spells out a hum unless it is given the sounds. The last is not on the list of assents.
-BACKCHANNELS = (
-    *("[[\u0259mh\u02c8\u0259m]].", "[[\u028ch\u02c8\u028c]].", "Yeah.", "Okay.", "Right."),
+TUNING_VOICES = ("ljspeech", "john", "cori")
+# Piper spells out a hum unless it is given the sounds.
+_MM, _MM_HM = "[[m\u02d0]].", "[[\u0259mh\u02c8\u0259m]]."
+_UH_HUH = "[[\u02cc\u028c\u02d0h\u02c8\u028c\u02d0]]."
+# The rules were tuned on these. Piper says this "uh-huh" as one syllable, more like "huh".
+TEN_BACKCHANNELS = (
+    *(_MM_HM, "[[\u028ch\u02c8\u028c]].", "Yeah.", "Okay.", "Right."),
     *("Yes.", "Sure.", "I see.", "Oh, yeah.", "Great."),
 )
 COMMANDS = ("No.", "Stop.", "Wait.")
@@ -38,6 +44,11 @@ class Half:
     words: str
     """Names, places and answers, each of which is said alone."""
     replies: tuple[str, ...]
+    other_voices: tuple[str, ...]
+    """They say the backchannels and the objections."""
+    backchannels: tuple[str, ...]
+    objections: tuple[str, ...]
+    """Short speech that is meant to stop the reply."""
 
 
 HALVES = {
@@ -58,6 +69,12 @@ HALVES = {
             "Heat the oil in a large pan, add the onions, and wait until they turn golden. Then "
             "stir in the rice and pour the stock over it, a little at a time.",
         ),
+        TUNING_VOICES,
+        (
+            *(_UH_HUH, "Hmm.", "Great.", "Cool.", "Wow.", "Got it.", "Gotcha.", "Perfect."),
+            *("Exactly.", "Oh, okay.", "Sounds good.", "Yep.", "Alright.", "Ah.", "Oh.", "Aha."),
+        ),
+        ("What?", "Why?", "How?", "Who?", "Wrong.", "Sorry?"),
     ),
     "held-out": Half(
         3,
@@ -76,6 +93,19 @@ HALVES = {
             "I have blocked the old card and ordered a new one. It will come by post early next "
             "week, and the number that you use at the machine stays the same.",
         ),
+        ("kristin", "norman"),
+        # These and the objections are model-written, with no sight of the rules.
+        (
+            *(_MM_HM, "Yeah.", "Okay.", _UH_HUH, "Right.", "Yeah.", _MM_HM, _MM, "I see.", "Okay."),
+            *("Yep.", _UH_HUH, "Oh, okay.", "Yeah, yeah.", "Sure.", _MM_HM, "Got it.", "Yeah."),
+            *("All right.", "Makes sense."),
+        ),
+        (
+            *("Wait.", "Stop.", "Hold on.", "No.", "No, no, no.", "Hang on.", "Sorry, what?"),
+            *("Actually, no.", "That's wrong.", "Excuse me.", "One second.", "Go back."),
+            *("Never mind.", "Cancel that.", "Yeah, but...", "Representative."),
+            *("Say that again?", "Slow down.", "No, Thursday.", "Okay, stop."),
+        ),
     ),
 }
 
@@ -89,9 +119,9 @@ def _voice(name: str) -> piper.PiperVoice:
     return piper.PiperVoice(onnxruntime.InferenceSession(model, options), settings)
 
 
-def say(text: str, voice: str, pitch: float, cache: Path) -> Pcm:
-    """Piper never says a text the same way twice, so each take is kept."""
-    path = cache / f"{voice}-{pitch}-{zlib.crc32(text.encode())}.npy"
+def say(text: str, voice: str, pitch: float, cache: Path, repeat: int = 0) -> Pcm:
+    """Piper never says a text the same way twice, so each take is kept. A `repeat` is another."""
+    path = cache / f"{voice}-{pitch}-{zlib.crc32(text.encode(), repeat)}.npy"
     if not path.exists():
         speaker = _voice(voice)
         chunks = speaker.synthesize(text, piper.SynthesisConfig(length_scale=pitch))

@@ -35,7 +35,7 @@ from antiphon_server.session.inputs import InputStalled, SessionInput, SpeechSco
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.judges import build_judges
 from benchmarks import call_audio
-from benchmarks.call_audio import BACKCHANNELS, COMMANDS, HALVES, VOICES
+from benchmarks.call_audio import COMMANDS, HALVES, TEN_BACKCHANNELS, TUNING_VOICES
 from benchmarks.turn_detection import clips
 from tests.support import line_audio, spoken_digits
 from tests.support.bare_session import RecordingTools
@@ -57,6 +57,11 @@ class Said(NamedTuple):
     samples: Pcm
     spellings: tuple[str, ...] = ()
     """For a single word, the ways in which a right transcript may have it."""
+    label: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.spellings[0] if self.spellings else self.label
 
 
 @dataclass(frozen=True)
@@ -76,20 +81,25 @@ class Result(NamedTuple):
     """From the start of the caller's speech."""
     transcript: str = ""
     """Of the turns that the caller's speech falls in."""
+    drafts: tuple[str, ...] = ()
+    """What the recogniser wrote at each pause. With none, a stop was for the speech's length."""
 
 
 class Calls:
     def __init__(self, half: str, cache: Path) -> None:
         self.half, self._cache = HALVES[half], cache
-        self._speakers = list(product(VOICES, self.half.pitches))
+        self._speakers = list(product(TUNING_VOICES, self.half.pitches))
         self._replies = [
             (text, at_speaking_level(call_audio.say(text, voice, 1.0, cache)))
             for text, voice in zip(self.half.replies, cycle(("ljspeech", "john")), strict=False)
         ]
 
-    def in_every_voice(self, texts: tuple[str, ...]) -> list[Said]:
-        takes = product(texts, self._speakers)
-        return [Said(call_audio.say(text, *speaker, self._cache)) for text, speaker in takes]
+    def in_voices(self, texts: tuple[str, ...], voices: tuple[str, ...]) -> list[Said]:
+        takes = []
+        for (at, text), voice, pitch in product(enumerate(texts), voices, self.half.pitches):
+            samples = call_audio.say(text, voice, pitch, self._cache, texts[:at].count(text))
+            takes.append(Said(samples, label=f"{voice}: {text}"))
+        return takes
 
     def words(self) -> list[Said]:
         return [
@@ -132,6 +142,7 @@ class Trial:
     def __init__(self, call: Call, service: Service) -> None:
         self._call, self._service = call, service
         self._told: list[events.SessionEvent] = []
+        self._drafts: list[str] = []
         self._progressed = asyncio.Event()
         self._now_ms = 0
 
@@ -165,14 +176,14 @@ class Trial:
                 if not wants_words:
                     break
         if not wants_words:
-            return Result(stopped_at_ms)
+            return Result(stopped_at_ms, drafts=tuple(self._drafts))
         for _ in range(1000 // FRAME_MS):
             await self._say(np.zeros(FRAME_SAMPLES, np.int16), 0)
         self._now_ms += 1000 * len(self._call.reply) // LISTEN_RATE_HZ
         self._receive(InputStalled())
         while not self._session.at_rest:
             await self._wait()
-        return Result(stopped_at_ms, self._transcript())
+        return Result(stopped_at_ms, self._transcript(), tuple(self._drafts))
 
     def _transcript(self) -> str:
         start_ms, starts, turn_ids, texts = self._call.speech_start_ms, {}, set(), []
@@ -204,6 +215,8 @@ class Trial:
     async def _on_event(self, event: contract.EngineEvent) -> None:
         assert not isinstance(event, contract.Failed), event
         self._port.note(event)
+        if isinstance(event, contract.Draft):
+            self._drafts.append(event.text)
         self._receive(event)
         self._progressed.set()
 
@@ -229,12 +242,16 @@ def losses(said: list[Said], results: list[Result]) -> list[str]:
 
 async def measure(options: argparse.Namespace, flags: list[str]) -> None:
     detector, source = VoiceDetector(), Calls(options.half, options.cache)
+    half = source.half
     rows: dict[str, list[Said]] = {"Echo alone": []}
     for name, said in {
         "Digits": source.digits(options.digits),
         "Names, places and answers": source.words(),
-        "Backchannels": source.in_every_voice(BACKCHANNELS),
-        "No, stop, wait": source.in_every_voice(COMMANDS),
+        "Ten backchannels": source.in_voices(TEN_BACKCHANNELS, TUNING_VOICES),
+        "Ten backchannels in other voices": source.in_voices(TEN_BACKCHANNELS, half.other_voices),
+        "Backchannels": source.in_voices(half.backchannels, half.other_voices),
+        "Objections": source.in_voices(half.objections, half.other_voices),
+        "No, stop, wait": source.in_voices(COMMANDS, TUNING_VOICES),
         "Sentences": [Said(read_audio(path)) for path in clips(options.folder, options.half)],
     }.items():
         rows |= {f"{name}, no echo": said, f"{name}, with echo": said}
@@ -255,7 +272,7 @@ async def measure(options: argparse.Namespace, flags: list[str]) -> None:
             print(f"| {' | '.join([name, stops(name, calls, results), *words])} |", flush=True)
             if options.verbose:
                 for index, result in enumerate(results):
-                    print(index, *(said[index].spellings[:1] if said else ()), result)
+                    print(index, said[index].name if said else "", result)
     detector.close()
 
 
