@@ -128,7 +128,7 @@ RANGES = (
     rule(rf"(?<=\d) +(?={CURRENCY}?\d|{_COUNT})(?!{_FRACTION})", ", "),
     rule(rf"\b({_COUNT}) (?={CURRENCY}?\d)", r"\1, "),
     # The currency of "$1-2M" is said once, at the end.
-    rule(rf"({CURRENCY})({NUMBER})([-\u2013]| to (?=[\d.]+{_SCALE}))(?=\d)", r"\2\3\1"),
+    rule(rf"(?<!\w)({CURRENCY})({NUMBER})([-\u2013]| to (?=[\d.]+{_SCALE}))(?=\d)", r"\2\3\1"),
     rule(r"(?<=[\d\"']) x (?=[$\u00a3\u20ac]?\d)", " times "),
     rule(r"\b([1-9]\d*)x(?=\d+(?:x\d+)?(?![\dA-Z]))|(?<=\dx)(\d+)x(?=\d)", r"\1\2 x "),
     rule(
@@ -163,7 +163,8 @@ MEASURES = (
         lambda match: f"{number(match[1])} foot {number(match[2])}",
     ),
     rule(
-        rf"({_START}(?:{NUMBER})|{_VULGAR_FRACTION})([\"'\u201d\u2032\u2033])(?![A-Za-wyz]{{2}}|s|\d{{3}})",
+        rf"({_START}(?:{NUMBER})|{_VULGAR_FRACTION})([\"'\u201d\u2032\u2033])"
+        r"(?![A-Za-wyz]{2}|s|\d{3})",
         _length,
     ),
     # By itself, 3/4 may be a date or a score.

@@ -152,10 +152,8 @@ LETTERS = (
 )
 # A voice reads "A" as the article, unless a pause follows it.
 LETTER_A = (
-    rule(
-        r"(?<=[a-z] )A(?= +[a-z])|(?<![\w'.-])A(?= +(?:and|or|is|to|dash|plus|minus|slash|equals)\b)",
-        "A,",
-    ),
+    rule(r"(?<=[a-z] )A(?= +[a-z])", "A,"),
+    rule(r"(?<![\w'.-])A(?= +(?:and|or|is|to|dash|plus|minus|slash|equals)\b)", "A,"),
     rule(r"(?<![\w'-])a(?= +(?:equals|squared|(?:plus|times|slash|dash) +[b-z])\b)", "A,"),
     rule(r"(?<!\S)\(?[Aa]\)(?= )", "A,"),
 )
