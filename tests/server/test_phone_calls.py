@@ -181,6 +181,18 @@ async def test_a_session_is_kept_only_so_long_for_a_transferred_caller(phone_ser
             assert back is None and server.service.admission.callers == 0
 
 
+async def test_a_draining_server_waits_to_hear_how_a_transfer_went(phone_server):
+    async with phone_server() as server, AsteriskCall.dial(server, agent="operator") as call:
+        async with watching(call) as sideband:
+            await transfer(call, sideband)
+            draining = asyncio.create_task(server.service.drain())
+            async with call.unanswered() as back:
+                await back.answered()
+                assert await back.hear_until(back.outcome()) == ("hangup",)
+                assert back.played_s > 2, "the caller is told before being hung up"
+        await draining
+
+
 async def test_a_turn_ends_when_the_phone_stops_sending(phone_server):
     async with phone_server() as server, AsteriskCall.dial(server, agent="plain") as call:
         async with watching(call) as sideband:

@@ -53,8 +53,10 @@ class CallAnswered:
 
 
 class PhoneCall:
-    """A call outlives its line only while it is away: its agent has transferred it, and the session
-    is kept for the caller to come back to if nobody answers.
+    """One call, on one line at a time.
+
+    It has no line while it is away: its agent has transferred it, and the session is kept for the
+    caller to come back to if nobody answers.
     """
 
     def __init__(
