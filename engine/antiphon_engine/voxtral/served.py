@@ -53,6 +53,9 @@ class _SocketSegment(VoxtralSegment):
         for start in range(0, len(pcm), _APPEND_BYTES):
             self._unsent.put_nowait(pcm[start : start + _APPEND_BYTES])
 
+    def expect_pause(self) -> None:
+        """Does nothing, as it gives no drafts."""
+
     def pause(self, silent_samples: int = 0) -> None:
         """Does nothing. Stock vLLM cannot flush and then go on, so there are no drafts."""
 
@@ -169,7 +172,8 @@ class ServedVoxtral(VoxtralRecogniser):
             try:
                 await segment.read(socket)
                 # vLLM follows the last step with `done`, and logs an error if nobody is there.
-                done = orjson.loads(await asyncio.wait_for(socket.recv(), CLOSE_TIMEOUT_S))
+                async with asyncio.timeout(CLOSE_TIMEOUT_S):
+                    done = orjson.loads(await socket.recv())
                 self._check_delay(done["usage"]["prompt_tokens"])
             finally:
                 writer.cancel()
@@ -271,7 +275,8 @@ class ServedVoxtral(VoxtralRecogniser):
     async def _watch(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._lost.wait(), HEALTHY_PROBE_S)
+                async with asyncio.timeout(HEALTHY_PROBE_S):
+                    await self._lost.wait()
             if self.healthy and not await self._is_dead():
                 continue
             self._mark_lost()
