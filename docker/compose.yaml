@@ -34,6 +34,8 @@ services:
       - --max-num-batched-tokens=2048
       # Antiphon marks the requests that no caller waits for.
       - --scheduling-policy=priority
+      # Or a new reply waits for a step that is already queued, and the other models for the GPU.
+      - --no-async-scheduling
       - --enable-auto-tool-choice
       - --tool-call-parser=${CHAT_TOOL_PARSER:-hermes}
 

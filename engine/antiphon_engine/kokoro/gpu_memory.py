@@ -3,8 +3,8 @@
 _SHARED_MIB = 1088
 _LANE_MIB = 448
 _MOST_LANES = 4
-# A small card has better uses for its memory than a second lane.
-_CARD_MIB_PER_LANE = 18 * 1024
+# A card of 22.5 GiB gets two lanes. A smaller one has better uses for its memory.
+_CARD_MIB_PER_LANE = 11 * 1024
 
 
 def lanes_on(card_mib: int) -> int:

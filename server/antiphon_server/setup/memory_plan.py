@@ -20,7 +20,7 @@ _BASE_CHAT_CACHE_MIB = 1536
 _CHAT_SHARE = 0.3
 _MOST_CHAT_CACHE_MIB = 12 * 1024
 # Qwen3-4B in FP8 is 4.2 GiB of weights, and vLLM's context, activations and graphs are the rest.
-_CHAT_MODEL_MIB = 5568
+_CHAT_MODEL_MIB = 5504
 _CHAT_GRAPHS_MIB_PER_REPLY = 2
 _CHAT_CACHE_MIB_PER_REPLY = 48
 
