@@ -19,6 +19,8 @@ from benchmarks.gpu_load import Loader
 from benchmarks.gpu_rig import Rig, random_weights
 
 SMALL_CARD_MIB = 24 * 1024
+# A level this small has only about a hundred replies, so its p95 varies from run to run.
+DESKTOP_RUNS = 3
 STOCK_GRAPH_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64]
 
 
@@ -34,6 +36,7 @@ def start_talking(rig, args, name, voxtral, chat_config, card_mib=None):
         max_num_seqs=plan.chat_replies,
         max_num_batched_tokens=2048,
         scheduling_policy="priority",
+        no_async_scheduling=True,
     )
     model = gpu_chat_model.write(rig.out / name, gpu_chat_model.TINY if rig.tiny else chat_config)
     chat = rig.vllm(f"{name}-chat", model, engine_args | args.chat_args).wait()
@@ -59,7 +62,7 @@ def desktop(rig, args):
     loader = start_talking(rig, args, "desktop", "desktop", gpu_chat_model.DESKTOP, SMALL_CARD_MIB)
     yield
     loader.warm_up("conversations")
-    loader.find_capacity("conversations", args.desktop_calls)
+    loader.find_capacity("conversations", args.desktop_calls, DESKTOP_RUNS)
 
 
 def memory(rig, args):
@@ -100,7 +103,7 @@ def parse_args():
     add("--seconds", type=float, default=24, help="of a level (an agent level is 15/8 as long)")
     add("--calls", type=int, nargs="*", default=[400, 480, 320, 256])
     add("--agent-calls", type=int, nargs="*", default=[320, 400, 256])
-    add("--desktop-calls", type=int, nargs="+", default=[48, 32, 16])
+    add("--desktop-calls", type=int, nargs="+", default=[48, 40, 32, 16])
     add("--streams", type=int, nargs="*", default=[800, 640])
     add("--stock-streams", type=int, nargs="*", default=[12, 16, 24, 8, 4, 1])
     add("--tts-model", default="kokoro", help="or kokoro:FOLDER, on a machine that is offline")

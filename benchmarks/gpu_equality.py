@@ -27,14 +27,20 @@ PRECISIONS = {
 NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
 MAX_MODEL_LEN = 512
 TIMEOUT_S = 280
+HINT_SAMPLES = 2560
 
 
 async def words(recogniser, pcm, pause_every=None):
-    """With `pause_every`, each chunk is followed by a flush that the next one takes back."""
+    """With `pause_every`, each chunk ends in a trial flush and a flush, which are taken back."""
     async with asyncio.timeout(120), recogniser.open_segment(Turn("bench")) as segment:
         text = ""
         for start in range(0, len(pcm), pause_every or len(pcm)):
-            segment.feed(pcm[start : start + (pause_every or len(pcm))])
+            chunk = pcm[start : start + (pause_every or len(pcm))]
+            if pause_every:
+                segment.feed(chunk[:-HINT_SAMPLES])
+                segment.expect_pause()
+                chunk = chunk[-HINT_SAMPLES:]
+            segment.feed(chunk)
             if pause_every:
                 segment.pause()
                 while isinstance(output := await anext(segment), Progress):

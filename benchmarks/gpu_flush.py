@@ -36,13 +36,15 @@ class NoPads:
         return tokens and [token + (token == self._pad) for token in tokens]
 
 
-def run(decoder):
+def run(decoder, news=None):
     """Until there is nothing to do, waiting as the host does. Returns the passes."""
     passes = 0
     while (wait_s := decoder.wait_s(time.monotonic())) < math.inf:
         time.sleep(max(0, wait_s))
         passes += decoder.step(time.monotonic()) is not None
-        decoder.report(time.monotonic())
+        messages = decoder.report(time.monotonic())
+        if news is not None:
+            news += messages
     return passes
 
 

@@ -31,20 +31,22 @@ class Loader:
     def warm_up(self, load):
         self._run(load, _WARM_UP_CALLERS, _WARM_UP_S)
 
-    def find_capacity(self, load, levels):
-        """Leaves out a level below one that has held, or above one that has not."""
+    def find_capacity(self, load, levels, runs=1):
+        """Leaves out a level below one that has held in every run, or above one that has not."""
         held, missed = 0, float("inf")
         seconds = self._args.seconds * (_AGENT_SECONDS_RATIO if load == "agent" else 1)
         for callers in levels:
             if held < callers < missed:
-                row = self._run(load, callers, seconds)
-                self._rig.record(part=self._server.name, load=load, seconds=seconds, **row)
-                if row["holds"]:
-                    held = callers
-                else:
-                    missed = callers
-                    # Or the next level's callers would be refused for this one's lateness.
-                    self._rested_at_s = time.monotonic() + STRAIN_MEMORY_S
+                verdicts = [self._holds(load, callers, seconds) for _ in range(runs)]
+                held, missed = (callers, missed) if all(verdicts) else (held, callers)
+
+    def _holds(self, load, callers, seconds):
+        row = self._run(load, callers, seconds)
+        self._rig.record(part=self._server.name, load=load, seconds=seconds, **row)
+        if not row["holds"]:
+            # Or the next run's callers would be refused for this one's lateness.
+            self._rested_at_s = time.monotonic() + STRAIN_MEMORY_S
+        return row["holds"]
 
     def _flags(self, load, seconds):
         if load == "streams":
@@ -121,10 +123,12 @@ def _flushes(log):
     flushes = [json.loads(line) for line in log.read_text().splitlines()]
     if not flushes:
         return {}
-    passes, took_ms = ([flush[name] for flush in flushes] for name in ("passes", "ms"))
+    names = "passes", "trial_passes", "ms"
+    passes, trial_passes, took_ms = ([flush[name] for flush in flushes] for name in names)
     p50, p95 = np.percentile(took_ms, [50, 95]).round().tolist()
     return {
         "flush_passes": {"mean": round(np.mean(passes), 1), "max": max(passes)},
+        "trial_passes": {"mean": round(np.mean(trial_passes), 1)},
         "flush_ms": {"p50": p50, "p95": p95},
     }
 

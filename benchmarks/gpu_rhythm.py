@@ -8,6 +8,7 @@ patterns are those of a public dump of the real model's tokens for one French cl
 import json
 import re
 import time
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from antiphon_engine.audio.framing import LEFT_PAD_TOKENS, TOKEN_SAMPLES
@@ -52,6 +53,15 @@ def sign_at(step, loud):
     return RUNNING[step % len(RUNNING)] if is_in_speech else "."
 
 
+@dataclass(slots=True)
+class _Flush:
+    samples: int
+    is_trial: bool
+    began_s: float
+    trial_passes: int
+    passes: int = 0
+
+
 class Rhythm:
     """A `PassRunner` round another. It writes a line of JSON to `log` for each flush."""
 
@@ -69,13 +79,19 @@ class Rhythm:
         self._loudness, self._flushes = WeakKeyDictionary(), WeakKeyDictionary()
 
     def start(self, planned):
-        self._planned, self._started_s = planned, time.monotonic()
+        """The tokens are made while the GPU works, since the real model's cost the host nothing."""
+        self._started_s, self._finishing = time.monotonic(), []
         self._runner.start(planned)
+        self._outputs = [token for span in planned.decode for token in self._tokens_of(*span)]
 
     def outputs(self):
         if self._runner.outputs() is None:
             return None
-        return [token for span in self._planned.decode for token in self._tokens_of(*span)]
+        for flush in self._finishing:
+            took_ms = round(1000 * (time.monotonic() - flush.began_s), 1)
+            row = {"passes": flush.passes, "trial_passes": flush.trial_passes, "ms": took_ms}
+            print(json.dumps(row), file=self._log, flush=True)
+        return self._outputs
 
     def _tokens_of(self, stream, start, rows):
         audio, first_step = stream.audio, start - self._first_step
@@ -90,11 +106,13 @@ class Rhythm:
         return tokens
 
     def _count_pass(self, stream, start, tokens):
-        audio, guessed = stream.audio, tokens[max(0, len(stream.tokens) - 1 - start) : -1]
-        samples, passes, began_s = self._flushes.get(audio, (None, 0, 0))
-        if samples != audio.samples:
-            passes, began_s = 0, self._started_s
-        self._flushes[audio] = audio.samples, passes + 1, began_s
-        if start + len(tokens) == audio.ready_tokens and set(guessed) <= {self._pad}:
-            flush = {"passes": passes + 1, "ms": round(1000 * (time.monotonic() - began_s), 1)}
-            print(json.dumps(flush), file=self._log, flush=True)
+        audio, flush = stream.audio, self._flushes.get(stream.audio)
+        if flush is None or (flush.samples, flush.is_trial) != (audio.samples, stream.is_trial):
+            trial_passes = flush.passes if flush and flush.is_trial else 0
+            flush = _Flush(audio.samples, stream.is_trial, self._started_s, trial_passes)
+            self._flushes[audio] = flush
+        flush.passes += 1
+        known = max(0, len(stream.tokens) - 1 - start)
+        is_right = tokens[known:-1] == stream.inputs(len(tokens), self._pad)[known + 1 :]
+        if start + len(tokens) == audio.ready_tokens and is_right and not stream.is_trial:
+            self._finishing.append(flush)

@@ -13,7 +13,7 @@ from antiphon_engine.cascade import Cascade, Deadlines
 from antiphon_engine.contract.engine import Draft, Transcript
 from antiphon_engine.contract.errors import BackendError, RecogniserRestarting, StartupError
 from antiphon_engine.contract.parts import Progress
-from antiphon_engine.contract.turn_audio import Pause
+from antiphon_engine.contract.turn_audio import Pause, PauseHint
 from antiphon_engine.sim import build_simulator
 from tests.support.engine_caller import calling, send, started
 from tests.support.scripted_parts import (
@@ -40,6 +40,17 @@ def simulator(max_model_len=None, **options):
 
 def hiss(samples, level=3000, seed=0):
     return np.random.default_rng(seed).integers(-level, level, samples, np.int16)
+
+
+async def test_a_hint_of_a_pause_reaches_the_segment_in_its_place():
+    recogniser = ScriptedRecogniser()
+    async with calling(cascade(recogniser)) as caller:
+        turn, listening = caller.open_turn("t")
+        for item in (PauseHint(), hiss(700), PauseHint(), hiss(300)):
+            turn.put(item)
+        turn.end()
+        await listening
+    assert [segment.hints_at_samples for segment in recogniser.segments] == [[700]]
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -10,7 +10,8 @@ from antiphon_engine.audio.framing import TOKEN_SAMPLES, VOXTRAL_DEFAULT_FRAMING
 from antiphon_engine.audio.pcm import NO_SAMPLES
 from antiphon_engine.contract.parts import Progress
 from antiphon_engine.voxtral.built_in import _HostedSegment
-from antiphon_engine.voxtral.decode.decoder import CROWD_HOLD_S, CROWD_STREAMS, Vocabulary
+from antiphon_engine.voxtral.decode.decoder import CROWD_HOLD_S, Vocabulary
+from antiphon_engine.voxtral.decode.scheduler import CROWD_STREAMS
 from antiphon_engine.voxtral.messages import STEP_SEPARATOR, VoxtralKind
 from tests.support.toy_voxtral import PROMPT, ToyVoxtral
 
@@ -75,7 +76,7 @@ def test_end_tokens_count_in_mid_stream_and_not_in_the_flush():
 
 
 def crowded():
-    toy = scripted([LETTER] * 30, slots=2 + CROWD_STREAMS)
+    toy = scripted([CONTROL] + [LETTER] * 30, slots=2 + CROWD_STREAMS)
     for other in range(100, 100 + CROWD_STREAMS):
         toy.decoder.apply(VoxtralKind.AUDIO, other, bytes(2))
     return toy
@@ -83,10 +84,10 @@ def crowded():
 
 def test_in_a_crowd_partial_text_waits_briefly_and_a_final_does_not():
     toy = crowded()
-    toy.decoder.apply(VoxtralKind.AUDIO, 7, audio_for(1))
+    toy.decoder.apply(VoxtralKind.AUDIO, 7, audio_for(2))
     assert toy.run() == []
     toy.now_s = CROWD_HOLD_S
-    assert toy.run() == letters(1)
+    assert toy.run() == [(VoxtralKind.STEPS, 7, STEP_SEPARATOR + b"a")]
     toy.decoder.apply(VoxtralKind.END, 7)
     assert toy.run() == letters(17)
 
@@ -94,7 +95,7 @@ def test_in_a_crowd_partial_text_waits_briefly_and_a_final_does_not():
 def test_a_crowds_partial_text_leaves_together():
     toy = crowded()
     for stream_id, toy.now_s in ((7, 0), (8, CROWD_HOLD_S / 2)):
-        toy.decoder.apply(VoxtralKind.AUDIO, stream_id, audio_for(1))
+        toy.decoder.apply(VoxtralKind.AUDIO, stream_id, audio_for(2))
         assert toy.run() == []
     toy.now_s = CROWD_HOLD_S
     assert sorted(stream_id for _, stream_id, _ in toy.run()) == [7, 8]

@@ -8,7 +8,7 @@ import pytest
 
 from antiphon_engine.audio.framing import TOKEN_SAMPLES
 from antiphon_engine.host.messages import HostKind
-from antiphon_engine.voxtral.decode.scheduler import CHEAP_ROWS, TICK_S
+from antiphon_engine.voxtral.decode.scheduler import CHEAP_ROWS, CROWD_STREAMS, TICK_S
 from antiphon_engine.voxtral.messages import SAMPLE_COUNT, STEP_SEPARATOR, VoxtralKind
 from tests.support.toy_voxtral import FRAMING, PAD, ToyVoxtral, single_steps
 
@@ -44,8 +44,10 @@ def test_any_order_of_audio_pauses_and_passes_gives_the_tokens_of_single_steps(s
         decoder.apply(VoxtralKind.AUDIO if chunk else VoxtralKind.END, n, chunk)
         if not chunk:
             unfinished.remove(n)
-        elif rng.random() < 0.4:
-            decoder.apply(VoxtralKind.PAUSE, n, SAMPLE_COUNT.pack(0))
+        else:
+            for kind in rng.choices([VoxtralKind.PAUSE, VoxtralKind.EXPECT_PAUSE], k=2):
+                if rng.random() < 0.4:
+                    decoder.apply(kind, n, SAMPLE_COUNT.pack(0))
         for _ in range(rng.randrange(9)):
             toy.now_s += 0.01
             decoder.step(toy.now_s)
@@ -118,6 +120,70 @@ def test_a_flush_or_a_backlog_does_not_wait_for_the_tick_and_others_come_along(m
     assert toy.run() == []
     toy.decoder.apply(*message)
     assert texts_in(toy.run()).keys() == {0, 1}
+
+
+def test_between_ticks_a_flushs_later_passes_leave_out_the_encoder():
+    toy = ToyVoxtral([PAD, 7, 7] + [PAD] * 96, slots=21)
+    for n in range(20):
+        toy.decoder.apply(VoxtralKind.AUDIO, n, FIRST_STEP)
+    toy.finish()
+    toy.passes.clear()
+    toy.decoder.apply(VoxtralKind.END, 1)
+    toy.run_pass()
+    toy.decoder.apply(VoxtralKind.AUDIO, 0, TOKEN)
+    assert 0 not in texts_in(toy.run())
+    assert texts_in(toy.finish()) == {0: b" w7"}
+    assert [list(rows_by_stream(each.encode)) for each in toy.passes] == [[1], [], [], [0]]
+
+
+def test_in_a_large_crowd_a_stream_is_encoded_two_tokens_at_a_time():
+    toy = crowd(CROWD_STREAMS)
+    toy.decoder.apply(VoxtralKind.AUDIO, -1, bytes(2))
+    for _ in range(4):
+        toy.decoder.apply(VoxtralKind.AUDIO, 0, TOKEN)
+        toy.finish()
+    assert [rows_by_stream(each.encode) for each in toy.passes] == [{0: 2}, {0: 2}]
+
+
+LAST_WORDS = [PAD] * 4 + [5, 6, PAD, 7, 8]
+
+
+def expecting_a_pause(streams):
+    toy = ToyVoxtral(LAST_WORDS + [PAD] * 90)
+    for n in range(streams):
+        toy.decoder.apply(VoxtralKind.AUDIO, n, FIRST_STEP)
+    toy.finish()
+    toy.passes.clear()
+    toy.decoder.apply(VoxtralKind.EXPECT_PAUSE, 0)
+    return toy
+
+
+@pytest.mark.parametrize(("trial_passes", "passes_left"), [(0, 5), (2, 3), (4, 1), (5, 1)])
+@pytest.mark.parametrize("last_is_under_way", [False, True])
+def test_a_flush_goes_on_from_where_its_trial_came_to(trial_passes, passes_left, last_is_under_way):
+    toy = expecting_a_pause(2)
+    for _ in range(2 * trial_passes - last_is_under_way):
+        toy.decoder.step(toy.now_s)
+    toy.decoder.apply(VoxtralKind.AUDIO, 0, TOKEN * 2)
+    toy.decoder.apply(VoxtralKind.PAUSE, 0, SAMPLE_COUNT.pack(0))
+    drafts = [payload for kind, _, payload in toy.finish() if kind == VoxtralKind.DRAFT]
+    assert [draft[SAMPLE_COUNT.size :] for draft in drafts] == [b" w5 w6 w7 w8"]
+    assert len(toy.passes) == trial_passes + passes_left
+
+
+def test_a_trial_gives_no_text_and_a_lone_caller_has_none():
+    for streams, passes in ((1, 0), (2, 5)):
+        toy = expecting_a_pause(streams)
+        assert toy.finish() == []
+        assert len(toy.passes) == passes
+
+
+def test_a_trial_is_given_up_when_its_caller_goes_on():
+    toy = expecting_a_pause(2)
+    toy.run_pass()
+    toy.decoder.apply(VoxtralKind.AUDIO, 0, TOKEN * 4)
+    assert texts_in(toy.finish()) == {0: b" w5"}
+    assert [rows_by_stream(each.decode) for each in toy.passes[1:]] == [{0: 4}]
 
 
 def test_a_file_waits_for_a_crowds_tick_and_gets_only_cheap_rows():

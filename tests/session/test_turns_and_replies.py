@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from antiphon_engine.audio.vad import FRAME_SAMPLES
 from antiphon_engine.contract.engine import (
     Draft,
     Failed,
@@ -12,6 +13,7 @@ from antiphon_engine.contract.engine import (
     ReplyStarted,
     Transcript,
 )
+from antiphon_engine.contract.turn_audio import Pause, PauseHint
 from antiphon_server.session.commands import AppendAudio
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.inputs import Drain, SpeechScores
@@ -282,3 +284,17 @@ def test_history_is_bounded_and_system_messages_stay():
     history = bare.next_history()
     assert len(history) == MAX_HISTORY_ITEMS
     assert history[:2] == [("system", "0"), ("user", "3")]
+
+
+def test_the_first_frame_of_each_silence_is_followed_by_a_hint_of_its_pause():
+    bare = BareSession(VAD)
+    for speech_frames, silent_frames in ((5, 3), (4, 8)):
+        bare.sound(speech_frames)
+        bare.quiet(silent_frames)
+    frames, marks = 0, []
+    for item in bare.port.inputs[bare.port.opened[0]]:
+        if isinstance(item, np.ndarray):
+            frames += len(item) // FRAME_SAMPLES
+        else:
+            marks.append((type(item), frames))
+    assert marks == [(PauseHint, 6), (PauseHint, 13), (Pause, 18)]

@@ -44,7 +44,7 @@ async def play(step):
 class ScriptedSegment:
     def __init__(self, script):
         self.script = script
-        self.chunks = []
+        self.chunks, self.hints_at_samples = [], []
         self.ended = asyncio.Event()
 
     @property
@@ -54,6 +54,9 @@ class ScriptedSegment:
     def feed(self, samples):
         assert len(samples) and not self.ended.is_set()
         self.chunks.append(samples)
+
+    def expect_pause(self):
+        self.hints_at_samples.append(len(self.audio))
 
     def pause(self, silent_samples=0):
         pass

@@ -75,10 +75,13 @@ class ToyVoxtral:
         """Do all that is due by `now_s`, and give the messages."""
         news = self.decoder.report(self.now_s)
         while self.decoder.wait_s(self.now_s) <= 0:
-            self.decoder.step(self.now_s)
-            self.decoder.step(self.now_s)
+            self.run_pass()
             news += self.decoder.report(self.now_s)
         return news
+
+    def run_pass(self):
+        self.decoder.step(self.now_s)
+        self.decoder.step(self.now_s)
 
     def finish(self):
         """Likewise, as time passes, until there is nothing left to do."""

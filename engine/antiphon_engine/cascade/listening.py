@@ -19,7 +19,7 @@ from antiphon_engine.contract.engine import Draft, Emit, EngineEvent, Transcript
 from antiphon_engine.contract.errors import BackendError, RecogniserRestarting
 from antiphon_engine.contract.parts import Progress, Recogniser, Segment
 from antiphon_engine.contract.priority import Priority
-from antiphon_engine.contract.turn_audio import Pause, TurnAudio, TurnInput
+from antiphon_engine.contract.turn_audio import Pause, PauseHint, TurnAudio, TurnInput
 
 logger = logging.getLogger(__name__)
 
@@ -238,6 +238,8 @@ class TurnListening:
                     await self._emit(Draft(self._turn.turn_id, said, self._kept.end_samples))
                 else:
                     segment.pause(item.silent_samples)
+            elif isinstance(item, PauseHint) and not self._turn.from_file:
+                segment.expect_pause()
             elif item is None:
                 feed(cutter.release())
                 break

@@ -62,6 +62,9 @@ class Segment(Protocol):
 
     def feed(self, samples: Pcm) -> None: ...
 
+    def expect_pause(self) -> None:
+        """A `pause` is likely to follow, so work on its draft may begin. It changes no output."""
+
     def pause(self, silent_samples: int = 0) -> None:
         """Ask for a `SegmentDraft`. A later `feed` or `end` may make it lapse."""
 

@@ -25,13 +25,18 @@ class Pause:
 
 
 @dataclass(frozen=True, slots=True)
+class PauseHint:
+    """The first moment of a silence, so a `Pause` is likely to follow. It asks for no answer."""
+
+
+@dataclass(frozen=True, slots=True)
 class VideoFrames:
     """Bare base64 JPEG or PNG images that belong with the audio that follows them."""
 
     images: tuple[str, ...]
 
 
-TurnInput: TypeAlias = Pcm | Pause | VideoFrames
+TurnInput: TypeAlias = Pcm | Pause | PauseHint | VideoFrames
 
 
 class TurnAudio:

@@ -128,7 +128,7 @@ class _DuplexSession:
             elif isinstance(item, Pause):
                 text = " ".join(word.text for word in said + finder.ending(rest))
                 await self._emit(Draft(turn_id, text, samples))
-            else:
+            elif isinstance(item, np.ndarray):
                 samples += len(item)
                 rest = join((rest, item))
             while len(rest) >= UNIT_SAMPLES:

@@ -58,6 +58,9 @@ class _SimSegment:
         self._wants_draft = False
         self._set_steps_ready(framing.VOXTRAL_DEFAULT_FRAMING.steps_ready(self._fed_samples))
 
+    def expect_pause(self) -> None:
+        """Does nothing."""
+
     def pause(self, silent_samples: int = 0) -> None:
         self._wants_draft = self._gives_drafts
         self._changed.set()

@@ -48,6 +48,10 @@ class _HostedSegment(VoxtralSegment):
     def lose(self) -> None:
         self.fail(RecogniserRestarting("The speech recogniser has stopped and is restarting."))
 
+    def expect_pause(self) -> None:
+        if self.fed_samples and not self._ended:
+            self.send(VoxtralKind.EXPECT_PAUSE, b"")
+
     def pause(self, silent_samples: int = 0) -> None:
         if not self.fed_samples or self._ended:
             return

@@ -48,3 +48,4 @@ class VoxtralKind(IntEnum):
     """From the process, to every open stream: some are waiting for room in the KV cache."""
     BACKGROUND = AUDIO + 6
     """As a stream's first message: nobody is on a call for it, so live streams go first."""
+    EXPECT_PAUSE = AUDIO + 7

@@ -37,6 +37,9 @@ class VoxtralSegment(ABC):
     def _send_audio(self, pcm: bytes) -> None: ...
 
     @abstractmethod
+    def expect_pause(self) -> None: ...
+
+    @abstractmethod
     def pause(self, silent_samples: int = 0) -> None: ...
 
     @abstractmethod

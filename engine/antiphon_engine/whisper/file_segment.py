@@ -31,6 +31,9 @@ class FileSegment:
     def feed(self, samples: Pcm) -> None:
         self._speech.add(samples)
 
+    def expect_pause(self) -> None:
+        """Does nothing."""
+
     def pause(self, silent_samples: int = 0) -> None:
         """Does nothing. No reply waits on a recording, so it gives no drafts."""
 

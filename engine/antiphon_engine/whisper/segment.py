@@ -60,6 +60,9 @@ class LiveSegment:
             self._paused = False
             self._changed.set()
 
+    def expect_pause(self) -> None:
+        """Does nothing, since a reading that began now would have to be made again."""
+
     def pause(self, silent_samples: int = 0) -> None:
         self._paused = True
         self._changed.set()

@@ -161,13 +161,16 @@ class Stepped(Watched):
 
 
 async def test_guessed_pads_give_the_tokens_of_stock_vllms_single_steps(stock, recordings):
-    """Turns roll over at the end of their context. Drafts are taken back in mid-word, and the
-    cache has room for two of the four requests."""
+    """Turns roll over at the end of their context. Trials and drafts are taken back in mid-word,
+    and the cache has room for two of the four requests."""
 
     async def with_drafts(recogniser, pcm):
         async with recogniser.open_segment(Turn("turn")) as segment:
             for chunk in np.array_split(pcm[: recogniser.max_segment_samples], 5):
-                segment.feed(chunk)
+                segment.feed(chunk[:-2000])
+                segment.expect_pause()
+                await anext(segment)
+                segment.feed(chunk[-2000:])
                 await until_draft(segment)
             await rest_of(segment)
 

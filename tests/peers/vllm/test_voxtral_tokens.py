@@ -133,8 +133,8 @@ async def test_chunking_and_pauses_change_no_token(ours, long_text):
                 at += size
                 if rng.random() < 0.3:
                     text += (await until_draft(segment))[0]
-                elif rng.random() < 0.5:
-                    segment.pause()
+                elif rng.random() < 0.7:
+                    rng.choice([segment.pause, segment.expect_pause])()
                     # Waits for nothing: it lets the next chunk land in the middle of a flush.
                     await asyncio.sleep(rng.uniform(0, 0.05))
             return text + await rest_of(segment)

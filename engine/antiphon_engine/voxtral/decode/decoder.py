@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from antiphon_engine.audio.framing import Framing
+from antiphon_engine.audio.framing import TOKEN_SAMPLES, Framing
 from antiphon_engine.host.messages import HostKind, HostMessage
 from antiphon_engine.host.process import GPU_POLL_S
-from antiphon_engine.voxtral.decode.scheduler import Pass, Scheduler
+from antiphon_engine.voxtral.decode.scheduler import CROWD_STREAMS, Pass, Scheduler
 from antiphon_engine.voxtral.decode.stream import Stream
 from antiphon_engine.voxtral.messages import SAMPLE_COUNT, STEP_SEPARATOR, Capacity, VoxtralKind
 
@@ -18,10 +18,11 @@ _CATCH_UP_STEPS = 25
 # In a crowd CPU time is the limit, and a delta costs the server as much as an append. So
 # partial text waits until there are three steps of it. All of it then leaves at once, or this
 # process would write to every worker after every pass. Drafts and finals never wait.
-CROWD_STREAMS = 192
 CROWD_HOLD_S = 0.24
 _FULL_KV_USAGE = 0.9
 _CACHE_NOTICE_S = 1.0
+# If more audio than this comes with no pause, the caller has gone on.
+_MOST_DEFERRED_BYTES = 2 * 2 * TOKEN_SAMPLES
 
 
 class Vocabulary(NamedTuple):
@@ -46,11 +47,17 @@ class _OpenStream:
     reported_steps: int = 0
     ended: bool = False
     owes_draft: bool = False
+    deferred: list[tuple[int, bytes]] = field(default_factory=list)
+    """During a trial flush, the messages that have come since it began."""
 
 
 class Decoder:
     """A `HostedModel`. A pause runs the real flush early and keeps its tokens back. They are the
-    draft; the end of the stream releases them with no further pass; more audio takes them back."""
+    draft; the end of the stream releases them with no further pass; more audio takes them back.
+
+    Where passes are shared, a trial flush starts as soon as a pause is expected. It is always taken
+    back, and its tokens are the guesses of the real flush, which then needs few passes.
+    """
 
     # A final waits for about eight passes, so at this pace it is near 500 ms. Taking turns on a
     # desktop card with a chat model and a voice makes passes of about half as long.
@@ -69,6 +76,7 @@ class Decoder:
         self._streams: dict[int, _OpenStream] = {}
         self._touched: set[int] = set()
         self._held: set[int] = set()
+        self._ending_trials: set[int] = set()
         self._held_until_s = 0.0
         self._under_way: Pass | None = None
         self._started_s = 0.0
@@ -83,16 +91,26 @@ class Decoder:
 
     def apply(self, kind: int, stream_id: int, payload: bytes = b"") -> None:
         if kind == HostKind.CLOSE:
-            self._touched.discard(stream_id)
-            self._held.discard(stream_id)
+            for stream_ids in (self._touched, self._held, self._ending_trials):
+                stream_ids.discard(stream_id)
             if closed := self._streams.pop(stream_id, None):
                 self.scheduler.close(closed.stream)
             return
         if (opened := self._streams.get(stream_id)) is None:
             stream = self.scheduler.open(stream_id, is_background=kind == VoxtralKind.BACKGROUND)
             opened = self._streams[stream_id] = _OpenStream(stream)
+        if opened.stream.is_trial:
+            opened.deferred.append((kind, payload))
+            deferred_bytes = sum(len(pcm) for _, pcm in opened.deferred)
+            if kind != VoxtralKind.AUDIO or deferred_bytes > _MOST_DEFERRED_BYTES:
+                self._ending_trials.add(stream_id)
+                self._end_trials()
+            return
         audio = opened.stream.audio
-        if kind == VoxtralKind.AUDIO:
+        if kind == VoxtralKind.EXPECT_PAUSE:
+            if not audio.flushing and self.scheduler.allows_trial(opened.stream):
+                opened.stream.is_trial = audio.flushing = True
+        elif kind == VoxtralKind.AUDIO:
             if audio.flushing:
                 opened.owes_draft = False
                 opened.stream.take_back_flush()
@@ -118,6 +136,7 @@ class Decoder:
             return None
         self._accept(self._under_way, outputs)
         self._under_way = None
+        self._end_trials()
         # A cache that is nearly full will soon make turns wait, so it counts as lateness.
         is_full = self.scheduler.kv_usage > _FULL_KV_USAGE
         return math.inf if is_full else now_s - self._started_s
@@ -162,6 +181,18 @@ class Decoder:
                 stream.accept(outputs[end - rows : end], self.vocabulary.pad_token)
                 self.scheduler.update(stream)
                 self._touched.add(stream.stream_id)
+                if stream.is_trial and stream.owed_tokens <= 0:
+                    self._ending_trials.add(stream.stream_id)
+
+    def _end_trials(self) -> None:
+        """Only between passes, so that the last one's token is not wasted."""
+        while self._ending_trials and not self._under_way:
+            opened = self._streams[stream_id := self._ending_trials.pop()]
+            messages, opened.deferred = opened.deferred, []
+            opened.stream.take_back_flush()
+            self.scheduler.update(opened.stream)
+            for kind, payload in messages:
+                self.apply(kind, stream_id, payload)
 
     def _add_news(
         self, stream_id: int, news: list[HostMessage], least_steps: int = _CATCH_UP_STEPS

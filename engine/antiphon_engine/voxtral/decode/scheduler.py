@@ -18,6 +18,9 @@ TICK_S = TOKEN_MS / 1000
 _TICK_S_PER_STREAM = 0.01
 # A stream that is further behind than this does not wait for the tick.
 _BACKLOG_TOKENS = 4
+# With more streams than this, a pass's time goes to each stream's KV and bookkeeping, and no longer
+# to the weights. So a stream that is not flushing waits until two tokens can share those.
+CROWD_STREAMS = 192
 
 
 class Pass(NamedTuple):
@@ -69,8 +72,8 @@ class Scheduler:
         self._live_streams = 0
         self._runnable: set[Stream] = set()
         self._started: set[Stream] = set()
-        self._last_pass_s = -math.inf
-        self._has_news = self._is_urgent = False
+        self._last_tick_s = -math.inf
+        self._has_news = self._is_urgent = self._must_encode = False
 
     @property
     def kv_usage(self) -> float:
@@ -99,10 +102,16 @@ class Scheduler:
 
     def update(self, stream: Stream) -> None:
         """Call it whenever a stream's audio or tokens have changed."""
-        if (owed_tokens := stream.owed_tokens) > 0:
+        owed_tokens, is_flushing = stream.owed_tokens, stream.audio.flushing
+        is_encoded = stream.encoded > stream.decoded
+        waits_for_pair = self._live_streams > CROWD_STREAMS and not (is_flushing or is_encoded)
+        if owed_tokens >= (2 if waits_for_pair else 1):
             self._runnable.add(stream)
             is_behind = owed_tokens > _BACKLOG_TOKENS and stream not in self.waiting
-            self._is_urgent |= (stream.audio.flushing or is_behind) and not stream.is_background
+            if (is_flushing or is_behind) and not stream.is_background:
+                self._is_urgent = True
+                is_whole = stream in self._started and stream.encoded >= stream.audio.ready_tokens
+                self._must_encode |= not is_whole
         else:
             self._runnable.discard(stream)
         self._has_news = bool(self._runnable)
@@ -112,12 +121,32 @@ class Scheduler:
         """When the next pass should start, which is never if it could do nothing."""
         if not self._has_news:
             return math.inf
-        others = 0 if self._is_urgent else max(0, self._live_streams - 1)
-        return self._last_pass_s + min(TICK_S, others * _TICK_S_PER_STREAM)
+        return self._last_tick_s if self._is_urgent else self._next_tick_s
+
+    @property
+    def _next_tick_s(self) -> float:
+        others = max(0, self._live_streams - 1)
+        return self._last_tick_s + min(TICK_S, others * _TICK_S_PER_STREAM)
+
+    def allows_trial(self, stream: Stream) -> bool:
+        """Whether it may flush before its pause is certain. That holds up its partial text, so a
+        lone caller does not, and it takes KV blocks, so nobody does while others wait for them."""
+        return self._live_streams > 1 and not (stream.is_background or self.waiting)
 
     def plan(self, now_s: float) -> Pass | None:
-        """Every stream that has work and room is in it. None if there is no such stream."""
-        self._has_news = self._is_urgent = False
+        """The next pass, or None if no stream has work and room.
+
+        The encoder is a fifth of a pass, so between ticks it runs only for a stream that cannot
+        wait. Then every stream's new audio goes with it.
+        """
+        encodes = self._must_encode or self.waiting or now_s >= self._next_tick_s
+        self._has_news, self._is_urgent, self._must_encode = not encodes, False, False
+        if encodes:
+            return self._plan_with_encoder(now_s)
+        encoded = [s for s in self._runnable & self._started if s.encoded > s.decoded]
+        return Pass([], [], self._decoder_spans(encoded)) if encoded else None
+
+    def _plan_with_encoder(self, now_s: float) -> Pass | None:
         self.waiting.clear()
         copies: list[BlockCopy] = []
         streams, ends = [], []
@@ -133,7 +162,7 @@ class Scheduler:
                 self.waiting.add(stream)
         if not streams:
             return None
-        self._last_pass_s = now_s
+        self._last_tick_s = now_s
         spare_rows = self._max_rows - len(streams)
         unencoded = (
             Span(s, s.encoded, end - s.encoded) for s, end in zip(streams, ends, strict=True)
@@ -141,10 +170,12 @@ class Scheduler:
         encode = self._fit([span for span in unencoded if span.rows > 0], spare_rows)
         for stream, _, rows in encode:
             stream.encoded += rows
+        return Pass(copies, encode, self._decoder_spans(streams))
+
+    def _decoder_spans(self, streams: list[Stream]) -> list[Span]:
         # A wrong guess is wasted work, so guesses may only be cheap, or double a large pass.
-        guess_rows = min(spare_rows, max(CHEAP_ROWS, len(streams)))
-        decode = self._fit([Span(s, s.decoded, s.encoded - s.decoded) for s in streams], guess_rows)
-        return Pass(copies, encode, decode)
+        guess_rows = min(self._max_rows - len(streams), max(CHEAP_ROWS, len(streams)))
+        return self._fit([Span(s, s.decoded, s.encoded - s.decoded) for s in streams], guess_rows)
 
     def _fit(self, spans: list[Span], spare_rows: int) -> list[Span]:
         """Each keeps one row, and they share the spare ones. Live streams choose first, and beside

@@ -148,8 +148,12 @@ class TurnDetection:
         if self._state.stage in UNCONFIRMED_STAGES and (verdict := self._overlap.judge_length()):
             self._turns.confirm(verdict)
         silent_ms = self.detector.silent_ms
-        if silent_ms and self._state.stage in SPEAKING_STAGES and silent_ms >= self._pause_ms():
-            self._pause()
+        if silent_ms and self._state.stage in SPEAKING_STAGES:
+            if silent_ms >= self._pause_ms():
+                self._pause()
+            elif silent_ms == FRAME_MS:
+                self._turns.feed(self.detector.take_held())
+                self._turns.expect_pause()
 
     def _wait_to_deliver_assents(self) -> None:
         is_replying = self._replies.speaking or self._replies.busy

@@ -2,7 +2,7 @@
 
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
 from antiphon_engine.contract.ids import new_id
-from antiphon_engine.contract.turn_audio import Pause, VideoFrames
+from antiphon_engine.contract.turn_audio import Pause, PauseHint, VideoFrames
 from antiphon_server.session import events
 from antiphon_server.session.context import Context
 from antiphon_server.session.input.assents import Assent, HeldAssents
@@ -103,6 +103,9 @@ class Turns:
             self.confirm(verdict)
         else:
             self._context.emit(events.OverlapStarted(self._turn.speech_start_ms))
+
+    def expect_pause(self) -> None:
+        self._transcripts.feed(self._record, PauseHint())
 
     def pause(self, silent_samples: int) -> None:
         self._state.move(Trigger.PAUSE)
