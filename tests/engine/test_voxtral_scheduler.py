@@ -186,6 +186,21 @@ def test_a_trial_is_given_up_when_its_caller_goes_on():
     assert [rows_by_stream(each.decode) for each in toy.passes[1:]] == [{0: 4}]
 
 
+def test_a_whole_crowd_may_start_one_trial_and_end_the_next_during_a_single_pass():
+    streams = 600
+    toy = ToyVoxtral([7] * 99, slots=streams)
+    for kind, payload in ((VoxtralKind.AUDIO, bytes(2)), (VoxtralKind.EXPECT_PAUSE, b"")):
+        for n in range(streams):
+            toy.decoder.apply(kind, n, payload)
+    toy.decoder.step(toy.now_s)
+    for n, kind in itertools.product(range(streams), (VoxtralKind.EXPECT_PAUSE, VoxtralKind.END)):
+        toy.decoder.apply(kind, n)
+    toy.run_pass()
+    assert [(s.stream.is_trial, s.stream.audio.flushing) for s in toy.passes[-1].decode] == [
+        (False, True)
+    ] * streams
+
+
 def test_a_file_waits_for_a_crowds_tick_and_gets_only_cheap_rows():
     toy = crowd(CHEAP_ROWS)
     toy.decoder.apply(VoxtralKind.BACKGROUND, -1)

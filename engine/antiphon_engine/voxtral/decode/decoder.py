@@ -103,8 +103,7 @@ class Decoder:
             opened.deferred.append((kind, payload))
             deferred_bytes = sum(len(pcm) for _, pcm in opened.deferred)
             if kind != VoxtralKind.AUDIO or deferred_bytes > _MOST_DEFERRED_BYTES:
-                self._ending_trials.add(stream_id)
-                self._end_trials()
+                self._end_trial(stream_id)
             return
         audio = opened.stream.audio
         if kind == VoxtralKind.EXPECT_PAUSE:
@@ -136,7 +135,8 @@ class Decoder:
             return None
         self._accept(self._under_way, outputs)
         self._under_way = None
-        self._end_trials()
+        while self._ending_trials:
+            self._end_trial(self._ending_trials.pop())
         # A cache that is nearly full will soon make turns wait, so it counts as lateness.
         is_full = self.scheduler.kv_usage > _FULL_KV_USAGE
         return math.inf if is_full else now_s - self._started_s
@@ -182,17 +182,20 @@ class Decoder:
                 self.scheduler.update(stream)
                 self._touched.add(stream.stream_id)
                 if stream.is_trial and stream.owed_tokens <= 0:
-                    self._ending_trials.add(stream.stream_id)
+                    self._end_trial(stream.stream_id)
 
-    def _end_trials(self) -> None:
-        """Only between passes, so that the last one's token is not wasted."""
-        while self._ending_trials and not self._under_way:
-            opened = self._streams[stream_id := self._ending_trials.pop()]
-            messages, opened.deferred = opened.deferred, []
-            opened.stream.take_back_flush()
-            self.scheduler.update(opened.stream)
-            for kind, payload in messages:
-                self.apply(kind, stream_id, payload)
+    def _end_trial(self, stream_id: int) -> None:
+        """Take it back, and apply the messages that have waited. If a pass is under way, that is
+        left until it is done, so that its tokens are not wasted."""
+        if self._under_way:
+            self._ending_trials.add(stream_id)
+            return
+        opened = self._streams[stream_id]
+        messages, opened.deferred = opened.deferred, []
+        opened.stream.take_back_flush()
+        self.scheduler.update(opened.stream)
+        for kind, payload in messages:
+            self.apply(kind, stream_id, payload)
 
     def _add_news(
         self, stream_id: int, news: list[HostMessage], least_steps: int = _CATCH_UP_STEPS
