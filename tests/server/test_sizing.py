@@ -128,6 +128,12 @@ def test_the_models_get_the_card_that_was_measured(
     assert os.environ["CUDA_VISIBLE_DEVICES"] == used
 
 
+def test_an_emptier_card_that_is_too_old_is_passed_over(monkeypatch):
+    plug_in(monkeypatch, Card("Tesla P40", 24_576, 24_400, (6, 1)), RTX_4090)
+    sizing.fitted_to_gpu(voxtral("--transcribe-only"))
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-1"
+
+
 def test_a_card_that_reports_no_memory_is_left_to_vllm(monkeypatch):
     plug_in(monkeypatch, Card("NVIDIA GB10", None, None))
     assert sizing.fitted_to_gpu(voxtral()) == voxtral()

@@ -30,7 +30,10 @@ class Gpu(NamedTuple):
 
 
 def emptiest_gpu() -> Gpu:
-    """The visible card with most free memory. Raises `LookupError`, with the reason, if none."""
+    """The visible card with most free memory, of those that can run Voxtral if any can.
+
+    Raises `LookupError`, with the reason, if none is visible.
+    """
     try:
         import pynvml
     except ImportError:
@@ -46,7 +49,8 @@ def emptiest_gpu() -> Gpu:
         gpus = [gpu for name in visible.split(",") for gpu in _named(name.strip(), gpus)]
     if not gpus:
         raise LookupError(f"CUDA_VISIBLE_DEVICES={visible} names no card")
-    return max(gpus, key=lambda gpu: gpu.memory.free_mib if gpu.memory else 0)
+    usable = [gpu for gpu in gpus if not card_fault(gpu)]
+    return max(usable or gpus, key=lambda gpu: gpu.memory.free_mib if gpu.memory else 0)
 
 
 def use_only(gpu: Gpu) -> None:
