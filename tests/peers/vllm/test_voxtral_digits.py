@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,6 +15,7 @@ import pytest_asyncio
 
 from antiphon_engine.audio.framing import VOXTRAL_DEFAULT_FRAMING, Framing
 from antiphon_engine.contract.engine import Turn
+from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.contract.parts import Progress
 from antiphon_engine.voxtral.served import ServedVoxtral
 from tests.support.contract_suite import TRANSCRIPTION
@@ -236,6 +238,21 @@ class TestCramped:
             assert framing.delay_ms < lag_ms < framing.delay_ms + 400
             ends.append(words[-1].words_end_samples)
         assert ends == pytest.approx([len(voiced(string.samples))] * 2, abs=2000)
+
+
+async def test_a_cache_in_8_bits_holds_twice_the_turns_and_hears_the_test_split(strings):
+    """Weights in 8 bits need a GPU: the CPU build's `static_scaled_fp8_quant` is an empty name."""
+    cache = {"dtype": "bfloat16", "kv_cache_dtype": "fp8", "kv_cache_memory_bytes": 16 << 20}
+    in_8_bits = built_in(256, model=MODEL, **cache)
+    if "avx512f" not in Path("/proc/cpuinfo").read_text():
+        with pytest.raises(StartupError, match="FP8 KV cache on CPU requires x86 with AVX-512"):
+            await in_8_bits.__aenter__()
+        return
+    async with in_8_bits as recogniser:
+        # In 16 bits it holds 7.
+        assert recogniser.link.description["kv_streams"] >= 14
+        heard = await asyncio.gather(*(transcribe(recogniser, s.samples) for s in strings))
+    assert_right(strings, [text.strip() for text in heard])
 
 
 async def test_max_sessions_takes_only_the_memory_that_it_needs(ours):
