@@ -16,6 +16,7 @@ from huggingface_hub import constants
 
 from antiphon_engine.contract.errors import StartupError
 from antiphon_engine.host.supervisor import ModelHosts
+from antiphon_engine.onnx_kit.store import Source
 from antiphon_engine.voxtral import DEFAULT_MODEL, TESTED_VLLM_VERSIONS
 from antiphon_engine.voxtral.built_in import BuiltInVoxtral
 from antiphon_engine.voxtral.check import check_vllm
@@ -168,6 +169,11 @@ def test_the_weights_join_the_settings_though_the_hub_has_moved_on(hub):
     hub.commits.append("b" * 40)
     assert checkpoint.locate("some/voxtral", needs_weights=True) == examined
     assert (examined / "consolidated.safetensors").is_file()
+
+
+def test_a_given_revision_is_fetched_in_place_of_the_newest(hub):
+    hub.commits.append("b" * 40)
+    assert Source("some/voxtral", "a" * 40).file("params.json").parent.name == "a" * 40
 
 
 def test_a_revision_that_the_hub_has_dropped_has_the_remedy(hub):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from antiphon_engine.kokoro import DEFAULT_MODEL, DEFAULT_REVISION
 from antiphon_engine.kokoro.phrase import STYLE_SIZE
 from antiphon_engine.kokoro.voices import PUBLISHED
 from antiphon_engine.onnx_kit import store
@@ -24,7 +25,8 @@ class Files(NamedTuple):
 
     @classmethod
     def fetch(cls, model: str) -> "Files":
-        source, folder = store.Source(model), Path(model).expanduser()
+        source = store.Source(model, DEFAULT_REVISION if model == DEFAULT_MODEL else None)
+        folder = Path(model).expanduser()
         with store.loading(tokenizer := source.file("tokenizer.json")):
             vocabulary = json.loads(tokenizer.read_bytes())["model"]["vocab"]
         names = [path.stem for path in folder.glob("voices/*.bin")] or list(PUBLISHED)

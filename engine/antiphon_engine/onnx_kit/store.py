@@ -71,13 +71,13 @@ def _cached_revision(repo: str) -> str | None:
 class Source:
     """A model as its publisher ships it, in a folder or on Hugging Face.
 
-    The first file ever fetched from the hub fixes the revision. All others come from the same
-    one, so they belong together and share a folder, whatever the publisher pushes meanwhile.
+    Unless a revision is given, the first file ever fetched from the hub fixes it. All others come
+    from the same one, so they belong together and share a folder, whatever is pushed meanwhile.
     """
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, revision: str | None = None) -> None:
         self.name = model
-        self._revision: str | None = None
+        self._revision = revision
         folder = Path(model).expanduser()
         self._folder = folder.resolve() if folder.is_dir() else None
         if not self._folder and not _HUB_NAME.fullmatch(model):

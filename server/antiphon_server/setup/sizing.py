@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from antiphon_engine.contract.errors import StartupError
-from antiphon_engine.kokoro import DEFAULT_MODEL
+from antiphon_engine.kokoro import DEFAULT_MODEL, DEFAULT_REVISION
 from antiphon_engine.kokoro.voices import PUBLISHED, is_published
 from antiphon_engine.onnx_kit.store import Source
 from antiphon_engine.onnx_kit.threads import usable_cores
@@ -108,7 +108,7 @@ def voxtral_weights_mib(config: Config) -> int:
 def _can_fetch_kokoro() -> bool:
     try:
         # A small file shows whether the rest can be fetched, which offline it cannot.
-        Source(DEFAULT_MODEL).file(f"voices/{PUBLISHED[0]}.bin")
+        Source(DEFAULT_MODEL, DEFAULT_REVISION).file(f"voices/{PUBLISHED[0]}.bin")
     except StartupError as error:
         log.warning("Piper speaks on the CPU, because Kokoro could not be downloaded. %s", error)
         return False
