@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import permutations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -128,6 +129,20 @@ def test_an_echo_through_a_room_and_a_line_is_found_within_half_a_second(gain_db
     for frame in frames_of(heard):
         echo.hears_echo(frame, is_speech=frame.std() > 20)
     assert echo.line_echoes
+
+
+@pytest.mark.parametrize(
+    ("sharpness", "is_echo"), [(4.5, False), (8, True)], ids=["chance", "sure"]
+)
+def test_a_sound_far_louder_than_the_echo_needs_more_than_a_chance_likeness(
+    monkeypatch, sharpness, is_echo
+):
+    echo, reply = EchoDetector(LISTEN_RATE_HZ), read_audio(FIXTURES / "long.wav")
+    assert finds_echo(reply, np.pad(reply // 30, (3200, 0))[: 2 * LISTEN_RATE_HZ], echo)
+    match = SimpleNamespace(place=echo._place, sharpness=sharpness, agreement=0.5)
+    monkeypatch.setattr("antiphon_engine.audio.echo._Search.match", lambda *_: match)
+    loudest = max(frames_of(read_audio(FIXTURES / "capital.wav")), key=np.std)
+    assert echo.hears_echo(loudest, is_speech=True) == is_echo
 
 
 def test_an_echo_is_given_up_when_the_speakerphone_goes_off_and_found_when_it_comes_on():

@@ -235,7 +235,9 @@ class EchoDetector:
         is_tail = power.sum() < _TAIL_SHARE * self._passed_power
         is_unlikely = has_not_come_back or is_tail or below_db < _LIKELY_DB
         sure = _SURE_SHARPNESS + _UNLIKELY_SHARPNESS * is_unlikely
-        is_sharp = match.sharpness > (_AGAIN_SHARPNESS if is_known else sure)
+        # A sound far louder than the known echo has to prove itself as a new one does.
+        is_louder = level is not None and power.sum() > _MAX_RISE * level.allowed(source).sum()
+        is_sharp = match.sharpness > (_AGAIN_SHARPNESS if is_known and not is_louder else sure)
         if is_sharp and is_known:
             self._place = match.place
         if not (is_sharp and match.agreement > (_AGAIN_AGREEMENT if level else _FIRST_AGREEMENT)):
