@@ -12,16 +12,15 @@ import piper
 
 from antiphon_engine.audio import pcm
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm
+from antiphon_engine.kokoro.voices import PUBLISHED
 from antiphon_engine.onnx_kit.store import hub_file
 
 VOICES = {
     "ljspeech": "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
     "john": "en/en_US/john/medium/en_US-john-medium.onnx",
     "cori": "en/en_GB/cori/high/en_GB-cori-high.onnx",
-    "kristin": "en/en_US/kristin/medium/en_US-kristin-medium.onnx",
-    "norman": "en/en_US/norman/medium/en_US-norman-medium.onnx",
 }
-TUNING_VOICES = ("ljspeech", "john", "cori")
+_KOKORO_VOICES = tuple(name for name in PUBLISHED if name.startswith(("a", "b")))
 # Piper spells out a hum unless it is given the sounds.
 _MM, _MM_HM = "[[m\u02d0]].", "[[\u0259mh\u02c8\u0259m]]."
 _UH_HUH = "[[\u02cc\u028c\u02d0h\u02c8\u028c\u02d0]]."
@@ -35,7 +34,7 @@ COMMANDS = ("No.", "Stop.", "Wait.")
 
 @dataclass(frozen=True)
 class Half:
-    """The halves share no reply, single word, take, room, recording or LibriSpeech speaker."""
+    """The halves share no reply, single word, take, room, recording, speaker or Kokoro voice."""
 
     seed: int
     pitches: tuple[float, ...]
@@ -44,8 +43,8 @@ class Half:
     words: str
     """Names, places and answers, each of which is said alone."""
     replies: tuple[str, ...]
-    other_voices: tuple[str, ...]
-    """They say the backchannels and the objections."""
+    kokoro_voices: tuple[str, ...]
+    """They say the backchannels and the objections. Some of Piper's babble on so short a text."""
     backchannels: tuple[str, ...]
     objections: tuple[str, ...]
     """Short speech that is meant to stop the reply."""
@@ -69,7 +68,7 @@ HALVES = {
             "Heat the oil in a large pan, add the onions, and wait until they turn golden. Then "
             "stir in the rice and pour the stock over it, a little at a time.",
         ),
-        TUNING_VOICES,
+        _KOKORO_VOICES[::2],
         (
             *(_UH_HUH, "Hmm.", "Great.", "Cool.", "Wow.", "Got it.", "Gotcha.", "Perfect."),
             *("Exactly.", "Oh, okay.", "Sounds good.", "Yep.", "Alright.", "Ah.", "Oh.", "Aha."),
@@ -93,7 +92,7 @@ HALVES = {
             "I have blocked the old card and ordered a new one. It will come by post early next "
             "week, and the number that you use at the machine stays the same.",
         ),
-        ("kristin", "norman"),
+        _KOKORO_VOICES[1::2],
         # These and the objections are model-written, with no sight of the rules.
         (
             *(_MM_HM, "Yeah.", "Okay.", _UH_HUH, "Right.", "Yeah.", _MM_HM, _MM, "I see.", "Okay."),
@@ -119,9 +118,9 @@ def _voice(name: str) -> piper.PiperVoice:
     return piper.PiperVoice(onnxruntime.InferenceSession(model, options), settings)
 
 
-def say(text: str, voice: str, pitch: float, cache: Path, repeat: int = 0) -> Pcm:
-    """Piper never says a text the same way twice, so each take is kept. A `repeat` is another."""
-    path = cache / f"{voice}-{pitch}-{zlib.crc32(text.encode(), repeat)}.npy"
+def say(text: str, voice: str, pitch: float, cache: Path) -> Pcm:
+    """Piper never says a text the same way twice, so each take is kept."""
+    path = cache / f"{voice}-{pitch}-{zlib.crc32(text.encode())}.npy"
     if not path.exists():
         speaker = _voice(voice)
         chunks = speaker.synthesize(text, piper.SynthesisConfig(length_scale=pitch))

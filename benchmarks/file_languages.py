@@ -15,8 +15,9 @@ from antiphon_engine.audio.files import read_audio
 from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, Pcm, join
 from antiphon_server.tools.word_errors import word_error_rate
 from benchmarks.files import upload
+from tests.support.kokoro_clips import said
 from tests.support.librispeech import TRANSCRIBER, read_librispeech
-from tests.support.other_languages import SENTENCES, said
+from tests.support.other_languages import SENTENCES
 from tests.support.server import Server, server_process
 
 PAUSE = np.zeros(LISTEN_RATE_HZ * 3 // 10, np.int16)

@@ -1,11 +1,11 @@
 """Speech over a reply: what stops the reply wrongly, and which words are lost.
 
-    python -m benchmarks.interruptions LibriSpeech/test-other DIGITS [--half HALF] [--only TEXT]
+    python -m benchmarks.interruptions LibriSpeech/test-other DIGITS VOICES [--only TEXT]
 
-The first folder is the one that benchmarks.accuracy takes, and DIGITS is the `recordings` folder of
-the Free Spoken Digit Dataset. Other flags are those of `antiphon serve`. Each trial is a new call
-with one reply. It drives a real session and recogniser on the audio's clock, so a busy machine
-changes nothing, and the times leave out the recogniser's own.
+The first folder is the one that benchmarks.accuracy takes, DIGITS is the `recordings` folder of the
+Free Spoken Digit Dataset, and VOICES has Kokoro's voice files. Other flags are those of `antiphon
+serve`. Each trial is a new call with one reply. It drives a real session and recogniser on the
+audio's clock, so a busy machine changes nothing, and the times leave out the recogniser's own.
 """
 
 import argparse
@@ -35,14 +35,15 @@ from antiphon_server.session.inputs import InputStalled, SessionInput, SpeechSco
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.judges import build_judges
 from benchmarks import call_audio
-from benchmarks.call_audio import COMMANDS, HALVES, TEN_BACKCHANNELS, TUNING_VOICES
+from benchmarks.call_audio import COMMANDS, HALVES, TEN_BACKCHANNELS, VOICES
 from benchmarks.turn_detection import clips
-from tests.support import line_audio, spoken_digits
+from tests.support import kokoro_clips, line_audio, spoken_digits
 from tests.support.bare_session import RecordingTools
 from tests.support.line_audio import at_speaking_level
 from tests.support.server import serving
 
 ECHO_CALLS = 64
+TAKES_OF_A_TEXT = 6
 PROMPT_MS = 800
 HEARD_FOR_SAMPLES = 2 * LISTEN_RATE_HZ
 LEAD_IN_FRAMES = 3
@@ -88,18 +89,27 @@ class Result(NamedTuple):
 class Calls:
     def __init__(self, half: str, cache: Path) -> None:
         self.half, self._cache = HALVES[half], cache
-        self._speakers = list(product(TUNING_VOICES, self.half.pitches))
+        self._speakers = list(product(VOICES, self.half.pitches))
         self._replies = [
             (text, at_speaking_level(call_audio.say(text, voice, 1.0, cache)))
             for text, voice in zip(self.half.replies, cycle(("ljspeech", "john")), strict=False)
         ]
 
-    def in_voices(self, texts: tuple[str, ...], voices: tuple[str, ...]) -> list[Said]:
-        takes = []
-        for (at, text), voice, pitch in product(enumerate(texts), voices, self.half.pitches):
-            samples = call_audio.say(text, voice, pitch, self._cache, texts[:at].count(text))
-            takes.append(Said(samples, label=f"{voice}: {text}"))
-        return takes
+    def by_piper(self, texts: tuple[str, ...]) -> list[Said]:
+        return [
+            Said(call_audio.say(text, voice, pitch, self._cache), label=f"{voice}: {text}")
+            for text, (voice, pitch) in product(texts, self._speakers)
+        ]
+
+    def by_kokoro(self, texts: tuple[str, ...], folder: Path) -> list[Said]:
+        """The half's voices take turns."""
+        takes = [text for text in texts for _ in range(TAKES_OF_A_TEXT)]
+        orders = [
+            ("en-US" if voice.startswith("a") else "en-GB", voice, text)
+            for text, voice in zip(takes, cycle(self.half.kokoro_voices), strict=False)
+        ]
+        spoken = zip(kokoro_clips.said(folder, orders), orders, strict=True)
+        return [Said(samples, label=f"{voice}: {text}") for samples, (_, voice, text) in spoken]
 
     def words(self) -> list[Said]:
         return [
@@ -247,11 +257,10 @@ async def measure(options: argparse.Namespace, flags: list[str]) -> None:
     for name, said in {
         "Digits": source.digits(options.digits),
         "Names, places and answers": source.words(),
-        "Ten backchannels": source.in_voices(TEN_BACKCHANNELS, TUNING_VOICES),
-        "Ten backchannels in other voices": source.in_voices(TEN_BACKCHANNELS, half.other_voices),
-        "Backchannels": source.in_voices(half.backchannels, half.other_voices),
-        "Objections": source.in_voices(half.objections, half.other_voices),
-        "No, stop, wait": source.in_voices(COMMANDS, TUNING_VOICES),
+        "Ten backchannels": source.by_piper(TEN_BACKCHANNELS),
+        "Backchannels": source.by_kokoro(half.backchannels, options.voices),
+        "Objections": source.by_kokoro(half.objections, options.voices),
+        "No, stop, wait": source.by_piper(COMMANDS),
         "Sentences": [Said(read_audio(path)) for path in clips(options.folder, options.half)],
     }.items():
         rows |= {f"{name}, no echo": said, f"{name}, with echo": said}
@@ -280,6 +289,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=Path)
     parser.add_argument("digits", type=Path)
+    parser.add_argument("voices", type=Path)
     parser.add_argument("--half", choices=HALVES, default="held-out")
     parser.add_argument("--only", default="", help="the rows whose name matches this pattern")
     parser.add_argument("--verbose", action="store_true", help="print each trial's result")

@@ -5,8 +5,9 @@ import re
 import pytest
 
 from antiphon_engine.audio.pcm import join
+from tests.support.kokoro_clips import said
 from tests.support.librispeech import TRANSCRIBER
-from tests.support.other_languages import SENTENCES, said
+from tests.support.other_languages import SENTENCES
 from tests.support.paths import peer_env
 from tests.support.server import serving
 from tests.support.sim_speech import fixture_speech, silence
