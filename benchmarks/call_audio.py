@@ -95,9 +95,9 @@ HALVES = {
         _KOKORO_VOICES[1::2],
         # These and the objections are model-written, with no sight of the rules.
         (
-            *(_MM_HM, "Yeah.", "Okay.", _UH_HUH, "Right.", "Yeah.", _MM_HM, _MM, "I see.", "Okay."),
-            *("Yep.", _UH_HUH, "Oh, okay.", "Yeah, yeah.", "Sure.", _MM_HM, "Got it.", "Yeah."),
-            *("All right.", "Makes sense."),
+            *(_MM_HM, "Yeah.", _UH_HUH, "Okay.", "Right.", "Yeah.", _MM_HM, "Oh, okay.", _UH_HUH),
+            *("I see.", "Yeah, yeah.", _MM, "Okay.", "Sure.", "Yeah.", "Got it.", _MM_HM, "Yep."),
+            *("Oh, wow.", "That makes sense."),
         ),
         (
             *("Wait.", "Stop.", "Hold on.", "No.", "No, no, no.", "Hang on.", "Sorry, what?"),

@@ -7,6 +7,7 @@ from antiphon_engine.audio.pcm import LISTEN_RATE_HZ, encode, join, resample
 from antiphon_engine.audio.vad import VadStream
 from antiphon_engine.cascade import Cascade
 from antiphon_engine.contract.parts import Progress
+from antiphon_server.runtime import intake
 from benchmarks.interruptions import Call, Trial  # noqa: TID251 (it is under test)
 from tests.support.scripted_parts import (
     ScriptedModel,
@@ -98,6 +99,15 @@ async def test_the_rest_of_the_answer_comes_after_a_long_murmur():
         await caller.say(silence(1))
         [rest] = (await caller.until("response.done"))["response"]["output"]
     assert rest["content"][0]["transcript"] == ANSWER.removeprefix("Let me see. ")
+
+
+async def test_a_slow_recogniser_does_not_hold_up_a_caller_who_talks_over_a_reply(monkeypatch):
+    monkeypatch.setattr(intake, "_VERDICT_DEADLINE_S", 3600)
+    monkeypatch.setattr(ScriptedRecogniser, "gives_drafts", True)  # It never gives one.
+    async with serving(engine=cascade("")) as server, server.connect(rate_hz=16_000) as caller:
+        await caller.respond()
+        await caller.say(speech("amber apple arrow"))
+        assert (await caller.until(STARTED))["audio_start_ms"] == 0
 
 
 @pytest.mark.parametrize(("heard", "stops"), [("Emma.", True), ("Yeah.", False), ("", False)])

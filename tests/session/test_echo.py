@@ -75,14 +75,14 @@ def test_no_verdict_is_asked_for_while_an_echo_is_only_suspected(scripted, line_
     assert isinstance(bare.port.inputs[turn_id][-1], Pause) == line_echoes
 
 
-@pytest.mark.parametrize(("first_word", "interrupts"), [("Yeah.", False), ("", True)])
+@pytest.mark.parametrize(("first_word", "is_too_long"), [("Yeah.", False), ("", True)])
 def test_a_first_word_that_the_echo_made_unreadable_counts_towards_the_rest(
-    scripted, first_word, interrupts
+    scripted, first_word, is_too_long
 ):
     bare = scripted([False] * 6 + [True] * 8 + [False] * 6, True)
     turn_id = sound_over_a_reply(bare, 20)
     bare.engine(Draft(turn_id, first_word, len(bare.port.audio_of(turn_id))))
-    assert bool(bare.all("speech_started")) == interrupts
+    assert bare.session.is_talked_over == is_too_long
 
 
 @pytest.mark.parametrize("start", [0, 20, 40])

@@ -15,7 +15,7 @@ from antiphon_engine.contract.engine import (
 from antiphon_server.session.commands import Abandon, ReplyWhenFree
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.inputs import InputStalled
-from tests.support.bare_session import INSISTENT, BareSession
+from tests.support.bare_session import BareSession
 
 FRIDAY = Message("user", "Actually, make that Friday.")
 
@@ -178,7 +178,7 @@ def test_a_result_that_comes_during_a_reply_is_spoken_after_it():
 
 def test_a_queued_request_outlasts_a_barge_in_and_answers_it():
     bare = speaking_of_one_result_of_two()
-    bare.sound(INSISTENT)
+    bare.insist()
     end_turn(bare)
     assert (results_seen(bare), last_history(bare)[-1]) == (["a", "b"], FRIDAY)
     assert responses(bare) == [("a", "cancelled"), ("b", "in_progress")]
@@ -210,7 +210,7 @@ def test_replies_wanted_when_the_floor_is_free_wait_for_the_reply_and_the_caller
     bare.receive(ReplyWhenFree())
     first = bare.speak(("Hello.", 500), end=False)
     bare.receive(ReplyWhenFree())
-    bare.sound(INSISTENT)
+    bare.insist()
     bare.engine(ReplyEnded(first))
     bare.receive(ReplyWhenFree())
     assert (list(bare.port.requests), len(bare.all("response.created"))) == ([first], 1)

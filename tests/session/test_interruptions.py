@@ -104,7 +104,7 @@ def test_each_verdict_gives_its_reason():
 
 
 def test_the_wait_loses_no_sample_and_no_word():
-    bare = replying()
+    bare = replying(info=ENGINES["no drafts"])
     said = np.arange(LOUD, LOUD + INSISTENT * FRAME_SAMPLES, dtype=np.int16)
     bare.append(said[:-1])
     bare.engine(Transcript(bare.port.opened[0], "I would"))
@@ -125,7 +125,7 @@ def voice(frames, pitch_hz):
     ("ending_hz", "frames"), [(1000, INSISTENT), (250, INSISTENT + 3)], ids=["vowel", "hum"]
 )
 def test_speech_that_ends_in_a_hum_may_last_longer_before_it_interrupts(ending_hz, frames):
-    bare = replying()
+    bare = replying(info=ENGINES["no drafts"])
     bare.append(voice(12, 1000))
     bare.append(voice(frames - 13, ending_hz))
     assert not bare.all("speech_started")
@@ -133,10 +133,60 @@ def test_speech_that_ends_in_a_hum_may_last_longer_before_it_interrupts(ending_h
     assert bare.all("speech_started")
 
 
+READ_AT_FRAMES = 16
+
+
+def read(bare, text):
+    (turn_id,) = bare.port.opened
+    assert bare.session.is_talked_over and not bare.session.takes_input
+    bare.engine(Draft(turn_id, text, len(bare.port.audio_of(turn_id))))
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("I would", "Its words were more than an assent."),
+        ("", "It was too long for a backchannel."),
+    ],
+)
+def test_long_speech_interrupts_once_its_words_so_far_are_read(text, reason):
+    bare = replying()
+    bare.sound(READ_AT_FRAMES - 1)
+    assert bare.session.takes_input
+    bare.sound(1)
+    assert not bare.all("speech_started")
+    read(bare, text)
+    assert [event.reason for event in bare.typed_events if hasattr(event, "reason")] == [reason]
+
+
+def test_long_assents_let_the_reply_go_on_until_other_words_follow():
+    bare = replying()
+    for text in ("Oh, okay", "Oh, okay, yeah, yeah", "Oh, okay, yeah, yeah, but"):
+        assert not bare.all("speech_started")
+        bare.sound(READ_AT_FRAMES)
+        read(bare, text)
+    assert bare.all("speech_started")[0]["audio_start_ms"] == 0
+
+
+@pytest.mark.parametrize("text", ["All right", "Repeat that", None])
+def test_a_soft_ending_just_after_the_reading_still_reaches_the_recogniser(text):
+    bare = replying()
+    bare.sound(READ_AT_FRAMES)
+    bare.append(np.full(3 * FRAME_SAMPLES, LOUD - 1, np.int16))
+    if text:
+        read(bare, text)
+    else:
+        bare.receive(VerdictDeadline())
+    heard = bare.port.audio_of(bare.port.opened[0])
+    assert (
+        heard.tolist() == [LOUD] * READ_AT_FRAMES * FRAME_SAMPLES + [LOUD - 1] * 3 * FRAME_SAMPLES
+    )
+
+
 def test_speech_that_trailed_off_at_the_limit_is_judged_without_waiting_for_a_pause():
     bare = replying()
     bare.append(voice(12, 1000))
-    bare.append(voice(10, 250))
+    bare.append(voice(6, 250))
     bare.quiet(1)
     assert not bare.session.takes_input
     (turn_id,) = bare.port.opened
@@ -167,7 +217,7 @@ def test_a_backchannel_joins_the_sentence_that_follows_it_but_not_another_backch
         bare.sound(12)
         pause(bare, text)
     assert not bare.all("speech_started")
-    bare.sound(INSISTENT)
+    bare.insist()
     assert bare.all("speech_started")[0]["audio_start_ms"] == 0 and len(bare.port.opened) == 1
 
 
@@ -180,6 +230,9 @@ def test_the_verdict_does_not_depend_on_how_fast_audio_comes(info):
     bare.engine(Draft(first, "Yeah.", len(bare.port.audio_of(first))))
     bare.engine(Transcript(first, "Yeah.", final=True))
     assert kinds(bare)[:3] == ["overlap_started", "overlap_dismissed", "overlap_started"]
+    if info.gives_drafts:
+        second = bare.port.opened[1]
+        bare.engine(Draft(second, "Wait", len(bare.port.audio_of(second))))
     assert [event["item_id"] for event in bare.all("speech_started")] == bare.port.opened[1:]
 
 
@@ -203,7 +256,7 @@ def test_after_a_long_murmur_the_rest_is_said_from_where_the_client_stopped(text
     rest = (" It leaves at noon. Go to the second platform.", 5000)
     bare = replying((STATEMENT[0], rest), end=True)
     item_id = f"item_{bare.last_reply_id}"
-    bare.sound(INSISTENT)
+    bare.insist()
     bare.send("response.cancel")
     bare.send("conversation.item.truncate", item_id=item_id, audio_end_ms=1000)
     say(bare, text)

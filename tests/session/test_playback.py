@@ -8,7 +8,7 @@ from antiphon_server.session.commands import AttachPlayer, Played
 from antiphon_server.session.errors import Refused
 from antiphon_server.session.output.playback import Playback
 from antiphon_server.transports.realtime.render import render
-from tests.support.bare_session import INSISTENT, BareSession
+from tests.support.bare_session import BareSession
 
 CLAUSES = (("One two,", 1000), (" six ten.", 1000), (" End.", 650))
 
@@ -123,8 +123,8 @@ def said(bare):
 
 
 INTERRUPTIONS = {
-    "speech": (True, lambda bare, _: bare.sound(INSISTENT)),
-    "speech in mid-reply": (False, lambda bare, _: bare.sound(INSISTENT)),
+    "speech": (True, lambda bare, _: bare.insist()),
+    "speech in mid-reply": (False, lambda bare, _: bare.insist()),
     "clear": (True, lambda bare, _: bare.send("output_audio_buffer.clear")),
     "cancel": (False, lambda bare, _: bare.send("response.cancel")),
     "cancel by id": (False, lambda bare, id: bare.send("response.cancel", response_id=id)),
@@ -155,7 +155,7 @@ def test_truncating_a_reply_drops_the_one_queued_behind_it():
 def test_a_report_on_a_later_reply_shows_that_the_earlier_one_was_played():
     bare, _, follow_up = preamble_and_follow_up()
     ack(bare, follow_up, 1000)
-    bare.sound(INSISTENT)
+    bare.insist()
     assert said(bare) == ["Well, let me look that up.", "It is"]
 
 
@@ -166,7 +166,7 @@ def test_a_stall_in_a_reply_is_not_counted_as_playing():
     bare.context.now_s = 1 + 3.5
     bare.speak(*CLAUSES[1:])
     bare.context.now_s = 5
-    bare.sound(INSISTENT)
+    bare.insist()
     assert said(bare) == ["One two, six"]
 
 

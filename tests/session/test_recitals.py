@@ -5,7 +5,7 @@ import dataclasses
 from antiphon_engine.contract.engine import Message, Transcript
 from antiphon_server.session.agent import Agent
 from antiphon_server.session.commands import Greet, Say, UpdateSettings
-from tests.support.bare_session import INFO, INSISTENT, BareSession
+from tests.support.bare_session import INFO, BareSession
 
 GREETING = "Hello, this is the clinic."
 
@@ -62,7 +62,7 @@ def test_a_question_that_is_typed_during_the_greeting_is_answered_after_it():
 
 def test_a_text_waits_for_the_callers_turn_and_does_not_stand_for_its_answer():
     bare = BareSession({"type": "server_vad"})
-    bare.sound(INSISTENT)
+    bare.insist()
     bare.receive(Say("One moment."))
     assert recited(bare) == []
     bare.quiet(30)

@@ -20,7 +20,7 @@ from antiphon_server.session.items import ListedTool, ToolError
 from antiphon_server.session.limits import MAX_OPEN_SERVER_CALLS, MAX_TOOL_ROUNDS
 from antiphon_server.session.tools.port import Tick, ToolReturned, ToolsListed
 from antiphon_server.transports.realtime.session_object import merge_settings
-from tests.support.bare_session import INSISTENT, MCP_URL, TOOLS_INFO, BareSession
+from tests.support.bare_session import MCP_URL, TOOLS_INFO, BareSession
 
 TOOLS = (ListedTool("book", "Book.", {}), ListedTool("hours", None, {}, {"readOnlyHint": True}))
 CLINIC = {"type": "mcp", "server_label": "clinic", "server_url": MCP_URL}
@@ -96,7 +96,7 @@ def agent():
 
 def test_a_barge_in_leaves_the_call_running_and_one_reply_answers_both(agent):
     agent.call("book", says=[("Let me see.", 2000)])
-    agent.sound(INSISTENT)
+    agent.insist()
     asked = len(agent.port.requests)
     agent.returns()
     agent.wait(3)
@@ -259,7 +259,7 @@ def test_a_caller_who_interrupts_the_last_words_stays_on_the_line(agent, tool, b
     agent.call(tool, says=[("Goodbye for now.", 3000)], arguments='{"target": "desk"}')
     agent.wait(1)
     if by_speech:
-        agent.sound(INSISTENT)
+        agent.insist()
         agent.finish_turn("Wait, one more thing.")
     else:
         agent.ask()

@@ -19,13 +19,13 @@ from antiphon_server.session.errors import Refused
 from antiphon_server.session.inputs import Drain, SpeechScores
 from antiphon_server.session.limits import MAX_HISTORY_ITEMS
 from antiphon_server.turn_taking.end_of_turn import SEMANTIC_WAITS_MS
-from tests.support.bare_session import INSISTENT, BareSession
+from tests.support.bare_session import BareSession
 
 VAD = {"type": "server_vad"}
 
 
 def detected_turn(bare, text=None):
-    bare.sound(INSISTENT)
+    bare.insist()
     bare.quiet(20)
     if text is not None:
         bare.engine(Transcript(bare.port.committed[-1], text, final=True))
@@ -129,7 +129,7 @@ def test_barge_in_cancels_the_reply_and_nothing_of_it_follows():
     bare = BareSession(VAD)
     detected_turn(bare, "Talk.")
     reply_id = bare.speak(("Well then.", 1000), end=False)
-    bare.sound(INSISTENT)
+    bare.insist()
     bare.engine(ReplyAudio(reply_id, np.ones(2400, np.int16)), ReplyEnded(reply_id))
     done = bare.events[-1]["response"]
     assert done["status_details"] == {"type": "cancelled", "reason": "turn_detected"}

@@ -20,7 +20,7 @@ from antiphon_engine.contract.engine import (
 from antiphon_server.session.commands import AppendAudio
 from antiphon_server.session.context import Context
 from antiphon_server.session.core import Session
-from antiphon_server.session.inputs import SpeechScores
+from antiphon_server.session.inputs import SpeechScores, VerdictDeadline
 from antiphon_server.session.settings import SessionSettings
 from antiphon_server.setup.judges import build_judges
 from antiphon_server.transports.realtime.render import render
@@ -30,7 +30,7 @@ from tests.support.openai_types import check_server_event
 
 RATE_HZ = 16_000
 LOUD = 1000
-# Frames of speech that interrupt a reply by their length alone.
+# Frames of speech that interrupt a reply by their length, unless their words are read as assents.
 INSISTENT = 20
 INFO = EngineInfo("test", (ModelInfo("ear", "listening"),), output_rate_hz=24_000, max_sessions=4)
 TOOLS_INFO = replace(INFO, tools="called")
@@ -144,6 +144,12 @@ class BareSession:
 
     def sound(self, frames):
         self.append(np.full(frames * FRAME_SAMPLES, LOUD, np.int16))
+
+    def insist(self):
+        """Speak for long enough to interrupt any reply, with no words read in time."""
+        self.sound(INSISTENT)
+        if self.session.is_talked_over:
+            self.receive(VerdictDeadline())
 
     def quiet(self, frames):
         self.append(np.zeros(frames * FRAME_SAMPLES, np.int16))

@@ -15,6 +15,8 @@ from antiphon_server.session.inputs import SessionInput, SpeechScores, VerdictDe
 _SLICE_BYTES = 32_000
 # Past this, turn detection goes on without knowing whether the sentence was finished.
 _VERDICT_DEADLINE_S = 10
+# Past this, a caller who is talking over a reply interrupts it, whatever their words.
+_BARGE_IN_DEADLINE_S = 0.4
 
 
 class Intake:
@@ -107,8 +109,9 @@ class Intake:
 
     async def _wait_for_engine(self) -> None:
         self.progressed.clear()
+        deadline_s = _BARGE_IN_DEADLINE_S if self._session.is_talked_over else _VERDICT_DEADLINE_S
         try:
-            async with asyncio.timeout(_VERDICT_DEADLINE_S):
+            async with asyncio.timeout(deadline_s):
                 await self.progressed.wait()
         except TimeoutError:
             self._receive(VerdictDeadline())

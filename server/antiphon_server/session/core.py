@@ -91,6 +91,11 @@ class Session:
         return has_room and not self._input.awaits_verdict
 
     @property
+    def is_talked_over(self) -> bool:
+        """The caller speaks on over a reply, which plays until their first words are known."""
+        return self._input.is_paused_in_speech
+
+    @property
     def is_replying(self) -> bool:
         return self._replies.busy or self._tools.is_working
 

@@ -104,7 +104,7 @@ class OverlapJudge(Protocol):
         """Speech has begun. None leaves its turn unconfirmed."""
 
     def judge_length(self) -> Verdict | None:
-        """Asked after each frame of an unconfirmed turn."""
+        """Asked after each frame of an unconfirmed turn. Given drafts, its words then decide."""
 
     def judge_words(self, text: str, *, over_reply: bool) -> Verdict:
         """Asked at each draft of an unconfirmed turn, and at its transcript."""

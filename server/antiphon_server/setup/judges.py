@@ -12,7 +12,7 @@ def build_judges(engine: EngineInfo, interrupt_on: str = "intent") -> Judges:
     if interrupt_on == "speech":
         overlap = AnySpeechJudge()
     elif engine.can_drop_turns:
-        overlap = IntentJudge(EchoDetector(engine.output_rate_hz))
+        overlap = IntentJudge(EchoDetector(engine.output_rate_hz), gives_drafts=engine.gives_drafts)
     else:
         overlap = AnySpeechJudge(EchoDetector(engine.output_rate_hz))
     return Judges(Endpointer(engine), overlap)

@@ -1,11 +1,13 @@
-"""Times speech over a reply, which interrupts once it is too long to be a backchannel."""
+"""Times speech over a reply, and says when it has gone on too long to wait for its pause."""
 
 from antiphon_engine.audio.pcm import Pcm
 from antiphon_engine.audio.spectrum import line_power
 from antiphon_engine.audio.vad import FRAME_MS
 
-# Speech interrupts after the first of these times, or after the second if it is trailing off.
+# That is after the first of these times, or after the second if the speech is trailing off.
 _CLEAR_MS, _TRAILING_MS = 640, 736
+# Sooner by this much if its words are then read, which takes about as long.
+_READING_MS = 128
 # An echo hides the first, faint frames of the caller's speech.
 _MASKED_MS = 64
 # Sounds this close to a turn's onset are part of it.
@@ -16,7 +18,8 @@ _TRAILING_SHARE = 0.003
 
 
 class BargeInTimer:
-    def __init__(self) -> None:
+    def __init__(self, *, words_are_read: bool) -> None:
+        self._lead_ms = _READING_MS if words_are_read else 0
         self.restart()
 
     def restart(self) -> None:
@@ -41,9 +44,9 @@ class BargeInTimer:
     @property
     def is_overdue(self) -> bool:
         """It has lasted as long as any speech may, so its words should not wait for a pause."""
-        return self._elapsed_ms >= _TRAILING_MS
+        return self._elapsed_ms + self._lead_ms >= _TRAILING_MS
 
     def is_reached(self, *, line_echoes: bool) -> bool:
         is_trailing = self._power < _TRAILING_SHARE * self._peak_power
         limit_ms = (_TRAILING_MS if is_trailing else _CLEAR_MS) - line_echoes * _MASKED_MS
-        return not self._gap_ms and self._elapsed_ms >= limit_ms
+        return not self._gap_ms and self._elapsed_ms + self._lead_ms >= limit_ms

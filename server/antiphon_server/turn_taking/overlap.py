@@ -78,9 +78,9 @@ class IntentJudge(AnySpeechJudge):
 
     _echo: EchoDetector
 
-    def __init__(self, echo: EchoDetector) -> None:
+    def __init__(self, echo: EchoDetector, *, gives_drafts: bool) -> None:
         super().__init__(echo)
-        self._timer = BargeInTimer()
+        self._timer = BargeInTimer(words_are_read=gives_drafts)
         self._callers_frames = 0
         """Frames of the turn's speech, not counting those that an echo has since explained."""
 
@@ -112,7 +112,7 @@ class IntentJudge(AnySpeechJudge):
         if self._callers_frames < ONSET_FRAMES:
             verdict = _ECHO
         elif not has_words(text):
-            verdict = _NO_WORDS
+            verdict = self.judge_length() or _NO_WORDS
         elif is_backchannel(text):
             verdict = _ASSENT if over_reply else _REPLY_OVER
         else:

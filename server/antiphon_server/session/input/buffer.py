@@ -43,6 +43,10 @@ class InputBuffer:
     def awaits_verdict(self) -> bool:
         return self._detection is not None and self._detection.awaits_verdict
 
+    @property
+    def is_paused_in_speech(self) -> bool:
+        return self._detection is not None and self._detection.is_paused_in_speech
+
     def append(self, data: bytes) -> Pcm:
         """Take audio. With turn detection on, returns frames whose scores `add_scores` needs."""
         return self._route(self._decoder.push(data))

@@ -42,6 +42,7 @@ class TurnDetection:
         self.detector = SpeechDetector(mode, position)
         self._context = context
         self._state = context.turn
+        self._gives_drafts = context.engine_info.gives_drafts
         self._turns = turns
         self._replies = replies
         self._end_of_turn, self._overlap = context.judges.end_of_turn, context.judges.overlap
@@ -63,9 +64,14 @@ class TurnDetection:
         if stage not in PAUSED_STAGES or self._is_finished is not None:
             return False
         if stage is TurnStage.UNCONFIRMED_PAUSED:
-            return self._context.engine_info.gives_drafts
+            return self._gives_drafts
         waits = self._waits()
         return waits.finished_ms <= self.detector.silent_ms < waits.unfinished_ms
+
+    @property
+    def is_paused_in_speech(self) -> bool:
+        """Speech over a reply has been paused only to have its words read, and it goes on."""
+        return self._state.stage in PAUSED_STAGES and not self.detector.silent_ms
 
     def add_scores(self, probabilities: list[float]) -> None:
         if self._context.playout.silent_ms(self._context.now_s) > _STALE_REPLY_MS:
@@ -122,6 +128,8 @@ class TurnDetection:
     def _run(self) -> None:
         """Examine frames until there are none, or one must wait for a verdict."""
         while True:
+            if self.is_paused_in_speech and not self.awaits_verdict:
+                self._turns.resume()
             if self._state.stage in PAUSED_STAGES and self._silence_has_run_out():
                 self._turns.end_speech()
             if self._state.stage is TurnStage.ENDED:
@@ -146,7 +154,10 @@ class TurnDetection:
         else:
             self._follow_turn(frame, sound, stage)
         if self._state.stage in UNCONFIRMED_STAGES and (verdict := self._overlap.judge_length()):
-            self._turns.confirm(verdict)
+            if self._state.stage is TurnStage.UNCONFIRMED and self._gives_drafts:
+                self._pause()  # Its words so far may be assents.
+            else:
+                self._turns.confirm(verdict)
         silent_ms = self.detector.silent_ms
         if silent_ms and self._state.stage in SPEAKING_STAGES:
             if silent_ms >= self._pause_ms():
