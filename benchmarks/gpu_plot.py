@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).resolve().parents[1]
-# What a panel's callers wait for, its limit in ms, and its curves by part and load.
+# What a panel's callers wait for, its limit in ms, and its points by part and load.
 PANELS = {
     ("Conversations", "first_audio_ms", "the first audio", 800): {
         ("whole_card", "conversations"): "H200",
@@ -31,8 +31,8 @@ def main() -> None:
         callers, wait, awaited, limit_ms = panel
         for key, label in curves.items():
             levels = [run for run in runs if (run["part"], run.get("load")) == key]
-            points = sorted((run["streams"], run[wait]["p95"]) for run in levels if run.get(wait))
-            axes.plot(*zip(*points, strict=True), "o-", label=label)
+            points = [(run["streams"], run[wait]["p95"]) for run in levels if run.get(wait)]
+            axes.plot(*zip(*points, strict=True), "o", label=label)
             stalled = [run for run in levels if run.get("stalled_share") and not run["holds"]]
             for run in stalled:
                 point = run["streams"], run[wait]["p95"]
