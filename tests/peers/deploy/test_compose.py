@@ -232,7 +232,7 @@ def test_a_larger_chat_model_costs_the_voice_and_some_cache(tmp_path, monkeypatc
     ("card", "settings", "cause"),
     [
         (T4, {}, "compute capability 7.5"),
-        (Card("RTX 4080", 16_376, 16_000), {}, "take 21.1 GiB, and the RTX 4080 has 16.0"),
+        (Card("RTX 4080", 16_376, 16_000), {}, "take 21.5 GiB, and the RTX 4080 has 16.0"),
         (L4, {"CHAT_KV_BYTES": "lots"}, "CHAT_KV_BYTES must be a whole number"),
     ],
 )
