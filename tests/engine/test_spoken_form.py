@@ -38,11 +38,14 @@ At 5 p.m. Then go. => At five PM. Then go.
 March 4, 2026 it is => March fourth, twenty twenty-six it is
 Wed, Feb 18 => Wednesday, February eighteenth
 Tue, Mar. 3 => Tuesday, March third
+Ask Dr. Thu Nguyen for Dec. => Ask Doctor Thu Nguyen for Dec.
+on Thu at noon or Thu, Dec 4 => on Thursday at noon or Thursday, December fourth
 in 1984 or the '90s => in nineteen eighty-four or the nineties
 by 1500 people => by one thousand five hundred people
 """  # noqa: E501
 RANGES_AND_UNITS = """
 3-5 days => three to five days
+2 party rooms or 2 twenty-minute walks => two party rooms or two, twenty-minute walks
 9am\u20135pm Mon-Fri => nine AM to five PM Monday to Friday
 $10-20 or 10-20% => ten to twenty dollars or ten to twenty percent
 May-Sept or Jan to Mar => May to September or January to March

@@ -40,7 +40,7 @@ _GOES_ON = (
         re.compile(r" (?:\d|\Z)"),
     ),
     (re.compile(r"(?i:\b(?:am|vom|zum|de[mnr]|das|die|im)) \d\d?\.\Z"), re.compile(" ")),
-    (re.compile(r"\b(?:Mon|Wed|Sat|Sun)\.?,\Z"), re.compile(r" (?:[A-Z\d]|\Z)")),
+    (re.compile(r"\b(?:Mon|Wed|Thu|Sat|Sun)\.?,\Z"), re.compile(r" (?:[A-Z\d]|\Z)")),
     (
         re.compile(
             r"\b(?:ft|in|mi|oz|lbs?|min|hrs?|tb?sp|no|etc|Ave|Rd|Blvd"

@@ -24,7 +24,10 @@ _PARTS = {"2": "half|halves", "4": "quarter"}
 _SCALE = r"(?: (?:thousand|million|billion|trillion)|bn|[kKmMBT])\b"
 _FRACTION = r"(?:1/[2348]|2/3|3/[48]|[57]/8)(?![\d/])"
 _MEASURED = "(?:cup|inch|mile|hour|tablet|[a-z]+spoon)"
-_COUNT = r"(?i:one|two|three|four|five|six|seven|eight|nine|ten|[a-z]{3,5}ty(?<=[nrfxh]ty))\b"
+_COUNT = (
+    r"(?i:one|two|three|four|five|six|seven|eight|nine|ten"
+    r"|twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety)\b"
+)
 _VULGAR_FRACTION = r"[\u00bc-\u00be\u2150-\u215e]"
 _DECIMAL_COMMA = r"\d+(?:[. ]\d{3})*,\d\d(?![.,]?\d)"
 _FOOT_MARKS = "'\u2032"

@@ -96,13 +96,13 @@ DATES = (
         lambda match: _date(int(match[2]), int(match[3]), match[1]),
     ),
     rule(rf"(?<![\w/.-])(\d\d?)([/-])(\d\d?)\2({_YEAR}){_ENDS}", _numeric_date),
-    # "Sun", "Mar" and "Jan" are also words and names, so they need a date around them.
+    # "Sun", "Thu", "Mar", "Jan" and "Dec" are also words and names, so they need a date nearby.
     rule(
         rf"\b{MONTH_OR_WEEKDAY}\.?(?: ?[-\u2013\u2014] ?| to ){MONTH_OR_WEEKDAY}\b(?!-)",
         _full_names,
     ),
     rule(
-        r"\b(?:Tues?|Thu|Thurs?|Fri|Feb|Apr|Aug|Sept?|Oct|Nov|Dec)\b(?:\.(?= [a-z\d]))?",
+        r"\b(?:Tues?|Thurs?|Fri|Feb|Apr|Aug|Sept?|Oct|Nov)\b(?:\.(?= [a-z\d]))?",
         _full_names,
     ),
     rule(
